@@ -1,0 +1,313 @@
+//! The one error type, and the wording that its messages share.
+
+use std::fmt::{self, Write as _};
+use std::io;
+use std::path::{Path, PathBuf};
+
+/// The result of any fallible call in this crate.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Returns early with an error of the given kind and a formatted message.
+macro_rules! bail {
+    ($kind:ident, $($message:tt)+) => {
+        return Err($crate::error::error!($kind, $($message)+))
+    };
+}
+
+/// Builds an error of the given kind with a formatted message.
+macro_rules! error {
+    ($kind:ident, $($message:tt)+) => {
+        $crate::error::Error::new($crate::error::ErrorKind::$kind, format!($($message)+))
+    };
+}
+
+pub(crate) use {bail, error};
+
+/// What went wrong, for programs to branch on. The message has the particulars.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// The operating system reported a failure; see [`Error::io_error`].
+    Io,
+    /// A file, a shard, or the model expected in a folder does not exist.
+    FileNotFound,
+    /// No tensor, column or key has that name.
+    UnknownName,
+    /// The bytes are in no format that this crate reads.
+    UnknownFormat,
+    /// The bytes break the rules of their format.
+    Malformed,
+    /// The bytes end before their header says they do.
+    Truncated,
+    /// The bytes do not match their checksum.
+    Damaged,
+    /// The request or the file is valid, but the format, the platform or this crate cannot do it.
+    Unsupported,
+    /// One of the [`Limits`](crate::Limits) was passed.
+    LimitExceeded,
+    /// Memory could not be allocated.
+    OutOfMemory,
+    /// An argument makes no sense, such as a step of zero or a name given twice.
+    InvalidInput,
+    /// The elements are not of the type that was asked for.
+    DTypeMismatch,
+    /// A shape or a length is not the one needed, or would split a block of elements.
+    ShapeMismatch,
+    /// An axis, an index or a range lies outside the tensor.
+    OutOfBounds,
+    /// A value does not exist in the type that was asked for.
+    InvalidValue,
+    /// The call promises not to copy, and would have had to.
+    WouldCopy,
+    /// Mutable access was asked for to elements that share bytes.
+    Overlap,
+    /// Writes could not reach the file or the memory.
+    ReadOnly,
+    /// Another reader or writer holds the file's lock.
+    Locked,
+    /// The file was changed or replaced by someone else in the meantime.
+    Conflict,
+    /// A progress callback asked for the work to stop.
+    Cancelled,
+    /// Raw data: the buffer is empty or the count is zero.
+    EmptyBuffer,
+    /// Raw data: the offset lies outside the buffer.
+    OffsetOutsideBuffer,
+    /// Raw data: the bytes after the offset are no multiple of the element size.
+    PartialElement,
+    /// Raw data: the count needs more bytes than follow the offset.
+    CountTooLarge,
+}
+
+/// A failure, with the file and the tensor that it concerns.
+///
+/// The message is one complete line, safe to print: it includes the operating system's own words,
+/// and control characters that came from a file are escaped.
+#[derive(thiserror::Error)]
+#[error(transparent)]
+pub struct Error(Box<Details>);
+
+#[derive(Debug, thiserror::Error)]
+struct Details {
+    kind: ErrorKind,
+    message: String,
+    path: Option<PathBuf>,
+    tensor: Option<String>,
+    io: Option<io::Error>,
+}
+
+impl Error {
+    /// Makes an error of your own, for a callback that must return this type.
+    #[cold]
+    pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self(Box::new(Details {
+            kind,
+            message: message.into(),
+            path: None,
+            tensor: None,
+            io: None,
+        }))
+    }
+
+    /// What went wrong.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.kind
+    }
+
+    /// The file concerned, if there is one.
+    pub fn path(&self) -> Option<&Path> {
+        self.0.path.as_deref()
+    }
+
+    /// The name of the tensor concerned, if there is one.
+    pub fn tensor_name(&self) -> Option<&str> {
+        self.0.tensor.as_deref()
+    }
+
+    /// The operating system's error, if it caused this one.
+    pub fn io_error(&self) -> Option<&io::Error> {
+        self.0.io.as_ref()
+    }
+
+    /// Reports that we could not do `action`, such as "read the header".
+    #[cold]
+    pub(crate) fn io(action: &str, cause: io::Error) -> Self {
+        // One of our own errors that had to pass through a `std::io` trait comes back whole.
+        let cause = match cause.downcast::<Self>() {
+            Ok(ours) => return ours,
+            Err(cause) => cause,
+        };
+        let kind = match cause.kind() {
+            io::ErrorKind::NotFound => ErrorKind::FileNotFound,
+            io::ErrorKind::OutOfMemory => ErrorKind::OutOfMemory,
+            io::ErrorKind::UnexpectedEof => ErrorKind::Truncated,
+            _ => ErrorKind::Io,
+        };
+        Self::new(kind, format!("cannot {action}")).caused_by(cause)
+    }
+
+    pub(crate) fn caused_by(mut self, cause: io::Error) -> Self {
+        self.0.io = Some(cause);
+        self
+    }
+
+    /// Names the file, unless a deeper layer knew better.
+    pub(crate) fn in_file<'p>(mut self, path: impl Into<Option<&'p Path>>) -> Self {
+        self.0.path = self.0.path.take().or_else(|| path.into().map(Path::to_owned));
+        self
+    }
+
+    /// Names the tensor, unless a deeper layer knew better.
+    pub(crate) fn in_tensor(mut self, name: &str) -> Self {
+        self.0.tensor.get_or_insert_with(|| name.to_owned());
+        self
+    }
+
+    /// The cause alone, without the file and the tensor.
+    pub(crate) fn message(&self) -> &str {
+        &self.0.message
+    }
+
+    /// Reports that no `what` is called `name`, with the nearest of `known`, or all when few.
+    #[cold]
+    pub(crate) fn unknown_name<'a>(
+        what: &str,
+        name: &str,
+        known: impl IntoIterator<Item = &'a str>,
+    ) -> Self {
+        error!(UnknownName, "no {what} is called {}; {}", Quoted(name), suggest(name, known))
+    }
+
+    /// Reports a file of `found` bytes that should have `needed`.
+    #[cold]
+    pub(crate) fn truncated(needed: u64, found: u64) -> Self {
+        let missing = needed.saturating_sub(found);
+        error!(
+            Truncated,
+            "the file is cut short: {missing} bytes are missing (it needs {needed} and has \
+             {found}); was a download interrupted?"
+        )
+    }
+
+    #[cold]
+    pub(crate) fn out_of_memory(bytes: impl fmt::Display) -> Self {
+        error!(OutOfMemory, "cannot allocate {bytes} bytes")
+    }
+}
+
+impl fmt::Display for Details {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut line = String::new();
+        if let Some(path) = &self.path {
+            write!(line, "{}: ", path.display())?;
+        }
+        if let Some(tensor) = &self.tensor {
+            write!(line, "tensor {}: ", Quoted(tensor))?;
+        }
+        line.push_str(&self.message);
+        if let Some(io) = &self.io {
+            write!(line, ": {io}")?;
+        }
+        line.chars().try_for_each(|c| match c.is_control() {
+            true => write!(f, "{}", c.escape_debug()),
+            false => f.write_char(c),
+        })
+    }
+}
+
+// `main` and `unwrap` print with `Debug`, so it shows the message too.
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{self} ({:?})", self.kind())
+    }
+}
+
+impl From<Error> for io::Error {
+    fn from(error: Error) -> Self {
+        Self::new(error.io_error().map_or(io::ErrorKind::Other, io::Error::kind), error)
+    }
+}
+
+/// Turns an `io::Result` into ours.
+pub(crate) trait IoContext<T> {
+    /// Says what was being attempted, in words that follow "cannot".
+    fn while_trying(self, action: &str) -> Result<T>;
+}
+
+impl<T> IoContext<T> for io::Result<T> {
+    fn while_trying(self, action: &str) -> Result<T> {
+        self.map_err(|cause| Error::io(action, cause))
+    }
+}
+
+/// Text from a file, quoted and cut to a length that suits a message.
+pub(crate) struct Quoted<'a>(pub &'a str);
+
+const LONGEST_QUOTE: usize = 200;
+
+impl fmt::Display for Quoted<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.0.char_indices().nth(LONGEST_QUOTE) {
+            Some((end, _)) => write!(f, "{:?}...", &self.0[..end]),
+            None => write!(f, "{:?}", self.0),
+        }
+    }
+}
+
+/// Advice for someone who asked for `name` when only `known` exist.
+pub(crate) fn suggest<'a>(name: &str, known: impl IntoIterator<Item = &'a str>) -> String {
+    const FEW: usize = 8;
+    let known: Vec<&str> = known.into_iter().collect();
+    let listed = |names: &[&str]| {
+        names.iter().map(|name| Quoted(name).to_string()).collect::<Vec<_>>().join(", ")
+    };
+    let nearest = known
+        .iter()
+        // Edit distance is quadratic, and names come from files.
+        .filter(|candidate| candidate.len().max(name.len()) <= LONGEST_QUOTE)
+        .map(|candidate| (likeness(name, candidate), candidate))
+        .reduce(|best, next| if next.0 > best.0 { next } else { best });
+    match nearest {
+        Some((likeness, nearest)) if likeness >= 0.6 => {
+            format!("did you mean {}?", Quoted(nearest))
+        }
+        _ if known.is_empty() => "there are none".to_owned(),
+        _ if known.len() <= FEW => format!("the choices are {}", listed(&known)),
+        _ => format!("there are {}, such as {}", known.len(), listed(&known[..FEW])),
+    }
+}
+
+fn likeness(a: &str, b: &str) -> f64 {
+    let (a, b) = (a.to_lowercase(), b.to_lowercase());
+    // A forgotten or extra prefix such as "model." is the commonest slip of all.
+    let is_tail =
+        |long: &str, short: &str| long.strip_suffix(short).is_some_and(|p| p.ends_with('.'));
+    let edits = strsim::normalized_damerau_levenshtein(&a, &b);
+    if is_tail(&a, &b) || is_tail(&b, &a) { 0.9 + edits / 10.0 } else { edits }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn suggestions_prefer_the_nearest_then_the_choices() {
+        let known = ["model.wte.weight", "model.wpe.weight", "bias"];
+        assert_eq!(suggest("bais", known), r#"did you mean "bias"?"#);
+        assert_eq!(suggest("wpe.weight", known), r#"did you mean "model.wpe.weight"?"#);
+        assert_eq!(suggest("zzz", ["a", "b"]), r#"the choices are "a", "b""#);
+        assert_eq!(suggest("zzz", []), "there are none");
+    }
+
+    #[test]
+    fn messages_cannot_drive_a_terminal() {
+        let error = error!(Malformed, "bad \x1b[2J").in_tensor("a\nb").in_file(Path::new("x\r"));
+        assert_eq!(error.to_string(), r#"x\r: tensor "a\nb": bad \u{1b}[2J"#);
+    }
+
+    #[test]
+    fn an_error_survives_a_trip_through_io() {
+        let back = Error::io("read", error!(Damaged, "bit rot").into());
+        assert_eq!((back.kind(), back.message()), (ErrorKind::Damaged, "bit rot"));
+    }
+}

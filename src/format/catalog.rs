@@ -1,0 +1,320 @@
+//! What a file holds and where, checked against the file's length.
+
+use std::ffi::OsString;
+use std::hash::BuildHasher;
+use std::ops::Range;
+use std::sync::Arc;
+
+use hashbrown::{DefaultHashBuilder, HashTable, hash_table};
+
+use super::limits::{Limits, within};
+use super::{Format, Input, Metadata, TensorSpec};
+use crate::dtype::{ByteOrder, DType, element_count};
+use crate::error::{Error, ErrorKind, Result, bail, error};
+
+/// One tensor, as a parser declares it and as the catalog gives it back.
+#[derive(Clone, Debug)]
+pub(crate) struct Entry<'a> {
+    pub name: &'a str,
+    pub dtype: DType,
+    pub shape: &'a [usize],
+    /// The bytes of the file that hold the tensor, and perhaps others too.
+    pub stored: Range<u64>,
+    /// `None` for little-endian, row-major elements that start where `stored` does.
+    pub placement: Option<&'a Placement>,
+}
+
+/// How elements lie in their stored bytes, for files that do more than list them in order.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Placement {
+    pub byte_order: ByteOrder,
+    /// Bytes from the start of the stored bytes, once inflated, to the first element.
+    pub skip: u64,
+    /// In bytes. `None` is row-major, the only choice for packed and quantized dtypes.
+    pub strides: Option<Vec<isize>>,
+    /// Present when the stored bytes are a raw deflate stream.
+    pub deflated: Option<Deflated>,
+    /// The stored values must be conjugated to give the true ones.
+    pub conjugated: bool,
+    /// The stored values must be negated to give the true ones.
+    pub negated: bool,
+    /// For an opaque dtype, NumPy's `descr` as a Python literal, such as `'<U3'`.
+    pub numpy_descr: Option<Arc<str>>,
+}
+
+impl Default for Placement {
+    fn default() -> Self {
+        Self {
+            byte_order: ByteOrder::Little,
+            skip: 0,
+            strides: None,
+            deflated: None,
+            conjugated: false,
+            negated: false,
+            numpy_descr: None,
+        }
+    }
+}
+
+/// What a deflate stream must inflate to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Deflated {
+    pub len: u64,
+    pub crc32: Option<u32>,
+}
+
+/// A CRC-32 that the file records for an entry's stored bytes, once inflated.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Checksum {
+    pub crc32: u32,
+    /// Where one byte of the file can mark this checksum unknown, in formats that allow it.
+    pub flag_offset: Option<u64>,
+}
+
+/// Other files, in the same folder, that belong to the one parsed.
+#[derive(Clone, Debug, Default)]
+pub(crate) enum Companions {
+    #[default]
+    None,
+    /// The file is one of these, which share a format and are joined in this order.
+    Splits(Vec<OsString>),
+    /// This file holds one more tensor, little-endian and with no header, and nothing else.
+    Headerless(OsString, TensorSpec),
+}
+
+/// An entry in the form that is kept: a model may have a million, so it allocates nothing.
+#[derive(Debug)]
+struct Record {
+    name: Range<u32>,
+    shape: Range<u32>,
+    dtype: DType,
+    file: u32,
+    stored: Range<u64>,
+    placement: Option<Box<Placement>>,
+}
+
+/// The tensors and metadata of a file, or of several files joined.
+///
+/// Every entry has passed [`push`](Self::push), so its layout can be used without further checks.
+#[derive(Debug)]
+pub(crate) struct Catalog {
+    pub format: Format,
+    pub metadata: Metadata,
+    pub companions: Companions,
+    limits: Limits,
+    file_len: u64,
+    records: Vec<Record>,
+    names: String,
+    shapes: Vec<usize>,
+    by_name: HashTable<u32>,
+    hasher: DefaultHashBuilder,
+    /// By entry number; shorter than `records` when the last entries have none.
+    checksums: Vec<Option<Checksum>>,
+    unreadable: Vec<(String, ErrorKind, String)>,
+}
+
+impl Catalog {
+    pub fn new(format: Format, input: &Input<'_>) -> Self {
+        Self {
+            format,
+            metadata: Metadata::new(),
+            companions: Companions::None,
+            limits: *input.limits,
+            file_len: input.source.len(),
+            records: Vec::new(),
+            names: String::new(),
+            shapes: Vec::new(),
+            by_name: HashTable::new(),
+            hasher: DefaultHashBuilder::default(),
+            checksums: Vec::new(),
+            unreadable: Vec::new(),
+        }
+    }
+
+    /// Makes room for `entries` more. The number must be bounded by bytes that really exist.
+    pub fn reserve(&mut self, entries: usize) {
+        let entries = entries.min(usize::try_from(self.limits.tensors).unwrap_or(usize::MAX));
+        self.records.reserve(entries);
+        let Self { by_name, records, names, hasher, .. } = self;
+        by_name.reserve(entries, |&i| hasher.hash_one(&names[widen(&records[i as usize].name)]));
+    }
+
+    /// Validates an entry and adds it, returning its number.
+    pub fn push(&mut self, entry: Entry<'_>) -> Result<usize> {
+        let checked = self.validate(&entry).and_then(|()| self.insert(&entry, 0));
+        checked.map_err(|error| error.in_tensor(entry.name))
+    }
+
+    /// Adds an entry that `other`, the catalog of file number `file`, has validated.
+    pub fn adopt(&mut self, other: &Self, index: usize, file: usize) -> Result<()> {
+        let entry = other.entry(index);
+        let adopted = self.insert(&entry, file as u32).map_err(|e| e.in_tensor(entry.name))?;
+        if let Some(checksum) = other.checksum(index) {
+            self.set_checksum(adopted, checksum);
+        }
+        Ok(())
+    }
+
+    /// Notes a member that exists but cannot be given as a tensor, without spoiling the others.
+    pub fn push_unreadable(&mut self, name: &str, why: &Error) {
+        self.unreadable.push((name.to_owned(), why.kind(), why.message().to_owned()));
+    }
+
+    pub fn set_checksum(&mut self, index: usize, checksum: Checksum) {
+        if self.checksums.len() <= index {
+            self.checksums.resize(self.records.len(), None);
+        }
+        self.checksums[index] = Some(checksum);
+    }
+
+    pub fn len(&self) -> usize {
+        self.records.len()
+    }
+
+    pub fn find(&self, name: &str) -> Option<usize> {
+        let found =
+            self.by_name.find(self.hasher.hash_one(name), |&i| self.name(i as usize) == name);
+        found.map(|&index| index as usize)
+    }
+
+    /// Like [`find`](Self::find), but says why a name is absent.
+    pub fn lookup(&self, name: &str) -> Result<usize> {
+        self.find(name).ok_or_else(|| match self.unreadable().find(|(known, _)| *known == name) {
+            Some((_, why)) => why,
+            None => Error::unknown_name("tensor", name, self.names()),
+        })
+    }
+
+    pub fn name(&self, index: usize) -> &str {
+        &self.names[widen(&self.records[index].name)]
+    }
+
+    pub fn names(&self) -> impl ExactSizeIterator<Item = &str> + Clone {
+        (0..self.len()).map(|index| self.name(index))
+    }
+
+    pub fn entry(&self, index: usize) -> Entry<'_> {
+        let record = &self.records[index];
+        Entry {
+            name: self.name(index),
+            dtype: record.dtype,
+            shape: &self.shapes[widen(&record.shape)],
+            stored: record.stored.clone(),
+            placement: record.placement.as_deref(),
+        }
+    }
+
+    /// The number of the file that holds an entry.
+    pub fn file(&self, index: usize) -> usize {
+        self.records[index].file as usize
+    }
+
+    pub fn checksum(&self, index: usize) -> Option<Checksum> {
+        self.checksums.get(index).copied().flatten()
+    }
+
+    pub fn unreadable(&self) -> impl ExactSizeIterator<Item = (&str, Error)> {
+        let rebuilt = |name, kind, why| Error::new(kind, why).in_tensor(name);
+        self.unreadable.iter().map(move |(name, kind, why)| (&**name, rebuilt(name, *kind, why)))
+    }
+
+    #[inline]
+    fn validate(&self, entry: &Entry<'_>) -> Result<()> {
+        let limits = &self.limits;
+        within!(limits.rank, entry.shape.len(), "axes")?;
+        let malformed = |error: Error| Error::new(ErrorKind::Malformed, error.message());
+        let elements = element_count(entry.shape).map_err(malformed)?;
+        let dense_len = entry.dtype.byte_len(elements).map_err(malformed)?;
+        let Range { start, end } = entry.stored;
+        if start > end {
+            bail!(Malformed, "its bytes start at {start}, after their end at {end}");
+        }
+        if end > self.file_len {
+            return Err(Error::truncated(end, self.file_len));
+        }
+
+        let mut available = end - start;
+        let mut needed = 0..i128::from(dense_len);
+        if let Some(placement) = entry.placement {
+            if let Some(deflated) = placement.deflated {
+                within!(limits.inflated_bytes, deflated.len, "inflated bytes")?;
+                // Deflate cannot shrink anything by more, so the claim is false: allocate nothing.
+                if deflated.len / 1032 > available {
+                    bail!(Malformed, "{available} bytes cannot inflate to {}", deflated.len);
+                }
+                available = deflated.len;
+            }
+            if let Some(strides) = &placement.strides {
+                needed = strided_reach(entry, strides, elements)?;
+                if i128::from(dense_len) > needed.end - needed.start {
+                    within!(limits.broadcast_elements, elements, "repeated elements")?;
+                }
+            }
+            if !needed.is_empty() {
+                let skip = i128::from(placement.skip);
+                needed = needed.start + skip..needed.end + skip;
+            }
+        }
+        if needed.start < 0 || needed.end > i128::from(available) {
+            let Entry { dtype, shape, .. } = entry;
+            bail!(Malformed, "{dtype} {shape:?} needs bytes {needed:?} of the {available} stored");
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn insert(&mut self, entry: &Entry<'_>, file: u32) -> Result<usize> {
+        let Self { limits, records, names, shapes, by_name, hasher, .. } = self;
+        let index = records.len();
+        within!(limits.tensors, index + 1, "tensors")?;
+        within!(limits.header_bytes, names.len() + entry.name.len(), "bytes of names")?;
+        let name = narrow(names.len(), entry.name.len())?;
+        let shape = narrow(shapes.len(), entry.shape.len())?;
+        let name_of = |&i: &u32| &names[widen(&records[i as usize].name)];
+        let hash = hasher.hash_one(entry.name);
+        match by_name.entry(hash, |i| name_of(i) == entry.name, |i| hasher.hash_one(name_of(i))) {
+            hash_table::Entry::Occupied(_) => bail!(Malformed, "the name is used twice"),
+            hash_table::Entry::Vacant(slot) => slot.insert(narrow(index, 1)?.start),
+        };
+        names.push_str(entry.name);
+        shapes.extend_from_slice(entry.shape);
+        let placement = entry.placement.filter(|&placement| *placement != Placement::default());
+        records.push(Record {
+            name,
+            shape,
+            dtype: entry.dtype,
+            file,
+            stored: entry.stored.clone(),
+            placement: placement.cloned().map(Box::new),
+        });
+        Ok(index)
+    }
+}
+
+/// The bytes that a strided entry touches, counted from its first element.
+fn strided_reach(entry: &Entry<'_>, strides: &[isize], elements: usize) -> Result<Range<i128>> {
+    let Entry { dtype, shape, .. } = entry;
+    let (Some(size), true) = (dtype.size(), strides.len() == shape.len()) else {
+        bail!(Malformed, "{dtype} {shape:?} cannot have the strides {strides:?}");
+    };
+    if elements == 0 {
+        return Ok(0..0);
+    }
+    // The lengths multiply to less than 2^63, so they sum to less, and this stays under 2^127.
+    let mut reach = 0..size as i128;
+    for (&len, &stride) in shape.iter().zip(strides) {
+        let distance = (len as i128 - 1) * stride as i128;
+        if distance < 0 { reach.start += distance } else { reach.end += distance }
+    }
+    Ok(reach)
+}
+
+fn narrow(start: usize, len: usize) -> Result<Range<u32>> {
+    let end = u32::try_from(start + len);
+    let end = end.map_err(|_| error!(Unsupported, "the list of tensors is larger than 4 GiB"))?;
+    Ok(start as u32..end)
+}
+
+fn widen(range: &Range<u32>) -> Range<usize> {
+    range.start as usize..range.end as usize
+}

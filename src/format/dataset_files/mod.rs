@@ -1,0 +1,1 @@
+//! The small formats that datasets are shipped in.

@@ -1,0 +1,73 @@
+//! What a format is asked to write, and its answer: where everything goes.
+
+use std::sync::Arc;
+
+use super::Metadata;
+use crate::dtype::{DType, element_count};
+use crate::error::Result;
+
+/// The name, dtype and shape of a tensor whose elements come later.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct TensorSpec {
+    pub(crate) name: String,
+    pub(crate) dtype: DType,
+    pub(crate) shape: Vec<usize>,
+    /// For an opaque dtype, NumPy's `descr` as a Python literal.
+    pub(crate) numpy_descr: Option<Arc<str>>,
+}
+
+impl TensorSpec {
+    /// Declares a tensor. Whether it can be stored is checked by whoever is given it.
+    pub fn new(name: impl Into<String>, dtype: DType, shape: &[usize]) -> Self {
+        Self { name: name.into(), dtype, shape: shape.to_vec(), numpy_descr: None }
+    }
+
+    /// The tensor's name.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The type of its elements.
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    /// The length of each axis.
+    pub fn shape(&self) -> &[usize] {
+        &self.shape
+    }
+
+    pub(crate) fn byte_len(&self) -> Result<u64> {
+        let len = element_count(&self.shape).and_then(|elements| self.dtype.byte_len(elements));
+        len.map_err(|error| error.in_tensor(&self.name))
+    }
+}
+
+/// Everything that goes into one file, but for the elements.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Contents<'a> {
+    /// Names are distinct, ranks are within the default limit, and the lengths sum to under 2^62.
+    pub tensors: &'a [TensorSpec],
+    /// Further names for tensors, by position. Empty unless the format can record them.
+    pub aliases: &'a [(String, usize)],
+    /// Empty unless the format has room for metadata.
+    pub metadata: &'a Metadata,
+    /// Whether to record checksums, where the format leaves a choice.
+    pub checksums: bool,
+}
+
+/// Bytes that belong at an offset of a file.
+pub(crate) type Patch = (u64, Vec<u8>);
+
+/// Given each tensor's CRC-32, makes the bytes around the tensors: headers, directories.
+pub(crate) type Framer = Box<dyn Fn(&[u32]) -> Vec<Patch> + Send + Sync>;
+
+/// The layout of a file to be written. Bytes that nothing claims are zero.
+pub(crate) struct Plan {
+    /// Where each tensor's row-major, little-endian bytes go, in the order of the contents.
+    pub offsets: Vec<u64>,
+    pub file_len: u64,
+    /// Whether `frame` looks at the checksums. If not, they are not computed.
+    pub needs_checksums: bool,
+    pub frame: Framer,
+}

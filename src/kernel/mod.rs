@@ -1,0 +1,5 @@
+//! Loops over slices.
+
+mod grid;
+
+pub(crate) use grid::{Axis, Grid};

@@ -1,0 +1,16 @@
+//! A memory-mapped tensor store.
+
+#![deny(unsafe_code)]
+
+mod dtype;
+mod error;
+mod format;
+#[allow(unsafe_code)]
+mod kernel;
+#[allow(unsafe_code)]
+mod storage;
+
+pub use dtype::*;
+pub use error::{Error, ErrorKind, Result};
+pub use format::*;
+pub use half::{bf16, f16};
