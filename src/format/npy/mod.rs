@@ -1,1 +1,210 @@
-//! NumPy `.npy` files.
+//! NumPy's `.npy`: a Python dict that describes one array, then its elements.
+
+mod descr;
+mod literal;
+#[cfg(test)]
+pub(super) mod testing;
+#[cfg(test)]
+mod tests;
+
+use std::io::Read;
+
+pub(crate) use descr::{parse_type_string, type_string};
+use literal::Literal;
+
+use super::limits::within;
+use super::{
+    Catalog, Contents, Entry, Format, Input, Limits, Placement, Plan, TensorSpec, UNNAMED,
+};
+use crate::dtype::{ByteOrder, DType, DTypeKind, element_count};
+use crate::error::{Error, ErrorKind, IoContext, Quoted, Result, bail, error};
+
+pub(crate) const MAGIC: &[u8] = b"\x93NUMPY";
+
+/// NumPy pads its headers so that the elements start at a multiple of this.
+pub(super) const ALIGNMENT: usize = 64;
+
+/// The digits that NumPy leaves room for in the first axis, so that a file can grow in place.
+const GROWTH_DIGITS: usize = 21;
+
+pub(crate) fn parse(input: &Input<'_>) -> Result<Catalog> {
+    let file_len = input.source.len();
+    let header = Header::read(input.source.reader(0..file_len), file_len, input.limits)?;
+    let mut catalog = Catalog::new(Format::Npy, input);
+    catalog.push(Entry {
+        name: UNNAMED,
+        dtype: header.dtype,
+        shape: &header.shape,
+        stored: header.len..header.len.saturating_add(header.data_len),
+        placement: Some(&header.placement),
+    })?;
+    Ok(catalog)
+}
+
+pub(crate) fn plan(contents: &Contents<'_>) -> Result<Plan> {
+    let [tensor] = contents.tensors else {
+        bail!(
+            Unsupported,
+            "an npy file holds exactly one tensor, not {}; npz and safetensors hold any number",
+            contents.tensors.len()
+        );
+    };
+    let header = header_for(tensor)?;
+    let start = header.len() as u64;
+    Ok(Plan {
+        offsets: vec![start],
+        file_len: start + tensor.byte_len()?,
+        needs_checksums: false,
+        frame: Box::new(move |_| vec![(0, header.clone())]),
+    })
+}
+
+/// What the start of an npy file says.
+#[derive(Debug)]
+pub(super) struct Header {
+    /// Bytes before the first element.
+    pub len: u64,
+    pub data_len: u64,
+    pub dtype: DType,
+    pub shape: Vec<usize>,
+    /// Counted from the first element.
+    pub placement: Placement,
+}
+
+impl Header {
+    /// Reads the header from the start of a file of `file_len` bytes.
+    pub fn read(mut file: impl Read, file_len: u64, limits: &Limits) -> Result<Self> {
+        let mut position = 0;
+        let mut take = |len: u64| {
+            let (start, end) = (position, position + len);
+            if end > file_len {
+                return Err(Error::truncated(end, file_len));
+            }
+            let mut bytes = Vec::with_capacity(len.min(1 << 16) as usize);
+            file.by_ref().take(len).read_to_end(&mut bytes).while_trying("read the npy header")?;
+            position += bytes.len() as u64;
+            if position < end {
+                return Err(Error::truncated(end, start + bytes.len() as u64));
+            }
+            Ok(bytes)
+        };
+        let preamble = take(file_len.clamp(1, 8))?;
+        if !preamble.iter().zip(MAGIC).all(|(found, wanted)| found == wanted) {
+            bail!(UnknownFormat, "it is not a NumPy array: it does not start with \\x93NUMPY");
+        }
+        let (len_bytes, is_utf8) = match preamble.get(MAGIC.len()..) {
+            Some([1, 0]) => (2, false),
+            Some([2, 0]) => (4, false),
+            Some([3, 0]) => (4, true),
+            Some([major, minor]) => {
+                bail!(Unsupported, "npy version {major}.{minor} is unknown; 1.0 to 3.0 can be read")
+            }
+            _ => return Err(Error::truncated(10, file_len)),
+        };
+        let text_len = take(len_bytes)?.iter().rfold(0, |len, &byte| len << 8 | u64::from(byte));
+        within!(limits.header_bytes, text_len, "bytes of header")?;
+        let text = take(text_len)?;
+        let text = match is_utf8 {
+            true => String::from_utf8(text)
+                .map_err(|_| error!(Malformed, "the npy header is not UTF-8"))?,
+            false => text.into_iter().map(char::from).collect(),
+        };
+        Self::from_dict(&Literal::parse(&text, limits)?, position, limits)
+    }
+
+    fn from_dict(dict: &Literal<'_>, len: u64, limits: &Limits) -> Result<Self> {
+        let pairs = if let Literal::Dict(pairs) = dict { &pairs[..] } else { &[] };
+        let get = |key| pairs.iter().find(|(k, _)| k.text() == Some(key)).map(|(_, value)| value);
+        let shape = get("shape").and_then(Literal::shape);
+        let (Some(descr), Some(&Literal::Bool(is_fortran)), Some(shape), 3) =
+            (get("descr"), get("fortran_order"), shape, pairs.len())
+        else {
+            bail!(
+                Malformed,
+                "the npy header should give a descr, a fortran_order (True or False) and a shape \
+                 (a tuple of lengths), but it is {}",
+                Quoted(&dict.to_string())
+            );
+        };
+        let (dtype, byte_order) = descr::parse_descr(descr)?;
+        within!(limits.rank, shape.len(), "axes")?;
+        let malformed = |error: Error| Error::new(ErrorKind::Malformed, error.message());
+        let elements = element_count(&shape).map_err(malformed)?;
+        let data_len = dtype.byte_len(elements).map_err(malformed)?;
+        if data_len == 0 {
+            // Elements of no size are the one way for an npy file to claim more than it holds.
+            within!(limits.broadcast_elements, elements, "elements of no size")?;
+        }
+        let order_matters = data_len > 0 && shape.iter().filter(|&&len| len > 1).count() > 1;
+        let placement = Placement {
+            byte_order,
+            strides: (is_fortran && order_matters)
+                .then(|| column_major_strides(&shape, dtype))
+                .transpose()?,
+            numpy_descr: (dtype.kind() == DTypeKind::Opaque).then(|| descr.to_string().into()),
+            ..Placement::default()
+        };
+        Ok(Self { len, data_len, dtype, shape, placement })
+    }
+}
+
+fn column_major_strides(shape: &[usize], dtype: DType) -> Result<Vec<isize>> {
+    let mut next = Some(dtype.block_bytes());
+    let strides = shape.iter().map(|&len| {
+        let stride = next?;
+        next = stride.checked_mul(len);
+        isize::try_from(stride).ok()
+    });
+    let strides: Option<_> = strides.collect();
+    strides.ok_or_else(|| error!(Malformed, "{dtype} {shape:?} is more than can be addressed"))
+}
+
+/// The header that `numpy.save` writes for row-major, little-endian elements.
+///
+/// Its length is a multiple of 64, and does not depend on the length of the first axis.
+pub(crate) fn header(dtype: DType, shape: &[usize]) -> Result<Vec<u8>> {
+    let text = type_string(dtype, ByteOrder::Little).ok_or_else(|| descr::cannot_hold(dtype))?;
+    header_with_descr(&format!("'{text}'"), shape)
+}
+
+/// Like [`header`], but an opaque dtype keeps the description that it came with.
+pub(crate) fn header_for(tensor: &TensorSpec) -> Result<Vec<u8>> {
+    let TensorSpec { name, dtype, shape, numpy_descr } = tensor;
+    let described = |text: &str| {
+        let descr = Literal::parse(text, &Limits::default())?;
+        if descr::parse_descr(&descr)?.0 != *dtype {
+            bail!(InvalidInput, "the NumPy type {} does not describe {dtype}", Quoted(text));
+        }
+        header_with_descr(&descr.to_string(), shape)
+    };
+    match (dtype, numpy_descr) {
+        (DType::Opaque(_), Some(text)) => described(text),
+        _ => header(*dtype, shape),
+    }
+    .map_err(|error| error.in_tensor(name))
+}
+
+fn header_with_descr(descr: &str, shape: &[usize]) -> Result<Vec<u8>> {
+    let room = shape.first().map_or(0, |rows| GROWTH_DIGITS - rows.to_string().len());
+    let shape = Literal::Tuple(shape.iter().map(|&len| Literal::Int(len as u64)).collect());
+    let text = format!("{{'descr': {descr}, 'fortran_order': False, 'shape': {shape}, }}");
+
+    let latin1: Option<Vec<u8>> = text.chars().map(|c| u8::try_from(c).ok()).collect();
+    let body = latin1.as_deref().unwrap_or(text.as_bytes());
+    // At least one space and the newline follow the room for growth.
+    let total = |prefix: usize| (prefix + body.len() + room + 2).next_multiple_of(ALIGNMENT);
+    let (version, prefix) = match latin1 {
+        Some(_) if total(10) - 10 <= usize::from(u16::MAX) => (1, 10),
+        Some(_) => (2, 12),
+        None => (3, 12),
+    };
+    let (limits, text_len) = (Limits::default(), total(prefix) - prefix);
+    within!(limits.header_bytes, text_len, "bytes of header")?;
+
+    let mut header = [MAGIC, &[version, 0], &(text_len as u32).to_le_bytes()].concat();
+    header.truncate(prefix);
+    header.extend_from_slice(body);
+    header.resize(total(prefix) - 1, b' ');
+    header.push(b'\n');
+    Ok(header)
+}
