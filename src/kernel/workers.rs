@@ -1,0 +1,115 @@
+//! A rayon pool of our own, which a forked child replaces.
+//!
+//! The caller always works on its own job, and waits only for workers that have joined in. Workers
+//! that are busy, slow to start or lost to a `fork` therefore cost speed but never block it.
+
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::atomic::{AtomicPtr, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, RwLock};
+
+use rayon::{ThreadPool, ThreadPoolBuilder};
+
+use crate::error::{Error, Result};
+
+/// Runs the tasks on the caller and on up to `helpers` workers.
+pub(super) fn share<T>(
+    helpers: usize,
+    tasks: impl Iterator<Item = T> + Send,
+    work: impl Fn(T) -> Result<()> + Sync,
+) -> Result<()> {
+    let queue = Mutex::new(tasks.fuse().enumerate());
+    let earliest_failure = Mutex::new(None::<(usize, Error)>);
+    with_helpers(helpers, &|| {
+        while lock(&earliest_failure).is_none() {
+            let Some((number, task)) = queue.lock().ok().and_then(|mut queue| queue.next()) else {
+                break;
+            };
+            if let Err(error) = work(task) {
+                let mut failure = lock(&earliest_failure);
+                if failure.as_ref().is_none_or(|&(other, _)| number < other) {
+                    *failure = Some((number, error));
+                }
+            }
+        }
+    });
+    lock(&earliest_failure).take().map_or(Ok(()), |(_, error)| Err(error))
+}
+
+type Job<'a> = &'a (dyn Fn() + Sync);
+
+/// A borrowed job that workers may run, under the read lock, until this is dropped.
+struct Offer(Arc<RwLock<Option<Job<'static>>>>);
+
+impl Drop for Offer {
+    fn drop(&mut self) {
+        *self.0.write().unwrap_or_else(PoisonError::into_inner) = None;
+    }
+}
+
+/// Calls `job` here, and on each of up to `helpers` workers that arrives before that call ends.
+fn with_helpers(helpers: usize, job: Job<'_>) {
+    let Some(pool) = Process::current().pool(super::pool::threads() - 1) else { return job() };
+    let panic = Mutex::new(None);
+    let caught = || {
+        if let Err(payload) = catch_unwind(AssertUnwindSafe(job)) {
+            *lock(&panic) = Some(payload);
+        }
+    };
+    // SAFETY: only the lifetime changes. Workers use the reference only while they hold the read
+    // lock, and `offer` takes it back under the write lock before `caught` goes out of scope.
+    let erased = unsafe { std::mem::transmute::<Job<'_>, Job<'static>>(&caught) };
+    let offer = Offer(Arc::new(RwLock::new(Some(erased))));
+    for _ in 0..helpers {
+        let offered = Arc::clone(&offer.0);
+        pool.spawn(move || {
+            if let Ok(Some(job)) = offered.try_read().as_deref() {
+                job();
+            }
+        });
+    }
+    caught();
+    drop(offer);
+    if let Some(payload) = lock(&panic).take() {
+        resume_unwind(payload);
+    }
+}
+
+/// What belongs to one process. A forked child makes its own and never touches its parent's, whose
+/// lock may be held by a thread that the child does not have.
+struct Process {
+    id: u32,
+    /// The number of workers last asked for, and their pool if they could be started.
+    pool: Mutex<(usize, Option<Arc<ThreadPool>>)>,
+}
+
+impl Process {
+    fn current() -> &'static Self {
+        static CURRENT: AtomicPtr<Process> = AtomicPtr::new(std::ptr::null_mut());
+        // Only Unix forks, and WebAssembly has no process ids.
+        let id = if cfg!(unix) { std::process::id() } else { 0 };
+        loop {
+            let seen = CURRENT.load(Ordering::Acquire);
+            // SAFETY: the pointer is null or comes from the box below, which is never freed.
+            if let Some(process) = unsafe { seen.as_ref() }.filter(|process| process.id == id) {
+                return process;
+            }
+            let fresh = Box::into_raw(Box::new(Self { id, pool: Mutex::default() }));
+            // A thread that loses this race leaks a few bytes, and takes the winner's.
+            let _ = CURRENT.compare_exchange(seen, fresh, Ordering::AcqRel, Ordering::Acquire);
+        }
+    }
+
+    fn pool(&self, workers: usize) -> Option<Arc<ThreadPool>> {
+        let mut pool = lock(&self.pool);
+        if pool.0 != workers {
+            let builder = ThreadPoolBuilder::new().thread_name(|i| format!("tensorfile-{i}"));
+            let started = (workers > 0).then(|| builder.num_threads(workers).build().ok());
+            *pool = (workers, started.flatten().map(Arc::new));
+        }
+        pool.1.clone()
+    }
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
