@@ -2,13 +2,17 @@
 
 use std::fmt;
 
-use crate::error::{Error, Quoted, Result, error};
+use crate::error::{Error, Quoted, Result, bail, error};
 use crate::format::Limits;
 use crate::format::limits::within;
 
 /// Parsing and dropping recurse, so depth is capped even if the caller lifts the limit. Python
 /// itself reads no deeper.
 const DEEPEST: usize = 200;
+
+/// Enough for a record of a million fields. A value takes far more memory than its text, which
+/// may itself have been inflated.
+const MOST_VALUES: usize = 1 << 22;
 
 /// A Python value. `Display` writes it as Python 3 would.
 #[derive(Debug, PartialEq)]
@@ -25,7 +29,7 @@ pub(super) enum Literal<'a> {
 
 impl<'a> Literal<'a> {
     pub fn parse(text: &'a str, limits: &Limits) -> Result<Self> {
-        let mut parser = Parser { rest: text, limits };
+        let mut parser = Parser { rest: text, limits, values: 0 };
         let value = parser.value(0)?;
         match parser.rest.trim_ascii_start() {
             "" => Ok(value),
@@ -75,14 +79,16 @@ impl fmt::Display for Literal<'_> {
 struct Parser<'a, 'l> {
     rest: &'a str,
     limits: &'l Limits,
+    values: usize,
 }
 
 impl<'a> Parser<'a, '_> {
     fn value(&mut self, depth: usize) -> Result<Literal<'a>> {
         let limits = self.limits;
         within!(limits.nesting, depth, "levels of nesting")?;
-        if depth > DEEPEST {
-            return Err(self.expected("less nesting"));
+        self.values += 1;
+        if depth > DEEPEST || self.values > MOST_VALUES {
+            bail!(Malformed, "the npy header is too deep or too long to describe an array");
         }
         let item = |parser: &mut Self| parser.value(depth + 1);
         if self.eat("(") {

@@ -1,0 +1,251 @@
+//! The zip container, which npz files and PyTorch checkpoints share.
+
+#[cfg(test)]
+mod tests;
+mod write;
+
+use std::hash::BuildHasher;
+use std::io::{self, Read};
+use std::ops::Range;
+
+use hashbrown::{DefaultHashBuilder, HashTable, hash_table};
+use rawzip::{CompressionMethod, ZipArchive, ZipFileHeaderRecord, ZipLocator};
+pub(super) use write::Layout;
+
+use super::limits::within;
+use super::{Deflated, Input};
+use crate::error::{Error, ErrorKind, IoContext, Quoted, Result, bail, error};
+use crate::storage::{self, ReadAt};
+
+/// The members of a zip, no two of which share a byte or a name.
+#[derive(Debug, Default)]
+pub(crate) struct Archive {
+    members: Vec<Member>,
+    by_name: HashTable<usize>,
+    hasher: DefaultHashBuilder,
+}
+
+/// One file in a zip.
+#[derive(Debug)]
+pub(crate) struct Member {
+    pub name: String,
+    /// Its length, once inflated.
+    pub len: u64,
+    /// `None` where the writer left it 0, as PyTorch can be told to.
+    pub crc32: Option<u32>,
+    /// Present when the stored bytes are a raw deflate stream.
+    pub deflated: Option<Deflated>,
+    stored: Result<Range<u64>, (ErrorKind, String)>,
+}
+
+impl Archive {
+    /// Reads the directory and each member's header, but no member's contents.
+    pub fn read(input: &Input<'_>) -> Result<Self> {
+        let limits = input.limits;
+        let mut buffer = vec![0; rawzip::MAX_CENTRAL_DIRECTORY_RECORD_SIZE];
+        let zip = locate(input.source, &mut buffer)?;
+        let directory = zip.directory_offset();
+        within!(limits.header_bytes, zip.eocd_offset() - directory, "bytes of zip directory")?;
+
+        let mut archive = Self::default();
+        let mut extents = Vec::new();
+        let mut records = zip.entries(&mut buffer);
+        let mut count = 0u64;
+        while let Some(record) = records.next_entry().map_err(unreadable_directory)? {
+            count += 1;
+            let member = Member::new(&zip, &record)?;
+            if let Ok(stored) = &member.stored {
+                extents.push(record.local_header_offset()..stored.end);
+            }
+            if !record.is_dir() {
+                archive.insert(member);
+            }
+        }
+        extents.sort_unstable_by_key(|extent| extent.start);
+
+        // A directory that reaches neither end of the file is that of a zip stored in this one.
+        let first = extents.first().map_or(directory, |extent| extent.start);
+        if first > 0 && zip.end_offset() < input.source.len() {
+            return Err(cut_short(input.source));
+        }
+        // Writers that know no zip64 let the count wrap at 16 bits, so it may only be too low.
+        if count < zip.entries_hint() {
+            bail!(Malformed, "the zip's directory lists {count} of {} members", zip.entries_hint());
+        }
+        // Shared bytes are how a small zip inflates to many times what deflate alone allows.
+        if let Some(pair) = extents.windows(2).find(|pair| pair[0].end > pair[1].start) {
+            bail!(Malformed, "two members of the zip overlap, at {:?} and {:?}", pair[0], pair[1]);
+        }
+        Ok(archive)
+    }
+
+    /// In the order of the directory, without the entries that stand for folders.
+    pub fn members(&self) -> &[Member] {
+        &self.members
+    }
+
+    pub fn find(&self, name: &str) -> Option<&Member> {
+        let found =
+            self.by_name.find(self.hasher.hash_one(name), |&i| self.members[i].name == name);
+        found.map(|&index| &self.members[index])
+    }
+
+    /// Appending to a zip is how a member is replaced, so the last of a name wins, as in Python.
+    fn insert(&mut self, member: Member) {
+        let Self { members, by_name, hasher } = self;
+        let hash = |name: &str| hasher.hash_one(name);
+        let is_same = |&i: &usize| members[i].name == member.name;
+        match by_name.entry(hash(&member.name), is_same, |&i| hash(&members[i].name)) {
+            hash_table::Entry::Occupied(earlier) => members[*earlier.get()] = member,
+            hash_table::Entry::Vacant(slot) => {
+                slot.insert(members.len());
+                members.push(member);
+            }
+        }
+    }
+}
+
+impl Member {
+    fn new(zip: &ZipArchive<Source<'_>>, record: &ZipFileHeaderRecord<'_>) -> Result<Self> {
+        let len = record.uncompressed_size_hint();
+        let crc32 = Some(record.crc32()).filter(|&crc32| crc32 != 0);
+        let method = record.compression_method();
+        let deflated = (method == CompressionMethod::DEFLATE).then_some(Deflated { len, crc32 });
+        let range = match zip.get_entry(record.wayfinder()) {
+            Ok(entry) => Some(entry.compressed_data_range()),
+            Err(error) => failed_read(error).map_or(Ok(None), Err)?,
+        };
+        let fault = |kind, why: &str| Err((kind, why.to_owned()));
+        let stored = match range.filter(|&(_, end)| end <= zip.directory_offset()) {
+            None => fault(ErrorKind::Malformed, "is not where the zip's directory says"),
+            _ if record.flags().is_encrypted() => fault(ErrorKind::Unsupported, "is encrypted"),
+            Some((start, end)) if deflated.is_some() => Ok(start..end),
+            _ if method != CompressionMethod::STORE => fault(
+                ErrorKind::Unsupported,
+                &format!("uses compression method {method}; only deflate can be read"),
+            ),
+            Some((start, end)) if end - start == len => Ok(start..end),
+            Some((start, end)) => fault(
+                ErrorKind::Malformed,
+                &format!("is not compressed, yet takes {} bytes for {len}", end - start),
+            ),
+        };
+        Ok(Self { name: decode_name(record.file_path().as_ref()), len, crc32, deflated, stored })
+    }
+
+    /// The bytes of the file that hold the member, or why it cannot be read.
+    pub fn stored(&self) -> Result<Range<u64>> {
+        self.stored.clone().map_err(|(kind, why)| {
+            Error::new(kind, format!("the zip member {} {why}", Quoted(&self.name)))
+        })
+    }
+
+    /// Streams the contents, up to [`len`](Self::len) bytes. The checksum is not checked.
+    pub fn reader<'a>(&self, input: &Input<'a>) -> Result<impl Read + use<'a>> {
+        let stored = input.source.reader(self.stored()?);
+        let contents: Box<dyn Read + 'a> = match self.deflated {
+            Some(_) => Box::new(Inflating(storage::inflate(stored)?)),
+            None => Box::new(stored),
+        };
+        Ok(contents.take(self.len))
+    }
+
+    /// The first `most` bytes, or all if there are fewer.
+    pub fn read_start(&self, input: &Input<'_>, most: u64) -> Result<Vec<u8>> {
+        let (name, wanted) = (Quoted(&self.name), most.min(self.len));
+        if self.deflated.is_none() {
+            return input.source.read_vec(self.stored()?.start, wanted);
+        }
+        let limits = input.limits;
+        within!(limits.inflated_bytes, wanted, format_args!("inflated bytes of {name}"))?;
+        // The buffer grows with what arrives, since the length is only a claim.
+        let mut bytes = Vec::new();
+        self.reader(input)?.take(wanted).read_to_end(&mut bytes).while_trying("read the zip")?;
+        if (bytes.len() as u64) < wanted {
+            bail!(Damaged, "the zip member {name} inflates to {} of {wanted} bytes", bytes.len());
+        }
+        Ok(bytes)
+    }
+
+    /// The whole of a member that counts as a header, such as a pickle, checked against its CRC.
+    pub fn read(&self, input: &Input<'_>) -> Result<Vec<u8>> {
+        let (name, limits) = (Quoted(&self.name), input.limits);
+        within!(limits.header_bytes, self.len, format_args!("bytes of {name}"))?;
+        let bytes = self.read_start(input, self.len)?;
+        if self.crc32.is_some_and(|recorded| recorded != crc32fast::hash(&bytes)) {
+            bail!(Damaged, "the zip member {name} does not match its checksum");
+        }
+        Ok(bytes)
+    }
+}
+
+fn locate<'a>(source: &'a dyn ReadAt, buffer: &mut [u8]) -> Result<ZipArchive<Source<'a>>> {
+    let buffer = &mut buffer[..rawzip::RECOMMENDED_BUFFER_SIZE];
+    let mut end = source.len();
+    // A size or an offset within the end record can happen to spell its signature.
+    for _ in 0..4 {
+        let error = match ZipLocator::new().locate_in_reader(Source(source), buffer, end) {
+            Ok(zip) => return Ok(zip),
+            Err((_, error)) => error,
+        };
+        let false_start = error.eocd_offset();
+        failed_read(error).map_or(Ok(()), Err)?;
+        let Some(false_start) = false_start else { break };
+        end = false_start;
+    }
+    Err(cut_short(source))
+}
+
+fn cut_short(source: &dyn ReadAt) -> Error {
+    error!(
+        Truncated,
+        "the zip is cut short: the directory that should end it is missing after {} bytes; was a \
+         download interrupted?",
+        source.len()
+    )
+}
+
+fn unreadable_directory(error: rawzip::Error) -> Error {
+    let malformed = error!(Malformed, "the zip's directory cannot be read: {error}");
+    failed_read(error).unwrap_or(malformed)
+}
+
+/// The source's own error, if it is the reading that failed and not the bytes that are wrong.
+fn failed_read(error: rawzip::Error) -> Option<Error> {
+    match error.into_kind() {
+        rawzip::ErrorKind::IO(cause) => cause.downcast().ok(),
+        _ => None,
+    }
+}
+
+/// Many writers use UTF-8 without saying so. What is not UTF-8 is in the format's own code page.
+fn decode_name(bytes: &[u8]) -> String {
+    const CP437_UPPER_HALF: &str = "\
+        ÇüéâäàåçêëèïîìÄÅÉæÆôöòûùÿÖÜ¢£¥₧ƒáíóúñÑªº¿⌐¬½¼¡«»░▒▓│┤╡╢╖╕╣║╗╝╜╛┐\
+        └┴┬├─┼╞╟╚╔╩╦╠═╬╧╨╤╥╙╘╒╓╫╪┘┌█▄▌▐▀αßΓπΣσµτΦΘΩδ∞φε∩≡±≥≤⌠⌡÷≈°∙·√ⁿ²■\u{a0}";
+    let decode = |&byte: &u8| match byte.checked_sub(0x80) {
+        Some(upper) => CP437_UPPER_HALF.chars().nth(upper.into()),
+        None => Some(byte.into()),
+    };
+    str::from_utf8(bytes).map_or_else(|_| bytes.iter().filter_map(decode).collect(), str::to_owned)
+}
+
+struct Source<'a>(&'a dyn ReadAt);
+
+impl rawzip::ReaderAt for Source<'_> {
+    fn read_at(&self, out: &mut [u8], offset: u64) -> io::Result<usize> {
+        self.0.reader(offset..u64::MAX).read(out)
+    }
+}
+
+/// Reports a bad deflate stream as damage, which it is, and not as the system's failure.
+struct Inflating<R>(R);
+
+impl<R: Read> Read for Inflating<R> {
+    fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
+        self.0.read(out).map_err(|cause| {
+            let damage = |cause| error!(Damaged, "a zip member cannot be inflated: {cause}");
+            cause.downcast::<Error>().unwrap_or_else(damage).into()
+        })
+    }
+}
