@@ -1,79 +1,15 @@
 //! Typed values that files carry beside their tensors.
 
+mod array;
+mod value;
+
 use std::collections::HashMap;
 use std::fmt;
 
+pub use array::Array;
+pub(crate) use array::Elements;
 use serde::{Serialize, Serializer};
-
-/// One value of a file's [`Metadata`].
-///
-/// `Display` gives text as it is and anything else as JSON, which is how formats that hold only
-/// text store it.
-#[derive(Clone, Debug, PartialEq)]
-#[non_exhaustive]
-#[allow(missing_docs, reason = "the variants are named for their types")]
-pub enum Value {
-    Bool(bool),
-    U8(u8),
-    I8(i8),
-    U16(u16),
-    I16(i16),
-    U32(u32),
-    I32(i32),
-    U64(u64),
-    I64(i64),
-    F32(f32),
-    F64(f64),
-    String(String),
-}
-
-impl Value {
-    /// The text, if this is text.
-    pub fn as_str(&self) -> Option<&str> {
-        match self {
-            Self::String(text) => Some(text),
-            _ => None,
-        }
-    }
-}
-
-impl From<&str> for Value {
-    fn from(text: &str) -> Self {
-        Self::String(text.to_owned())
-    }
-}
-
-macro_rules! scalar_values {
-    ($($type:ty => $variant:ident),+) => {
-        $(impl From<$type> for Value {
-            fn from(value: $type) -> Self {
-                Self::$variant(value)
-            }
-        })+
-
-        impl Serialize for Value {
-            fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-                match self {
-                    $(Self::$variant(value) => value.serialize(serializer),)+
-                }
-            }
-        }
-    };
-}
-
-scalar_values! {
-    bool => Bool, u8 => U8, i8 => I8, u16 => U16, i16 => I16, u32 => U32, i32 => I32,
-    u64 => U64, i64 => I64, f32 => F32, f64 => F64, String => String
-}
-
-impl fmt::Display for Value {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::String(text) => f.write_str(text),
-            other => f.write_str(&serde_json::to_string(other).map_err(|_| fmt::Error)?),
-        }
-    }
-}
+pub use value::{Value, ValueKind};
 
 /// A file's keys and values, in the order in which they were first set.
 #[derive(Clone, Default, PartialEq)]
