@@ -1,0 +1,131 @@
+//! Storages: the flat buffers that a checkpoint keeps outside its pickle, and tensors view.
+
+use std::ops::Range;
+
+use super::pickle::{Kind, Object};
+use crate::dtype::{ByteOrder, DType};
+use crate::error::{Quoted, Result, bail, error};
+use crate::format::Deflated;
+
+/// Real keys are counters or addresses. The bound keeps the cost of a look-up constant.
+const LONGEST_KEY: usize = 255;
+
+/// Where some bytes lie in the file.
+#[derive(Clone)]
+pub struct Location {
+    pub stored: Range<u64>,
+    pub deflated: Option<Deflated>,
+    pub crc32: Option<u32>,
+}
+
+impl Location {
+    pub fn plain(stored: Range<u64>) -> Self {
+        Self { stored, deflated: None, crc32: None }
+    }
+}
+
+/// What the zip form or the legacy form tells about the bytes that a pickle refers to.
+pub struct Container<'a> {
+    pub pickle: Location,
+    pub storage: &'a dyn Fn(&str) -> Result<Location>,
+    pub byte_order: ByteOrder,
+}
+
+/// A pickle's reference to a storage.
+#[derive(Clone, Copy)]
+pub struct StorageId<'g> {
+    pub key: &'g str,
+    /// The name of its class, such as `FloatStorage`.
+    pub class: &'g str,
+    pub elements: u64,
+    /// Before PyTorch 0.4.1 a storage could be a part of another: these elements of it.
+    pub window: Option<(u64, u64)>,
+}
+
+impl<'g> StorageId<'g> {
+    /// Reads a persistent id, or gives `None` if it stands for something other than a storage.
+    pub fn parse(id: Object<'g>) -> Result<Option<Self>> {
+        if tag(id) != Some("storage") {
+            return Ok(None);
+        }
+        let parsed = id.text().map_or_else(|| Self::from_tuple(id), Self::from_repr);
+        match parsed.filter(|storage| storage.key.len() <= LONGEST_KEY) {
+            Some(storage) => Ok(Some(storage)),
+            None => bail!(Malformed, "a storage is not given as a class, a key and a length"),
+        }
+    }
+
+    fn from_tuple(id: Object<'g>) -> Option<Self> {
+        let fields = id.sequence()?;
+        let [_tag, class, key, _device, elements] = fields.first()?;
+        let window = match fields.get(5).map(Object::kind) {
+            None | Some(Kind::None) => None,
+            Some(Kind::Sequence(view)) => Some((view.get(1)?.count()?, view.get(2)?.count()?)),
+            Some(_) => return None,
+        };
+        let (_module, class) = class.global()?;
+        Some(Self { key: key.text()?, class, elements: elements.count()?, window })
+    }
+
+    /// Protocol 0 has only text for ids: `('storage', <class 'torch.IntStorage'>, '0', 'cpu', 2)`.
+    fn from_repr(id: &'g str) -> Option<Self> {
+        let id = id.strip_suffix(')').filter(|id| id.len() <= 2 * LONGEST_KEY)?;
+        let fields: Vec<_> = id.split(", ").collect();
+        let ([_, class, key, _, elements] | [_, class, key, _, elements, "None"]) = fields[..]
+        else {
+            return None;
+        };
+        let (_module, class) = class.strip_suffix("'>")?.rsplit_once('.')?;
+        Some(Self {
+            key: key.trim_matches('\''),
+            class,
+            elements: elements.parse().ok()?,
+            window: None,
+        })
+    }
+
+    /// The bytes of one element.
+    pub fn element_size(&self) -> Result<u64> {
+        match self.class {
+            "QInt8Storage" | "QUInt8Storage" | "QUInt4x2Storage" | "QUInt2x4Storage" => Ok(1),
+            "QInt32Storage" => Ok(4),
+            _ => Ok(self.dtype()?.block_bytes() as u64),
+        }
+    }
+
+    pub fn dtype(&self) -> Result<DType> {
+        Ok(match self.class {
+            "FloatStorage" => DType::F32,
+            "DoubleStorage" => DType::F64,
+            "HalfStorage" => DType::F16,
+            "BFloat16Storage" => DType::BF16,
+            "LongStorage" => DType::I64,
+            "IntStorage" => DType::I32,
+            "ShortStorage" => DType::I16,
+            "CharStorage" => DType::I8,
+            "ByteStorage" | "UntypedStorage" | "_UntypedStorage" => DType::U8,
+            "BoolStorage" => DType::Bool,
+            "ComplexFloatStorage" => DType::C64,
+            "ComplexDoubleStorage" => DType::C128,
+            other => bail!(Unsupported, "storages of the class {} cannot be read", Quoted(other)),
+        })
+    }
+
+    /// The bytes that so many of its elements take.
+    pub fn byte_len(&self, elements: u64) -> Result<u64> {
+        elements.checked_mul(self.element_size()?).ok_or_else(|| {
+            error!(Malformed, "storage {} cannot have {elements} elements", Quoted(self.key))
+        })
+    }
+}
+
+/// What a persistent id stands for: a `storage`, or in the legacy form the class of a `module`.
+pub fn tag(id: Object<'_>) -> Option<&str> {
+    match id.text() {
+        Some(repr) => {
+            let rest = repr.strip_prefix("('")?;
+            ["storage", "module"].into_iter().find(|tag| rest.starts_with(tag))
+        }
+        None => id.sequence()?.get(0)?.text(),
+    }
+}

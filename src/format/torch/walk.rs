@@ -1,0 +1,319 @@
+//! The walk over a pickle's objects that names its tensors and plain values.
+//!
+//! An object that is referred to twice is listed under both names, as tied weights must be. Two
+//! things keep that from running away: objects that refer to each other in a cycle are entered once
+//! each, and all work is paid for from a [`Budget`].
+
+use std::fmt::Write as _;
+
+use hashbrown::{HashMap, HashSet};
+
+use super::members::{self, Key, Members};
+use super::pickle::{Graph, Id, Object};
+use super::storage::Container;
+use super::view::View;
+use super::{plain, rebuild};
+use crate::error::{ErrorKind, Result, bail};
+use crate::format::limits::{Limits, within};
+use crate::format::{Catalog, Format, Input, UNNAMED, Value};
+
+/// Bounds the work of a walk, counted in bytes of names and values and a fixed cost for each step.
+pub struct Budget<'l> {
+    spent: u64,
+    allowed: u64,
+    limits: &'l Limits,
+}
+
+impl<'l> Budget<'l> {
+    pub const STEP: usize = 64;
+    const ENTRY: usize = 256;
+
+    /// What any pickle may cost, and what each of its bytes adds to that.
+    const BASE: u64 = 32 << 20;
+    const PER_BYTE: u64 = 256;
+
+    fn new(graph: &Graph, limits: &'l Limits) -> Self {
+        let allowed = graph.pickle_len().saturating_mul(Self::PER_BYTE).saturating_add(Self::BASE);
+        Self { spent: 0, allowed, limits }
+    }
+
+    pub fn spend(&mut self, bytes: usize) -> Result<()> {
+        let Self { spent, allowed, limits } = self;
+        *spent += bytes as u64;
+        if spent > allowed {
+            bail!(
+                LimitExceeded,
+                "the pickle repeats shared objects so often that they expand to more than the \
+                 limit for its size allows ({allowed} bytes)"
+            );
+        }
+        within!(limits.header_bytes, *spent, "bytes of names and values")
+    }
+}
+
+/// A catalog in the making, in which no two things get the same name.
+pub struct Listing<'a> {
+    catalog: Catalog,
+    limits: &'a Limits,
+    unreadable: HashSet<String>,
+    /// The last number given to each name that has been wanted more than once.
+    repeated_tensors: HashMap<String, u64>,
+    repeated_values: HashMap<String, u64>,
+}
+
+impl<'a> Listing<'a> {
+    pub fn new(input: &Input<'a>) -> Self {
+        Self {
+            catalog: Catalog::new(Format::Torch, input),
+            limits: input.limits,
+            unreadable: HashSet::new(),
+            repeated_tensors: HashMap::new(),
+            repeated_values: HashMap::new(),
+        }
+    }
+
+    /// Lists what a pickle holds. Under a `prefix`, only its tensors are listed.
+    pub fn add(
+        &mut self,
+        graph: &Graph,
+        container: &Container<'_>,
+        prefix: Option<&str>,
+    ) -> Result<()> {
+        let mut walk = Walk {
+            budget: Budget::new(graph, self.limits),
+            listing: self,
+            container,
+            name: String::new(),
+            path: Vec::new(),
+            open: Vec::new(),
+            open_at: HashMap::new(),
+            on_path: HashSet::new(),
+            exhausted: HashSet::new(),
+        };
+        let root = Place { name_len: None, is_private: false };
+        walk.visit(root, prefix.map_or(Key::Same, Key::Private), graph.root())?;
+        walk.run()
+    }
+
+    pub fn finish(self) -> Catalog {
+        self.catalog
+    }
+
+    fn tensors(&self) -> usize {
+        self.catalog.len() + self.unreadable.len()
+    }
+
+    fn add_tensor(&mut self, name: &str, view: Result<View>) -> Result<()> {
+        let Self { catalog, limits, unreadable, repeated_tensors, .. } = self;
+        let is_taken = |name: &str| catalog.find(name).is_some() || unreadable.contains(name);
+        let renamed = rename(name, repeated_tensors, is_taken);
+        let name = renamed.as_deref().unwrap_or(name);
+        match view.and_then(|view| view.add_to(catalog, name)) {
+            Err(why) if why.kind() == ErrorKind::Unsupported => {
+                catalog.push_unreadable(name, &why);
+                unreadable.insert(name.to_owned());
+                within!(limits.tensors, catalog.len() + unreadable.len(), "tensors")
+            }
+            added => added.map_err(|error| error.in_tensor(name)),
+        }
+    }
+
+    fn add_value(&mut self, name: &str, value: Value) {
+        let metadata = &mut self.catalog.metadata;
+        let renamed = rename(name, &mut self.repeated_values, |name| metadata.get(name).is_some());
+        metadata.insert(renamed.as_deref().unwrap_or(name), value);
+    }
+}
+
+/// Finds a free name, `name#2` or later, if `name` is taken.
+fn rename(
+    name: &str,
+    repeats: &mut HashMap<String, u64>,
+    is_taken: impl Fn(&str) -> bool,
+) -> Option<String> {
+    if !is_taken(name) {
+        return None;
+    }
+    let number = repeats.entry_ref(name).or_insert(1);
+    loop {
+        *number += 1;
+        let renamed = format!("{name}#{number}");
+        if !is_taken(&renamed) {
+            return Some(renamed);
+        }
+    }
+}
+
+/// Where in the graph the walk is.
+#[derive(Clone, Copy)]
+struct Place {
+    /// How much of the walk's name is this place's. The root has no name, not even an empty one.
+    name_len: Option<usize>,
+    /// Whether plain values are left out.
+    is_private: bool,
+}
+
+/// An object whose members are being visited.
+struct Frame<'g> {
+    /// `None` for a key and its value, which are no object of their own.
+    object: Option<Object<'g>>,
+    members: Members<'g>,
+    place: Place,
+    /// Its position among the open objects.
+    position: usize,
+    /// The earliest open object that it leads back to.
+    reaches: usize,
+    tensors_before: usize,
+}
+
+struct Walk<'w, 'a, 'g> {
+    listing: &'w mut Listing<'a>,
+    container: &'w Container<'w>,
+    budget: Budget<'a>,
+    name: String,
+    path: Vec<Frame<'g>>,
+    on_path: HashSet<Id>,
+    /// The objects on the path, and those that were left but lead back to it. This is the stack of
+    /// Tarjan's algorithm: objects in a cycle stay open until the first of them is left.
+    open: Vec<Id>,
+    open_at: HashMap<Id, usize>,
+    /// Instances that hold no tensors and have been listed, privately or not. A configuration that
+    /// every layer refers to is of interest only once.
+    exhausted: HashSet<(Id, bool)>,
+}
+
+impl<'g> Walk<'_, '_, 'g> {
+    fn run(&mut self) -> Result<()> {
+        while let Some(frame) = self.path.last_mut() {
+            let holder = frame.place;
+            match frame.members.next() {
+                Some((key, member)) => self.visit(holder, key, member)?,
+                None => self.leave(),
+            }
+        }
+        Ok(())
+    }
+
+    fn visit(&mut self, holder: Place, key: Key<'g>, object: Object<'g>) -> Result<()> {
+        let mut place = holder;
+        self.name.truncate(holder.name_len.unwrap_or(0));
+        if !matches!(key, Key::Same) {
+            self.name.extend(holder.name_len.map(|_| '.'));
+        }
+        match key {
+            Key::Same => {}
+            Key::Position(position) => _ = write!(self.name, "{position}"),
+            Key::Attribute(name) | Key::Private(name) | Key::Registered(name) => self.name += name,
+            Key::Item(key, position) => match plain::key(key, &mut self.budget)? {
+                Some(name) => self.name += &name,
+                None => {
+                    _ = write!(self.name, "{position}");
+                    return self.enter_pair(holder, key, object);
+                }
+            },
+        }
+        if !matches!(key, Key::Same) {
+            place.name_len = Some(self.name.len());
+        }
+        place.is_private |= matches!(key, Key::Private(_));
+        self.budget.spend(Budget::STEP + self.name.len() - holder.name_len.unwrap_or(0))?;
+
+        if let Some(&position) = self.open_at.get(&object.id()) {
+            self.reach(position);
+            // A module's children have the names that its `state_dict` gives them, come what may.
+            if !matches!(key, Key::Registered(_)) || self.on_path.contains(&object.id()) {
+                return Ok(());
+            }
+        }
+        match self.list(place, object)? {
+            Some(members) => self.enter(place, Some(object), members),
+            None => Ok(()),
+        }
+    }
+
+    /// Lists `object` if it is a tensor or a plain value, and gives what remains to be visited.
+    fn list(&mut self, place: Place, object: Object<'g>) -> Result<Option<Members<'g>>> {
+        let name = if place.name_len.is_some() { &self.name } else { UNNAMED };
+        if let Some(view) = rebuild::tensor(object, self.container, self.listing.limits) {
+            let axes = view.as_ref().map_or(0, |view| view.shape.len());
+            self.budget.spend(Budget::ENTRY + name.len() + axes * 16)?;
+            self.listing.add_tensor(name, view)?;
+            return Ok(members::of_tensor(object));
+        }
+        if self.exhausted.contains(&(object.id(), place.is_private)) {
+            return Ok(None);
+        }
+        let value = match place.is_private {
+            true => None,
+            false => match plain::scalar(object) {
+                Some(value) => Some(value),
+                None => plain::collection(object, &mut self.budget)?.map(Value::String),
+            },
+        };
+        let Some(value) = value else { return Ok(members::members(object)) };
+        self.budget.spend(Budget::ENTRY + 2 * name.len() + value.as_str().map_or(0, str::len))?;
+        self.listing.add_value(name, value);
+        Ok(None)
+    }
+
+    /// Visits a value and then its key, which is an object that may be or hold a tensor. An
+    /// optimizer that is pickled whole has its parameters for keys.
+    fn enter_pair(&mut self, holder: Place, key: Object<'g>, value: Object<'g>) -> Result<()> {
+        let place = Place { name_len: Some(self.name.len()), ..holder };
+        let members = [(Key::Same, value), (Key::Private("key"), key)];
+        self.enter(place, None, Box::new(members.into_iter()))
+    }
+
+    fn enter(
+        &mut self,
+        place: Place,
+        object: Option<Object<'g>>,
+        members: Members<'g>,
+    ) -> Result<()> {
+        let limits = self.listing.limits;
+        within!(limits.nesting, self.path.len() + 1, "levels of nested objects")?;
+        let position = self.open.len();
+        if let Some(id) = object.map(Object::id) {
+            self.on_path.insert(id);
+            if self.open_at.try_insert(id, position).is_ok() {
+                self.open.push(id);
+            }
+        }
+        let tensors_before = self.listing.tensors();
+        self.path.push(Frame {
+            object,
+            members,
+            place,
+            position,
+            reaches: position,
+            tensors_before,
+        });
+        Ok(())
+    }
+
+    fn leave(&mut self) {
+        let Some(frame) = self.path.pop() else { return };
+        if let Some(object) = frame.object {
+            self.on_path.remove(&object.id());
+        }
+        if frame.reaches < frame.position {
+            return self.reach(frame.reaches);
+        }
+        for id in self.open.drain(frame.position..) {
+            self.open_at.remove(&id);
+        }
+        let has_state = |object: &Object<'_>| object.record().is_some_and(|r| r.state.is_some());
+        if let Some(instance) = frame.object.filter(has_state)
+            && self.listing.tensors() == frame.tensors_before
+        {
+            self.exhausted.insert((instance.id(), frame.place.is_private));
+        }
+    }
+
+    /// Notes that the innermost object leads to the open object at `position`.
+    fn reach(&mut self, position: usize) {
+        if let Some(frame) = self.path.last_mut() {
+            frame.reaches = frame.reaches.min(position);
+        }
+    }
+}
