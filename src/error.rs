@@ -157,6 +157,12 @@ impl Error {
         self
     }
 
+    /// Names `file` where this named its `stand_in`, or no file at all.
+    pub(crate) fn instead_of(mut self, stand_in: &Path, file: &Path) -> Self {
+        self.0.path.take_if(|path| path == stand_in);
+        self.in_file(file)
+    }
+
     /// Names the tensor, unless a deeper layer knew better.
     pub(crate) fn in_tensor(mut self, name: &str) -> Self {
         self.0.tensor.get_or_insert_with(|| name.to_owned());

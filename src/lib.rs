@@ -9,8 +9,12 @@ mod format;
 mod kernel;
 #[allow(unsafe_code)]
 mod storage;
+mod tensor;
 
 pub use dtype::*;
 pub use error::{Error, ErrorKind, Result};
 pub use format::*;
 pub use half::{bf16, f16};
+pub use kernel::pool::{set_threads, threads};
+pub use storage::{Advice, Residency};
+pub use tensor::*;

@@ -1,15 +1,53 @@
-//! Bytes and the operating system.
+//! Bytes and the operating system: map, read, inflate, lock, advise, reserve, replace.
 
+mod buffer;
+pub(crate) mod disk;
+mod file;
+mod hub_cache;
 mod inflate;
+pub(crate) mod lock;
+mod mapping;
+mod memory;
+mod pages;
+mod raw_memory;
 mod read_at;
+mod replace;
+#[cfg(test)]
+pub(crate) mod simulator;
 
+use std::io::Read;
+
+pub(crate) use buffer::{Buffer, Deferred, Route};
+pub(crate) use disk::DiskFile;
+pub(crate) use file::{Access, OpenFile, Origin};
 pub(crate) use inflate::{gunzip, inflate};
+pub(crate) use lock::{FolderLock, Locking};
+pub(crate) use mapping::{MapPermit, Sharing};
+pub(crate) use memory::{Memory, MemoryMut};
+pub(crate) use pages::Pages;
+pub use pages::{Advice, Residency};
+pub(crate) use raw_memory::RawMemory;
 pub(crate) use read_at::ReadAt;
+pub(crate) use replace::{Replacement, Staged, exclude_updaters, folder_of};
 
-use crate::error::{Error, Result};
+use crate::error::{Error, IoContext, Result};
 
 /// Allocates `len` zeroed elements, failing rather than aborting when memory is short.
 pub(crate) fn zeroed_vec<T: bytemuck::Zeroable>(len: usize) -> Result<Vec<T>> {
-    bytemuck::allocation::try_zeroed_vec(len)
-        .map_err(|()| Error::out_of_memory(len as u128 * size_of::<T>() as u128))
+    let mut elements = bytemuck::allocation::try_zeroed_vec(len)
+        .map_err(|()| Error::out_of_memory(len as u128 * size_of::<T>() as u128))?;
+    pages::prefer_huge(&mut elements);
+    Ok(elements)
+}
+
+/// Reads a stream to its end, or to `most` bytes. Memory grows only as bytes arrive.
+pub(crate) fn read_stream(stream: impl Read, most: u64) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    stream.take(most).read_to_end(&mut bytes).while_trying("read")?;
+    Ok(bytes)
+}
+
+/// Narrows a length that is about to be allocated or mapped.
+pub(crate) fn addressable(len: u64) -> Result<usize> {
+    isize::try_from(len).map(|len| len as usize).map_err(|_| Error::out_of_memory(len))
 }

@@ -1,0 +1,260 @@
+//! The write seam. Every change to a file or a folder passes through here, where tests can watch
+//! it, fail it, and work out what a power cut would have left.
+
+use std::fs::{self, File};
+use std::io;
+use std::ops::Range;
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use super::{OpenFile, ReadAt, file, zeroed_vec};
+use crate::error::{Error, Result, bail};
+
+/// One change, as it is about to be made.
+#[derive(Clone, Copy, Debug)]
+#[cfg_attr(not(test), expect(dead_code, reason = "only tests look inside"))]
+pub(crate) enum Step<'a> {
+    /// Announced just after the fact, since a temporary file's name is not known before.
+    CreateFile,
+    CreateFolder,
+    Write { offset: u64, bytes: &'a [u8] },
+    Copy { offset: u64, source: &'a OpenFile, start: u64, len: u64 },
+    SetLen(u64),
+    Reserve,
+    Sync,
+    SyncFolder,
+    RenameTo(&'a Path),
+    Remove,
+}
+
+/// Does `act`, which carries out `step` on `path`.
+fn perform<T>(
+    path: Option<&Path>,
+    step: Step<'_>,
+    act: impl FnOnce() -> io::Result<T>,
+) -> Result<T> {
+    #[cfg(test)]
+    let act = || super::simulator::observe(path, step).and_then(|()| act());
+    let action = match step {
+        Step::CreateFile => "create the file",
+        Step::CreateFolder => "create the folder",
+        Step::Write { .. } | Step::Copy { .. } => "write the file",
+        Step::SetLen(_) => "set the file's length",
+        Step::Reserve => "reserve space for the file",
+        Step::Sync => "sync the file",
+        Step::SyncFolder => "sync the folder",
+        Step::RenameTo(_) => "move the new file into place",
+        Step::Remove => "remove the file",
+    };
+    act().map_err(|cause| Error::io(action, cause).in_file(path))
+}
+
+pub(crate) fn create_folder(path: &Path) -> Result<()> {
+    perform(Some(path), Step::CreateFolder, || fs::create_dir(path))
+}
+
+pub(crate) fn rename(from: &Path, to: &Path) -> Result<()> {
+    perform(Some(from), Step::RenameTo(to), || fs::rename(from, to))
+}
+
+/// Removes a file, unless it is gone already.
+pub(crate) fn remove(path: &Path) -> Result<()> {
+    perform(Some(path), Step::Remove, || match fs::remove_file(path) {
+        Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(()),
+        removed => removed,
+    })
+}
+
+/// Makes the creations, renames and removals in a folder durable.
+pub(crate) fn sync_folder(path: &Path) -> Result<()> {
+    use io::ErrorKind::{InvalidInput, PermissionDenied, Unsupported};
+    perform(Some(path), Step::SyncFolder, || match File::open(path).and_then(|f| f.sync_all()) {
+        // Windows, some network file systems and write-only folders offer no way to ask.
+        Err(cause) if matches!(cause.kind(), InvalidInput | PermissionDenied | Unsupported) => Ok(()),
+        synced => synced,
+    })
+}
+
+/// The process's id, on platforms where a fork could change it.
+pub(crate) fn process_id() -> u32 {
+    if cfg!(unix) { std::process::id() } else { 0 }
+}
+
+/// A file being written. It does nothing in a forked child, nor after a sync has failed.
+#[derive(Debug)]
+pub(crate) struct DiskFile {
+    file: Arc<OpenFile>,
+    opener: u32,
+    sync_failed: AtomicBool,
+}
+
+impl DiskFile {
+    pub fn new(file: Arc<OpenFile>) -> Self {
+        Self { file, opener: process_id(), sync_failed: AtomicBool::new(false) }
+    }
+
+    /// Creates a file, which must not exist yet. It is not locked.
+    pub fn create(path: &Path) -> Result<Self> {
+        let file = File::options().read(true).write(true).create_new(true).open(path);
+        Self::created(file.map_err(|e| Error::io("create the file", e).in_file(path))?, path)
+    }
+
+    pub(super) fn created(file: File, path: &Path) -> Result<Self> {
+        perform(Some(path), Step::CreateFile, || Ok(())).inspect_err(|_| drop(fs::remove_file(path)))?;
+        Ok(Self::new(Arc::new(OpenFile::new(file, Some(path))?)))
+    }
+
+    pub fn file(&self) -> &Arc<OpenFile> {
+        &self.file
+    }
+
+    pub fn is_inherited(&self) -> bool {
+        self.opener != process_id()
+    }
+
+    /// Fails if this writer may no longer write.
+    pub fn check_usable(&self) -> Result<()> {
+        let checked = (|| {
+            if self.is_inherited() {
+                bail!(ReadOnly, "a forked child cannot use its parent's writer; open the file anew");
+            }
+            if self.sync_failed.load(Ordering::Relaxed) {
+                bail!(Io, "an earlier sync failed, so what is on disk is unknown; open it anew");
+            }
+            Ok(())
+        })();
+        checked.map_err(|error| error.in_file(self.file.path()))
+    }
+
+    pub fn write_at(&self, offset: u64, bytes: &[u8]) -> Result<()> {
+        self.perform(Step::Write { offset, bytes }, |file| file::write_all_at(file, offset, bytes))
+    }
+
+    /// Copies a range of `source` to `offset`, inside the kernel where it can.
+    pub fn copy_from(&self, source: &OpenFile, range: Range<u64>, offset: u64) -> Result<()> {
+        let (start, len) = (range.start, range.end - range.start);
+        let step = Step::Copy { offset, source, start, len };
+        let copied = self.perform(step, |file| os::copy(source.handle(), range.clone(), file, offset))?;
+        self.write_from(source, start + copied..range.end, offset + copied)
+    }
+
+    /// Copies a range of `source` to `offset` through a buffer.
+    pub fn write_from(&self, source: &dyn ReadAt, range: Range<u64>, offset: u64) -> Result<()> {
+        const CHUNK: u64 = 4 << 20;
+        let mut buffer = zeroed_vec((range.end - range.start).min(CHUNK) as usize)?;
+        range.clone().step_by(CHUNK as usize).try_for_each(|start| {
+            let chunk = &mut buffer[..(range.end - start).min(CHUNK) as usize];
+            source.read_at(start, chunk)?;
+            self.write_at(offset + (start - range.start), chunk)
+        })
+    }
+
+    pub fn set_len(&self, len: u64) -> Result<()> {
+        self.perform(Step::SetLen(len), |file| file.set_len(len))
+    }
+
+    /// Sets blocks aside for `range`, leaving the length alone. Says whether the system could.
+    pub fn reserve(&self, range: Range<u64>) -> Result<bool> {
+        Ok(range.is_empty() || self.perform(Step::Reserve, |file| os::reserve(file, range))?)
+    }
+
+    /// Whether a write through a mapping could find the disk full, with no way to ask beforehand.
+    pub fn has_unreservable_holes(&self) -> bool {
+        os::is_sparse(self.file.handle()) && matches!(self.reserve(0..1), Ok(false))
+    }
+
+    /// Starts writing `range` to the disk, so that the sync that follows has less to wait for.
+    pub fn write_behind(&self, range: Range<u64>) {
+        os::write_behind(self.file.handle(), range);
+    }
+
+    /// Makes the file's bytes and its length durable.
+    pub fn sync(&self) -> Result<()> {
+        self.sync_after(|| Ok(()))
+    }
+
+    /// Syncs after `first`, whose failure counts as a failed sync.
+    pub fn sync_after(&self, first: impl FnOnce() -> Result<()>) -> Result<()> {
+        self.check_usable()?;
+        // The system drops the pages that it failed to write, so trying again would seem to succeed.
+        let synced = first().and_then(|()| self.perform(Step::Sync, File::sync_data));
+        synced.inspect_err(|_| self.sync_failed.store(true, Ordering::Relaxed))
+    }
+
+    fn perform<T>(&self, step: Step<'_>, act: impl FnOnce(&File) -> io::Result<T>) -> Result<T> {
+        self.check_usable()?;
+        perform(self.file.path(), step, || act(self.file.handle()))
+    }
+}
+
+#[cfg(target_os = "linux")]
+mod os {
+    use std::os::fd::AsRawFd;
+    use std::os::unix::fs::MetadataExt;
+
+    use rustix::fs::FallocateFlags;
+    use rustix::io::{Errno, retry_on_intr};
+
+    use super::{File, Range, io};
+
+    pub fn reserve(file: &File, range: Range<u64>) -> io::Result<bool> {
+        let len = range.end - range.start;
+        match retry_on_intr(|| rustix::fs::fallocate(file, FallocateFlags::KEEP_SIZE, range.start, len)) {
+            Ok(()) => Ok(true),
+            Err(Errno::OPNOTSUPP | Errno::NOSYS | Errno::INVAL) => Ok(false),
+            Err(cause) => Err(cause.into()),
+        }
+    }
+
+    /// Returns how much it copied, which is less than all where the kernel will not do it.
+    pub fn copy(from: &File, range: Range<u64>, to: &File, mut offset: u64) -> io::Result<u64> {
+        let mut next = range.start;
+        while next < range.end {
+            let len = (range.end - next).min(1 << 30) as usize;
+            match rustix::fs::copy_file_range(from, Some(&mut next), to, Some(&mut offset), len) {
+                Err(cause @ (Errno::NOSPC | Errno::DQUOT | Errno::IO)) => return Err(cause.into()),
+                Ok(0) | Err(_) => break,
+                Ok(_) => {}
+            }
+        }
+        Ok(next - range.start)
+    }
+
+    pub fn write_behind(file: &File, range: Range<u64>) {
+        let (start, len) = (range.start as _, (range.end - range.start) as _);
+        // SAFETY: the call takes no pointers and the descriptor is open. It does not wait, so it
+        // leaves any error for the next sync to report.
+        unsafe { libc::sync_file_range(file.as_raw_fd(), start, len, libc::SYNC_FILE_RANGE_WRITE) };
+    }
+
+    pub fn is_sparse(file: &File) -> bool {
+        file.metadata().is_ok_and(|metadata| metadata.blocks() * 512 < metadata.len())
+    }
+}
+
+#[cfg(not(target_os = "linux"))]
+mod os {
+    use super::{File, Range, io};
+
+    pub fn reserve(_: &File, _: Range<u64>) -> io::Result<bool> {
+        Ok(false)
+    }
+
+    pub fn copy(_: &File, _: Range<u64>, _: &File, _: u64) -> io::Result<u64> {
+        Ok(0)
+    }
+
+    pub fn write_behind(_: &File, _: Range<u64>) {}
+
+    #[cfg(unix)]
+    pub fn is_sparse(file: &File) -> bool {
+        use std::os::unix::fs::MetadataExt;
+        file.metadata().is_ok_and(|metadata| metadata.blocks() * 512 < metadata.len())
+    }
+
+    #[cfg(not(unix))]
+    pub fn is_sparse(_: &File) -> bool {
+        false
+    }
+}

@@ -1,0 +1,111 @@
+//! Memory maps of files.
+
+use std::io;
+use std::marker::PhantomData;
+use std::ops::Range;
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use memmap2::{MmapOptions, MmapRaw};
+
+use super::memory::Owner;
+use super::{Memory, MemoryMut, OpenFile, Origin};
+use crate::error::{IoContext, Result};
+
+/// Proof that the caller of a public `unsafe fn` has accepted the contract of mapping.
+///
+/// It carries that promise down to where files are mapped, so the layers between need no `unsafe`.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct MapPermit(());
+
+/// Whether writes to a mapping reach its file.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Sharing {
+    Shared,
+    Private,
+}
+
+impl MapPermit {
+    /// # Safety
+    ///
+    /// Nothing changes or truncates the bytes of a file mapped with this permit while they are
+    /// borrowed, other than through that borrow.
+    pub unsafe fn new() -> Self {
+        Self(())
+    }
+
+    /// Maps a range of `file` for reading. Unless `keep_open`, the mapping holds no descriptor
+    /// where it can keep the file's lock without one.
+    pub fn map(
+        self,
+        file: &Arc<OpenFile>,
+        range: Range<u64>,
+        keep_open: bool,
+    ) -> io::Result<Memory<'static>> {
+        let map = options(file, &range)?.map_raw_read_only(file.handle())?;
+        let keep_open = keep_open || !cfg!(target_os = "linux");
+        let mapping = Mapping::new(map, file, range.start, Sharing::Shared, keep_open);
+        let slice = mapping.bytes();
+        Ok(Memory { slice, owner: Owner::Mapping(Arc::new(mapping)), borrow: PhantomData })
+    }
+
+    /// Maps a range of `file` for reading and writing.
+    pub fn map_mut(
+        self,
+        file: &Arc<OpenFile>,
+        range: Range<u64>,
+        sharing: Sharing,
+    ) -> io::Result<MemoryMut> {
+        let mut options = options(file, &range)?;
+        let map = match sharing {
+            Sharing::Shared => options.map_raw(file.handle())?,
+            // SAFETY: the permit's contract; the slice that `map_copy` offers is never used.
+            Sharing::Private => unsafe { options.no_reserve_swap().map_copy(file.handle())?.into() },
+        };
+        // SAFETY: the mapping is writable and new, and the permit covers other ways to the file.
+        Ok(unsafe { MemoryMut::from_mapping(Mapping::new(map, file, range.start, sharing, true)) })
+    }
+}
+
+fn options(file: &OpenFile, range: &Range<u64>) -> io::Result<MmapOptions> {
+    // The system would map past the end, and fault only when those bytes are touched.
+    if range.end > file.handle().metadata()?.len() {
+        return Err(io::ErrorKind::UnexpectedEof.into());
+    }
+    let len = isize::try_from(range.end - range.start).map_err(|_| io::ErrorKind::OutOfMemory)?;
+    let mut options = MmapOptions::new();
+    options.offset(range.start).len(len as usize);
+    Ok(options)
+}
+
+/// A mapped range of a file.
+pub(crate) struct Mapping {
+    pub(super) map: MmapRaw,
+    pub(super) file_offset: u64,
+    pub(super) sharing: Sharing,
+    file: Result<Arc<OpenFile>, Origin>,
+}
+
+impl Mapping {
+    fn new(map: MmapRaw, file: &Arc<OpenFile>, offset: u64, sharing: Sharing, open: bool) -> Self {
+        let file = if open { Ok(file.clone()) } else { Err(file.origin().clone()) };
+        Self { map, file_offset: offset, sharing, file }
+    }
+
+    pub(super) fn bytes(&self) -> NonNull<[u8]> {
+        let start = NonNull::new(self.map.as_mut_ptr()).unwrap_or(NonNull::dangling());
+        NonNull::slice_from_raw_parts(start, self.map.len())
+    }
+
+    /// The mapped file, opened again if its descriptor was let go and it is still at its path.
+    pub(super) fn file(&self) -> Option<Arc<OpenFile>> {
+        self.file.as_ref().map_or_else(|origin| origin.reopen().map(Arc::new), |f| Some(f.clone()))
+    }
+
+    pub(super) fn flush(&self) -> Result<()> {
+        match self.sharing {
+            Sharing::Shared => self.map.flush().while_trying("write the mapped pages back"),
+            Sharing::Private => Ok(()),
+        }
+    }
+}

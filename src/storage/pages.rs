@@ -1,0 +1,220 @@
+//! The page cache: hints to it, and questions about it.
+
+use std::ops::Range;
+
+use super::OpenFile;
+use super::mapping::Mapping;
+use crate::error::{IoContext, Result};
+
+/// How a tensor's bytes are about to be read. A hint changes speed, never results.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Advice {
+    /// Undoes the other hints.
+    Normal,
+    /// In order, so that reading far ahead pays.
+    Sequential,
+    /// Here and there, so that reading ahead is waste.
+    Random,
+}
+
+/// How much of a tensor is in memory.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Residency {
+    /// Bytes that can be read without waiting for the disk.
+    pub resident_bytes: u64,
+    /// All the bytes from the tensor's lowest to its highest.
+    pub total_bytes: u64,
+}
+
+/// A range of a file's pages.
+pub(crate) enum Pages<'a> {
+    /// The range counts from the start of the mapping.
+    Mapped(&'a Mapping, Range<usize>),
+    Unmapped(&'a OpenFile, Range<u64>),
+}
+
+/// The kernel cuts each read-ahead request down to the device's window, which can be this small.
+const READ_AHEAD_STEP: usize = 128 << 10;
+
+impl Pages<'_> {
+    pub fn advise(&self, advice: Advice) -> Result<()> {
+        let hint = match advice {
+            Advice::Normal => Hint::Normal,
+            Advice::Sequential => Hint::Sequential,
+            Advice::Random => Hint::Random,
+        };
+        self.hint(hint).while_trying("advise the system")
+    }
+
+    /// Starts reading the pages, and does not wait for them.
+    pub fn prefetch(&self) -> Result<()> {
+        let len = self.len();
+        let mut steps = (0..len).step_by(READ_AHEAD_STEP);
+        let step = |start| self.part(start..len.min(start + READ_AHEAD_STEP as u64));
+        steps.try_for_each(|start| step(start).hint(Hint::WillNeed)).while_trying("read ahead")
+    }
+
+    /// Takes the pages out of this process, leaving them cached for whoever comes next.
+    pub fn release(&self) -> Result<()> {
+        match self {
+            Self::Mapped(..) => self.hint(Hint::DontNeed).while_trying("release pages"),
+            Self::Unmapped(..) => Ok(()),
+        }
+    }
+
+    /// Takes the pages out of this process and, if they are clean and unused, out of the cache.
+    pub fn evict(&self) -> Result<()> {
+        self.hint(Hint::DontNeed).while_trying("evict pages")?;
+        match self {
+            Self::Mapped(mapping, range) => mapping.file().map_or(Ok(()), |file| {
+                let start = mapping.file_offset + range.start as u64;
+                Pages::Unmapped(&file, start..start + self.len()).evict()
+            }),
+            Self::Unmapped(..) => Ok(()),
+        }
+    }
+
+    pub fn residency(&self) -> Result<Residency> {
+        let total_bytes = self.len();
+        let resident_bytes = if total_bytes == 0 { 0 } else { self.resident_bytes()? };
+        Ok(Residency { resident_bytes, total_bytes })
+    }
+
+    fn len(&self) -> u64 {
+        match self {
+            Self::Mapped(_, range) => range.len() as u64,
+            Self::Unmapped(_, range) => range.end - range.start,
+        }
+    }
+
+    fn part(&self, part: Range<u64>) -> Self {
+        match *self {
+            Self::Mapped(mapping, Range { start, .. }) => {
+                Self::Mapped(mapping, start + part.start as usize..start + part.end as usize)
+            }
+            Self::Unmapped(file, Range { start, .. }) => {
+                Self::Unmapped(file, start + part.start..start + part.end)
+            }
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+enum Hint {
+    Normal,
+    Sequential,
+    Random,
+    WillNeed,
+    DontNeed,
+}
+
+#[cfg(unix)]
+impl Pages<'_> {
+    fn hint(&self, hint: Hint) -> std::io::Result<()> {
+        use memmap2::{Advice, UncheckedAdvice};
+
+        let (mapping, start, len) = match self {
+            _ if self.len() == 0 => return Ok(()),
+            Self::Mapped(mapping, range) => (mapping, range.start, range.len()),
+            Self::Unmapped(file, range) => return hint_file(file, range, hint),
+        };
+        let advice = match hint {
+            Hint::Normal => Advice::Normal,
+            Hint::Sequential => Advice::Sequential,
+            Hint::Random => Advice::Random,
+            Hint::WillNeed => Advice::WillNeed,
+            // A private page holds the only copy of what was written to it.
+            Hint::DontNeed if mapping.sharing == super::Sharing::Private => return Ok(()),
+            Hint::DontNeed => {
+                // SAFETY: the pages of a shared file mapping come back with the same contents.
+                return unsafe {
+                    mapping.map.unchecked_advise_range(UncheckedAdvice::DontNeed, start, len)
+                };
+            }
+        };
+        mapping.map.advise_range(advice, start, len)
+    }
+
+    fn resident_bytes(&self) -> Result<u64> {
+        let counted = match self {
+            Self::Mapped(mapping, range) => count_resident(&mapping.map, range.clone()),
+            // Only a mapping can be asked. This one is never read, so it needs no permit.
+            Self::Unmapped(file, range) => {
+                let len = super::addressable(self.len())?;
+                let mut options = memmap2::MmapOptions::new();
+                let map = options.offset(range.start).len(len).map_raw_read_only(file.handle());
+                map.and_then(|map| count_resident(&map, 0..len))
+            }
+        };
+        counted.while_trying("ask which pages are cached")
+    }
+}
+
+#[cfg(not(unix))]
+impl Pages<'_> {
+    fn hint(&self, _: Hint) -> std::io::Result<()> {
+        Ok(())
+    }
+
+    fn resident_bytes(&self) -> Result<u64> {
+        crate::error::bail!(Unsupported, "this platform does not tell which pages are cached")
+    }
+}
+
+#[cfg(unix)]
+fn count_resident(map: &memmap2::MmapRaw, range: Range<usize>) -> std::io::Result<u64> {
+    const BATCH: usize = 1024;
+    let page = rustix::param::page_size();
+    let (start, end) = (map.as_ptr().addr() + range.start, map.as_ptr().addr() + range.end);
+    let (mut resident, mut flags) = (0, [0u8; BATCH]);
+    for first in (start / page * page..end).step_by(BATCH * page) {
+        let len = (end - first).min(BATCH * page);
+        let address = map.as_mut_ptr().with_addr(first);
+        // SAFETY: the pages belong to `map`, and `flags` has a byte for each of them.
+        if unsafe { libc::mincore(address.cast(), len, flags.as_mut_ptr().cast()) } != 0 {
+            return Err(std::io::Error::last_os_error());
+        }
+        let pages = (first..first + len).step_by(page).zip(flags);
+        let cached = pages.filter(|(_, flag)| flag & 1 == 1);
+        resident += cached.map(|(at, _)| (end.min(at + page) - start.max(at)) as u64).sum::<u64>();
+    }
+    Ok(resident)
+}
+
+#[cfg(target_os = "linux")]
+fn hint_file(file: &OpenFile, range: &Range<u64>, hint: Hint) -> std::io::Result<()> {
+    use rustix::fs::Advice;
+
+    let advice = match hint {
+        Hint::Normal => Advice::Normal,
+        Hint::Sequential => Advice::Sequential,
+        Hint::Random => Advice::Random,
+        Hint::WillNeed => Advice::WillNeed,
+        Hint::DontNeed => Advice::DontNeed,
+    };
+    // Pages that are covered only in part would be kept.
+    let page = rustix::param::page_size() as u64;
+    let start = range.start / page * page;
+    let len = std::num::NonZero::new(range.end.next_multiple_of(page) - start);
+    Ok(rustix::fs::fadvise(file.handle(), start, len, advice)?)
+}
+
+#[cfg(all(unix, not(target_os = "linux")))]
+fn hint_file(_: &OpenFile, _: &Range<u64>, _: Hint) -> std::io::Result<()> {
+    Ok(())
+}
+
+/// Asks for huge pages under a large new allocation: first touches cost far more than the copy.
+pub(super) fn prefer_huge<T>(allocation: &mut [T]) {
+    const HUGE_PAGE: usize = 2 << 20;
+    let Range { start, end } = allocation.as_mut_ptr_range();
+    let (first, last) = (start.addr().next_multiple_of(HUGE_PAGE), end.addr() / HUGE_PAGE * HUGE_PAGE);
+    if size_of_val(allocation) >= HUGE_PAGE && first < last {
+        #[cfg(target_os = "linux")]
+        // SAFETY: the range lies inside the allocation, and this advice changes no contents.
+        let _only_a_hint =
+            unsafe { libc::madvise(start.with_addr(first).cast(), last - first, libc::MADV_HUGEPAGE) };
+    }
+}

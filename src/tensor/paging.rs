@@ -1,0 +1,55 @@
+//! Steering the page cache, a tensor at a time.
+
+use super::{TensorRef, fetch};
+use crate::error::Result;
+use crate::storage::{Advice, Buffer, Pages, Residency};
+
+/// # The page cache
+///
+/// These change how fast elements are read, and never what is read. They do nothing for a tensor
+/// that is not backed by a file, or on platforms without such hints.
+impl TensorRef<'_> {
+    /// Tells the system how these bytes are about to be read. It holds for every tensor over the
+    /// same pages, until other advice is given.
+    pub fn advise(&self, advice: Advice) -> Result<()> {
+        self.with_pages(|pages| pages.advise(advice))
+    }
+
+    /// Starts reading the elements from the disk, and returns without waiting for them.
+    pub fn prefetch(&self) -> Result<()> {
+        let grid = self.layout.grid();
+        if fetch::is_dense(&grid) {
+            return self.with_pages(|pages| pages.prefetch());
+        }
+        let runs = grid.runs();
+        let run = |start| self.buffer.pages(start..start + runs.block_bytes as u64);
+        self.provenance.blame(runs.offsets().map_while(run).try_for_each(|pages| pages.prefetch()))
+    }
+
+    /// Drops these bytes from this process's memory and from the page cache. Pages stay if they
+    /// have unsaved changes, if another process maps them, or if the store is copy-on-write.
+    pub fn evict(&self) -> Result<()> {
+        self.with_pages(|pages| pages.evict())
+    }
+
+    /// How many of these bytes are in memory. Linux tells the truth only about files that the user
+    /// owns or may write; it reports any other as wholly resident.
+    pub fn residency(&self) -> Result<Residency> {
+        let span = self.layout.span();
+        let total_bytes = span.end - span.start;
+        match (self.buffer.pages(span), &self.buffer) {
+            (Some(pages), _) => self.provenance.blame(pages.residency()),
+            (None, Buffer::Memory(_) | Buffer::Raw(_)) => Ok(Residency { resident_bytes: total_bytes, total_bytes }),
+            (None, _) => Ok(Residency { resident_bytes: 0, total_bytes }),
+        }
+    }
+
+    /// Drops these bytes from this process's memory, but leaves them in the page cache.
+    pub(crate) fn release(&self) -> Result<()> {
+        self.with_pages(|pages| pages.release())
+    }
+
+    fn with_pages(&self, act: impl FnOnce(Pages<'_>) -> Result<()>) -> Result<()> {
+        self.provenance.blame(self.buffer.pages(self.layout.span()).map_or(Ok(()), act))
+    }
+}

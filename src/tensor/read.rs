@@ -1,0 +1,168 @@
+//! Copying elements out of a tensor, converting them on the way.
+
+use std::io::Write;
+
+use super::{Layout, Provenance, Tensor, TensorRef, fetch};
+use crate::dtype::{ByteOrder, DType, Element};
+use crate::error::{IoContext, Result, bail};
+use crate::kernel::{Conversion, Grid};
+use crate::storage::{Buffer, MemoryMut, Route, zeroed_vec};
+
+/// How much of a tensor is held at once when it is streamed.
+const CHUNK_BYTES: usize = 8 << 20;
+
+/// # Copying out
+///
+/// These copy, and block on the disk for bytes that are not cached. Conversion, byte swapping and
+/// de-striding happen in one pass, on several threads when the tensor is large.
+///
+/// Floats round to nearest even. Converting to an integer drops the fraction, and fails with
+/// [`InvalidValue`](crate::ErrorKind::InvalidValue) for a value that does not fit.
+impl TensorRef<'_> {
+    /// Fills `out` with all the elements in row-major order.
+    pub fn read_into<T: Element>(&self, out: &mut [T]) -> Result<()> {
+        self.provenance.blame(expect_len(self.len(), out.len(), "elements"))?;
+        self.fill(out, |tensor, bytes| tensor.read_bytes_into(T::DTYPE, bytes))
+    }
+
+    /// Like [`read_into`](Self::read_into) for a dtype known only at run time. `out` need not be
+    /// aligned, and receives native-order bytes.
+    pub fn read_bytes_into(&self, dtype: DType, out: &mut [u8]) -> Result<()> {
+        self.read_ordered(dtype, ByteOrder::NATIVE, out)
+    }
+
+    /// Collects all the elements in row-major order.
+    pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
+        self.conversion(T::DTYPE, ByteOrder::NATIVE)?;
+        let mut elements = self.provenance.blame(zeroed_vec(self.len()))?;
+        self.read_into(&mut elements)?;
+        Ok(elements)
+    }
+
+    /// Copies the elements into a new row-major, native-order tensor of `dtype`, which may be the
+    /// dtype that they have. The result depends on no file.
+    pub fn to_dtype(&self, dtype: DType) -> Result<Tensor> {
+        self.collect(dtype, self.shape(), |out| self.read_bytes_into(dtype, out))
+    }
+
+    /// Fills `out` with the given positions of the first axis, in the order given.
+    ///
+    /// When the rows are not cached, their pages, and no others, are all requested at once.
+    pub fn gather_into<T: Element>(&self, rows: &[usize], out: &mut [T]) -> Result<()> {
+        let wanted = self.shape().iter().skip(1).product::<usize>().saturating_mul(rows.len());
+        self.provenance.blame(expect_len(wanted, out.len(), "elements"))?;
+        self.fill(out, |tensor, bytes| tensor.gather_bytes_into(rows, T::DTYPE, bytes))
+    }
+
+    /// Like [`gather_into`](Self::gather_into) for a dtype known only at run time. `out` need not
+    /// be aligned, and receives native-order bytes.
+    pub fn gather_bytes_into(&self, rows: &[usize], dtype: DType, out: &mut [u8]) -> Result<()> {
+        let conversion = self.conversion(dtype, ByteOrder::NATIVE)?;
+        let gathered = self.layout.rows().and_then(|(row, stride)| {
+            check_rows(rows, self.shape()[0])?;
+            let row = row.grid();
+            let blocks = row.blocks().saturating_mul(rows.len());
+            expect_len(blocks.saturating_mul(conversion.output_block_bytes()), out.len(), "bytes")?;
+            fetch::gather(&self.buffer, (&row, stride), rows, conversion, out)
+        });
+        self.provenance.blame(gathered)
+    }
+
+    /// Copies the given positions of the first axis into a new tensor of the same dtype.
+    pub fn gather(&self, rows: &[usize]) -> Result<Tensor> {
+        let shape: Vec<usize> = [rows.len()].iter().chain(self.shape().iter().skip(1)).copied().collect();
+        self.collect(self.dtype(), &shape, |out| self.gather_bytes_into(rows, self.dtype(), out))
+    }
+
+    /// Writes the elements as `dtype`, row-major and little-endian, holding a few megabytes at most.
+    pub fn write_to(&self, dtype: DType, mut out: impl Write) -> Result<()> {
+        self.for_each_chunk(dtype, |chunk| out.write_all(chunk).while_trying("write the elements"))
+    }
+
+    /// Passes the elements to `visit` as `dtype`, row-major and little-endian, some at a time.
+    pub(crate) fn for_each_chunk(
+        &self,
+        dtype: DType,
+        mut visit: impl FnMut(&[u8]) -> Result<()>,
+    ) -> Result<()> {
+        let conversion = self.conversion(dtype, ByteOrder::Little)?;
+        let (grid, block_bytes) = (self.layout.grid(), conversion.output_block_bytes());
+        let mut scratch = Vec::new();
+        grid.pieces(CHUNK_BYTES / block_bytes.max(1)).try_for_each(|piece| {
+            let len = piece.blocks() * block_bytes;
+            if let Route::Borrow(memory) = self.provenance.blame(self.buffer.route())?
+                && conversion.is_identity()
+                && piece.is_contiguous()
+            {
+                return visit(&memory[piece.offset as usize..][..len]);
+            }
+            if scratch.len() < len {
+                scratch = zeroed_vec(len)?;
+            }
+            self.read_grid(&piece, conversion, &mut scratch[..len])?;
+            visit(&scratch[..len])
+        })
+    }
+
+    /// Fails, without reading anything, if the elements cannot be given as `dtype`.
+    pub(crate) fn conversion(&self, dtype: DType, byte_order: ByteOrder) -> Result<Conversion> {
+        self.provenance.blame(Conversion::new(self.dtype(), self.byte_order(), dtype, byte_order))
+    }
+
+    pub(super) fn read_ordered(&self, dtype: DType, byte_order: ByteOrder, out: &mut [u8]) -> Result<()> {
+        let (conversion, grid) = (self.conversion(dtype, byte_order)?, self.layout.grid());
+        let wanted = grid.blocks().saturating_mul(conversion.output_block_bytes());
+        self.provenance.blame(expect_len(wanted, out.len(), "bytes"))?;
+        self.read_grid(&grid, conversion, out)
+    }
+
+    pub(super) fn read_grid(&self, grid: &Grid, conversion: Conversion, out: &mut [u8]) -> Result<()> {
+        self.provenance.blame(fetch::read(&self.buffer, grid, conversion, out))
+    }
+
+    /// Has `read` fill the bytes of `out`, by way of a buffer if not every byte is a valid `T`.
+    fn fill<T: Element>(
+        &self,
+        out: &mut [T],
+        read: impl FnOnce(&Self, &mut [u8]) -> Result<()>,
+    ) -> Result<()> {
+        if let Some(bytes) = T::plain_bytes_mut(out) {
+            return read(self, bytes);
+        }
+        // Converting from bytes makes each 0 or 1, where a plain copy of bools would not.
+        let as_bytes = (self.dtype() == DType::Bool).then(|| self.reinterpret(DType::U8)).transpose()?;
+        let mut bytes = zeroed_vec(out.len())?;
+        read(as_bytes.as_ref().unwrap_or(self), &mut bytes)?;
+        out.copy_from_slice(bytemuck::checked::cast_slice(&bytes));
+        Ok(())
+    }
+
+    fn collect(
+        &self,
+        dtype: DType,
+        shape: &[usize],
+        read: impl FnOnce(&mut [u8]) -> Result<()>,
+    ) -> Result<Tensor> {
+        self.conversion(dtype, ByteOrder::NATIVE)?;
+        let layout = self.provenance.blame(Layout::contiguous(dtype, shape))?;
+        let mut memory = self.provenance.blame(MemoryMut::zeroed(layout.byte_len()))?;
+        read(memory.bytes_mut())?;
+        let numpy_descr = self.provenance.numpy_descr.clone();
+        let provenance = Provenance { numpy_descr, ..Provenance::default() };
+        Ok(Tensor::new(Buffer::Memory(memory.freeze()), layout, provenance))
+    }
+}
+
+pub(super) fn check_rows(rows: &[usize], len: usize) -> Result<()> {
+    match rows.iter().find(|&&row| row >= len) {
+        Some(row) => bail!(OutOfBounds, "row {row} is outside the first axis, of length {len}"),
+        None => Ok(()),
+    }
+}
+
+pub(super) fn expect_len(wanted: usize, given: usize, unit: &str) -> Result<()> {
+    if wanted != given {
+        bail!(ShapeMismatch, "the buffer must hold {wanted} {unit}, but it holds {given}");
+    }
+    Ok(())
+}
