@@ -1,13 +1,11 @@
 //! Plain values, such as the epoch and the learning rate, as metadata.
 
-use std::fmt::Write as _;
-
 use super::members::{Key, members};
 use super::numpy;
 use super::pickle::{Kind, Object, Record};
 use super::walk::Budget;
 use crate::error::Result;
-use crate::format::Value;
+use crate::format::{Array, Value};
 
 /// A longer list is one value even when it holds dicts, as a log of every step does.
 const LONGEST_SPREAD_LIST: usize = 100;
@@ -17,8 +15,19 @@ const DEEPEST_JSON: usize = 8;
 const DEEPEST_PATH: usize = 64;
 const LONGEST_PATH: usize = 4096;
 
+/// The value of `object`, if it is plain and is not better spread over keys of its own.
+pub fn value(object: Object<'_>, budget: &mut Budget<'_>) -> Result<Option<Value>> {
+    if let Some(value) = scalar(object) {
+        return budget.spend(value.as_str().map_or(0, str::len)).map(|()| Some(value));
+    }
+    match array(object, budget)? {
+        Some(array) => Ok(Some(array.into())),
+        None => Ok(json(object, budget)?.map(Value::String)),
+    }
+}
+
 /// The value of a number, of text, or of an object that is best shown as text.
-pub fn scalar(object: Object<'_>) -> Option<Value> {
+fn scalar(object: Object<'_>) -> Option<Value> {
     Some(match object.kind() {
         Kind::Bool(value) => value.into(),
         Kind::Int(value) => value.into(),
@@ -67,12 +76,28 @@ pub fn key(key: Object<'_>, budget: &mut Budget<'_>) -> Result<Option<String>> {
     match (key.kind(), scalar(key).or_else(|| scalar(enum_value?.args.get(0)?))) {
         (Kind::None, _) => Ok(Some("None".to_owned())),
         (_, Some(value)) => Ok(Some(value.to_string())),
-        _ => collection(key, budget),
+        _ => json(key, budget),
     }
 }
 
+/// A list whose items are all numbers of one type, or all truths.
+fn array(object: Object<'_>, budget: &mut Budget<'_>) -> Result<Option<Array>> {
+    let is_number = |first: &Value| first.as_str().is_none();
+    let Some(items) = object.sequence() else { return Ok(None) };
+    let Some(first) = items.get(0).and_then(scalar).filter(is_number) else { return Ok(None) };
+    let mut packed = Vec::new();
+    for item in items.iter() {
+        budget.spend(size_of::<u64>())?;
+        match scalar(item) {
+            Some(value) if value.kind() == first.kind() => value.pack(&mut packed),
+            _ => return Ok(None),
+        }
+    }
+    Ok(Some(Array::packed(first.kind(), items.len(), packed)))
+}
+
 /// A whole collection as JSON, if it is plain throughout and would be worse as many keys.
-pub fn collection(object: Object<'_>, budget: &mut Budget<'_>) -> Result<Option<String>> {
+fn json(object: Object<'_>, budget: &mut Budget<'_>) -> Result<Option<String>> {
     let (items, keys) = match object.kind() {
         Kind::Sequence(items) => (items.len(), 0),
         Kind::Dict(pairs) => (0, pairs.len() / 2),
@@ -151,20 +176,8 @@ impl Json<'_, '_> {
         Ok(true)
     }
 
-    /// JSON has no spelling for numbers that are not finite, so those are spelled as Python does.
     fn write_value(&mut self, value: &Value) {
-        let float = match *value {
-            Value::F32(value) => value.into(),
-            Value::F64(value) => value,
-            _ => 0.0,
-        };
-        _ = match value {
-            Value::String(text) => write!(self.text, "{}", serde_json::Value::from(&**text)),
-            _ if float.is_nan() => write!(self.text, "NaN"),
-            _ if float == f64::INFINITY => write!(self.text, "Infinity"),
-            _ if float == f64::NEG_INFINITY => write!(self.text, "-Infinity"),
-            _ => write!(self.text, "{value}"),
-        };
+        self.text.extend(serde_json::to_string(value));
     }
 }
 

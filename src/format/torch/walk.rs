@@ -243,15 +243,9 @@ impl<'g> Walk<'_, '_, 'g> {
         if self.exhausted.contains(&(object.id(), place.is_private)) {
             return Ok(None);
         }
-        let value = match place.is_private {
-            true => None,
-            false => match plain::scalar(object) {
-                Some(value) => Some(value),
-                None => plain::collection(object, &mut self.budget)?.map(Value::String),
-            },
-        };
+        let value = if place.is_private { None } else { plain::value(object, &mut self.budget)? };
         let Some(value) = value else { return Ok(members::members(object)) };
-        self.budget.spend(Budget::ENTRY + 2 * name.len() + value.as_str().map_or(0, str::len))?;
+        self.budget.spend(Budget::ENTRY + 2 * name.len())?;
         self.listing.add_value(name, value);
         Ok(None)
     }

@@ -83,7 +83,7 @@ fn plain_values_do_not_flood_the_metadata() {
         ("vocabulary", mapping(&vocabulary)),
     ]));
     let values = values(&catalog);
-    let short = [r#"mixed = [NaN,null,"\"",[1],[]]"#, "groups.0.loss = 0.5", "config.depth = 2"];
+    let short = [r#"mixed = ["NaN",null,"\"",[1],[]]"#, "groups.0.loss = 0.5", "config.depth = 2"];
     assert_eq!(values[..3], short);
     assert_eq!(values[3], format!("log = [{}]", vec![r#"{"loss":0.5}"#; 101].join(",")));
     assert!(values[4].starts_with(r#"vocabulary = {"t0":0,"t1":1,"#));

@@ -123,7 +123,7 @@ fn torchscript_gives_attributes_and_constants() {
         ["_conv.weight", "conv.weight", "scales.0", "table.k", "constants.1"]
     );
     assert_eq!(file[catalog.entry(4).stored.start as usize], 7);
-    assert_eq!(catalog.metadata, [("conv.stride", "[1,2]")].into_iter().collect());
+    assert_eq!(catalog.metadata, [("conv.stride", vec![1i64, 2])].into_iter().collect());
 }
 
 #[test]
