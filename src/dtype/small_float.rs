@@ -117,10 +117,11 @@ impl PowerOfTwo {
 
     #[inline(always)]
     const fn encode(self, value: f32) -> u8 {
+        const HALF: u32 = 1 << (F32_MANTISSA_BITS - 1);
         match value.to_bits() {
             0 | F32_INFINITY.. => 0xff,
-            1..=Self::SMALLEST => 0,
-            bits => ((bits + Self::SMALLEST) >> F32_MANTISSA_BITS) as u8,
+            bits if bits < Self::SMALLEST + Self::SMALLEST / 2 => 0,
+            bits => ((bits + HALF) >> F32_MANTISSA_BITS) as u8,
         }
     }
 }
@@ -232,4 +233,31 @@ small_floats! {
     /// It is a power of two from 2<sup>-127</sup> (the default) to 2<sup>127</sup>. Zero, negative
     /// numbers and what rounds beyond its range become NaN. Ties go up.
     F8E8M0 = PowerOfTwo;
+}
+
+// Every code, tie and overflow is checked with the conversion loops that these are used in.
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn they_compare_and_print_as_floats_do() {
+        let [zero, negative_zero, minus_one, nan] = [0, 0x80, 0xb8, 0x7f].map(F8E4M3::from_bits);
+        assert_eq!(zero, negative_zero);
+        assert!(minus_one < F8E4M3::default());
+        assert!(nan.is_nan() && nan != nan && nan.partial_cmp(&zero).is_none());
+        assert_eq!(
+            format!("{minus_one} {minus_one:?} {minus_one:6.2} {nan}"),
+            "-1 -1.0  -1.00 NaN"
+        );
+    }
+
+    #[test]
+    fn each_has_its_own_range() {
+        assert_eq!(f32::from(F8E4M3::from_bits(0x7e)), 448.0);
+        assert_eq!(F8E4M3Fnuz::from_f32(240.0).to_bits(), 0x7f);
+        assert_eq!(F8E5M2::from_f32(-1e9).to_f32(), f32::NEG_INFINITY);
+        assert_eq!(F8E5M2Fnuz::from_f32(-1e9).to_bits(), 0x80);
+        assert_eq!([1.5, 3.0, 0.0].map(|x| F8E8M0::from_f32(x).to_bits()), [128, 129, 255]);
+    }
 }

@@ -1,15 +1,12 @@
 //! A change of dtype and byte order, planned as a short chain of loops.
 
 use super::cpu::{Cpu, Loop, Misfit};
-use super::elementwise;
+use super::{dequantize, elementwise};
 use crate::dtype::{ByteOrder, DType, DTypeKind};
 use crate::error::{Error, Result, bail, error};
 
 /// The longest chains are like this one: swap, `f16` to `f32`, to `f64`, to `c128`, swap.
 const MOST_STEPS: usize = 5;
-
-/// Holds the largest block in the widest type. A few of these fit the fastest cache together.
-const STAGE_BYTES: usize = 4096;
 
 /// How to turn blocks of one dtype and byte order into another. Making one allocates nothing.
 #[derive(Clone, Copy, Debug)]
@@ -22,22 +19,28 @@ pub(crate) struct Conversion {
 }
 
 #[derive(Clone, Copy, Debug)]
-struct Step {
-    run: Loop,
+pub(super) struct Step {
+    pub run: Loop,
     /// What one source block has become after this step.
-    block_bytes: usize,
+    pub block_bytes: usize,
 }
 
-#[repr(align(64))]
-struct Stage([u8; STAGE_BYTES]);
-
-/// Room for values between the steps of a conversion, cleared only if it turns out to be needed.
-#[derive(Default)]
-pub(super) struct Scratch(Option<[Stage; 2]>);
-
 impl Conversion {
+    /// Fails, and says why, if there is no such conversion.
     pub fn new(from: DType, from_order: ByteOrder, to: DType, to_order: ByteOrder) -> Result<Self> {
         Self::for_cpu(Cpu::detect(), from, from_order, to, to_order)
+    }
+
+    /// Copies blocks of any size unchanged.
+    pub(super) fn identity(block_bytes: usize) -> Self {
+        let steps = [Step { run: |_, _| Ok(()), block_bytes }; MOST_STEPS];
+        Self {
+            from: DType::U8,
+            to: DType::U8,
+            steps,
+            step_count: 0,
+            output_block_bytes: block_bytes,
+        }
     }
 
     pub(super) fn for_cpu(
@@ -47,22 +50,19 @@ impl Conversion {
         to: DType,
         to_order: ByteOrder,
     ) -> Result<Self> {
-        let steps = [Step { run: |_, _| Ok(()), block_bytes: 0 }; MOST_STEPS];
-        let output_block_bytes = from.block_bytes();
-        let mut plan = Self { from, to, steps, step_count: 0, output_block_bytes };
+        let mut plan = Self { from, to, ..Self::identity(from.block_bytes()) };
         if from == to {
             plan.reorder(from, from_order, to_order, cpu)?;
             return Ok(plan);
         }
         let is_possible = to.size().is_some() && to.kind() != DTypeKind::Opaque;
-        if !is_possible || elementwise::next_hop(from, to, cpu).is_none() {
+        if !is_possible || next_hop(from, to, cpu).is_none() {
             return Err(unsupported(from, to));
         }
         plan.reorder(from, from_order, ByteOrder::NATIVE, cpu)?;
         let mut here = from;
         while here != to {
-            let (next, run) =
-                elementwise::next_hop(here, to, cpu).ok_or_else(|| unsupported(from, to))?;
+            let (next, run) = next_hop(here, to, cpu).ok_or_else(|| unsupported(from, to))?;
             plan.push(run, from.block_elements() * next.block_bytes());
             here = next;
         }
@@ -72,7 +72,8 @@ impl Conversion {
 
     fn reorder(&mut self, dtype: DType, from: ByteOrder, to: ByteOrder, cpu: Cpu) -> Result<()> {
         if from != to && dtype.has_byte_order() {
-            let Some(swap) = elementwise::swap(dtype, cpu) else {
+            let Some(swap) = elementwise::swap(dtype, cpu).or_else(|| dequantize::swap(dtype))
+            else {
                 bail!(Unsupported, "cannot change the byte order of {dtype} blocks; {RAW_BYTES}");
             };
             self.push(swap, self.output_block_bytes);
@@ -96,49 +97,17 @@ impl Conversion {
         self.output_block_bytes
     }
 
-    /// Converts the consecutive blocks in `src` on this thread.
-    #[inline]
-    pub(super) fn apply(&self, src: &[u8], out: &mut [u8], scratch: &mut Scratch) -> Result<()> {
-        match &self.steps[..self.step_count] {
-            [] => {
-                out.copy_from_slice(src);
-                Ok(())
-            }
-            [only] => (only.run)(src, out),
-            [first, middle @ .., last] => self.chain(first, middle, last, src, out, scratch),
-        }
-        .map_err(|misfit| self.explain(misfit))
+    /// The bytes of each block of input.
+    pub(super) fn input_block_bytes(&self) -> usize {
+        if self.is_identity() { self.output_block_bytes } else { self.from.block_bytes() }
     }
 
-    fn chain(
-        &self,
-        first: &Step,
-        middle: &[Step],
-        last: &Step,
-        src: &[u8],
-        out: &mut [u8],
-        scratch: &mut Scratch,
-    ) -> Result<(), Misfit> {
-        let [a, b] = scratch.0.get_or_insert_with(|| [const { Stage([0; STAGE_BYTES]) }; 2]);
-        let widest = middle.iter().map(|step| step.block_bytes).fold(first.block_bytes, usize::max);
-        let (at_once, src_block_bytes) = (STAGE_BYTES / widest, self.from.block_bytes());
-        let outs = out.chunks_mut(at_once * last.block_bytes);
-        for (src, out) in src.chunks(at_once * src_block_bytes).zip(outs) {
-            let blocks = src.len() / src_block_bytes;
-            let (mut full, mut spare) = (&mut a.0, &mut b.0);
-            let mut len = blocks * first.block_bytes;
-            (first.run)(src, &mut full[..len])?;
-            for step in middle {
-                (step.run)(&full[..len], &mut spare[..blocks * step.block_bytes])?;
-                (full, spare, len) = (spare, full, blocks * step.block_bytes);
-            }
-            (last.run)(&full[..len], out)?;
-        }
-        Ok(())
+    pub(super) fn steps(&self) -> &[Step] {
+        &self.steps[..self.step_count]
     }
 
     #[cold]
-    fn explain(&self, misfit: Misfit) -> Error {
+    pub(super) fn explain(&self, misfit: Misfit) -> Error {
         let Self { from, to, .. } = *self;
         let value = match misfit {
             Misfit::Signed(value) => value.to_string(),
@@ -153,6 +122,13 @@ impl Conversion {
             InvalidValue,
             "the {from} value {value} does not fit {to}, which holds {min} to {max}"
         )
+    }
+}
+
+fn next_hop(from: DType, to: DType, cpu: Cpu) -> Option<(DType, Loop)> {
+    match from.kind() {
+        DTypeKind::Quantized => Some((DType::F32, dequantize::to_f32(from, cpu)?)),
+        _ => elementwise::next_hop(from, to, cpu),
     }
 }
 
@@ -173,3 +149,8 @@ fn unsupported(from: DType, to: DType) -> Error {
     };
     error!(Unsupported, "cannot convert {from} to {to}: {reason}")
 }
+
+#[cfg(test)]
+mod model;
+#[cfg(test)]
+mod tests;

@@ -7,6 +7,8 @@ use bytemuck::{Pod, bytes_of, pod_read_unaligned};
 
 use super::cpu::{Cpu, Loop, Misfit, best_loop};
 use super::rounding::*;
+#[cfg(target_arch = "x86_64")]
+use super::x86::{narrow_to_f16, widen_f16};
 use crate::dtype::small_float::f4_to_f32;
 use crate::dtype::{self, DType, DTypeKind};
 
@@ -81,7 +83,9 @@ pub(super) fn next_hop(from: DType, to: DType, cpu: Cpu) -> Option<(DType, Loop)
         F8E4M3Fnuz => (F32, each!(dtype::F8E4M3Fnuz::to_f32)),
         F8E5M2Fnuz => (F32, each!(dtype::F8E5M2Fnuz::to_f32)),
         F8E8M0 => (F32, each!(dtype::F8E8M0::to_f32)),
-        F16 => (F32, each!(f16_to_f32)),
+        F16 => {
+            (F32, best_loop!(cpu, |src, out| map(src, out, f16_to_f32), avx2: widen_f16(src, out)))
+        }
         BF16 => (F32, each!(bf16_to_f32)),
 
         F32 => match to {
@@ -91,7 +95,10 @@ pub(super) fn next_hop(from: DType, to: DType, cpu: Cpu) -> Option<(DType, Loop)
             F8E4M3Fnuz => (to, each!(dtype::F8E4M3Fnuz::from_f32)),
             F8E5M2Fnuz => (to, each!(dtype::F8E5M2Fnuz::from_f32)),
             F8E8M0 => (to, each!(dtype::F8E8M0::from_f32)),
-            F16 => (to, each!(f32_to_f16)),
+            F16 => (
+                to,
+                best_loop!(cpu, |src, out| map(src, out, f32_to_f16), avx2: narrow_to_f16(src, out)),
+            ),
             BF16 => (to, each!(f32_to_bf16)),
             C64 => (to, each!(|x: f32| [x, 0.0])),
             _ => (F64, each!(|x: f32| f64::from(x))),

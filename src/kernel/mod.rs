@@ -1,16 +1,27 @@
 //! Loops over slices: converting, swapping, de-striding and checksumming, on threads when large.
+//!
+//! A [`Grid`] says where blocks lie and a [`Conversion`] says what they become. [`read`] and
+//! [`gather`] cut the work into tasks for the [`pool`], and each task passes its blocks through a
+//! `Converter`, so that memory is read once and written once.
 
+mod cache;
 mod checksum;
 mod conversion;
+mod converter;
 mod cpu;
+mod dequantize;
 mod elementwise;
 mod grid;
+mod lanes;
 pub(crate) mod pool;
 mod rounding;
 mod signs;
 mod strided;
+mod transpose;
 #[cfg(feature = "parallel")]
 mod workers;
+#[cfg(target_arch = "x86_64")]
+mod x86;
 
 pub(crate) use checksum::crc32;
 pub(crate) use conversion::Conversion;

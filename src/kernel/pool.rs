@@ -9,8 +9,8 @@ use crate::error::Result;
 const MOST_BY_DEFAULT: usize = 16;
 const MOST: usize = 256;
 
-/// About how many bytes one task should write: enough to hide the cost of handing it out, and a
-/// whole huge page, so that threads seldom wait on each other's page faults.
+/// The size of a task in a large job: a whole huge page, so that threads seldom wait on each
+/// other's page faults.
 pub(crate) const TASK_BYTES: usize = 2 << 20;
 
 /// Zero until the count has been set or first needed.
@@ -49,6 +49,12 @@ fn default_threads(variable: Option<&str>) -> usize {
     }
 }
 
+/// About how many bytes each task of a job should cover: few enough to keep many threads busy, and
+/// enough to hide the cost of handing it out.
+pub(super) fn task_bytes(job_bytes: usize) -> usize {
+    (job_bytes / 32).clamp(TASK_BYTES / 8, TASK_BYTES).next_power_of_two()
+}
+
 /// Runs `work` on every task, and returns the error of the earliest that failed. After a failure,
 /// tasks that have not begun are skipped.
 ///
@@ -61,7 +67,7 @@ pub(crate) fn try_for_each<T: Send>(
 ) -> Result<()> {
     #[cfg(feature = "parallel")]
     if let helpers @ 1.. = helpers_for(bytes, tasks.size_hint().1) {
-        return super::workers::share(helpers, tasks, work);
+        return super::workers::share(threads() - 1, helpers, tasks, work);
     }
     tasks.try_for_each(work)
 }
@@ -74,5 +80,52 @@ fn helpers_for(bytes: u64, most_tasks: Option<usize>) -> usize {
     match shares.min(most_tasks.unwrap_or(MOST)) {
         0 | 1 => 0,
         shares => shares.min(threads()) - 1,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::thread;
+
+    use super::*;
+    use crate::error::bail;
+
+    const LARGE: u64 = 1 << 30;
+
+    #[test]
+    fn the_variable_overrides_the_default_if_it_makes_sense() {
+        let automatic = default_threads(None);
+        assert!((1..=MOST_BY_DEFAULT).contains(&automatic));
+        let counts = [" 40 ", "99999", "0", "many", ""].map(|text| default_threads(Some(text)));
+        assert_eq!(counts, [40, MOST, automatic, automatic, automatic]);
+    }
+
+    #[test]
+    fn small_jobs_stay_on_the_caller() {
+        let caller = thread::current().id();
+        let check = |_| {
+            thread::yield_now();
+            assert_eq!(thread::current().id(), caller);
+            Ok(())
+        };
+        try_for_each(100_000, 0..100, check).unwrap();
+    }
+
+    #[test]
+    fn nested_jobs_run_every_task_once() {
+        let counts = [const { AtomicUsize::new(0) }; 400];
+        let count = |counter: &AtomicUsize| {
+            counter.fetch_add(1, Relaxed);
+            Ok(())
+        };
+        try_for_each(LARGE, counts.chunks(20), |row| try_for_each(LARGE, row.iter(), count))
+            .unwrap();
+        assert!(counts.iter().all(|count| count.load(Relaxed) == 1));
+    }
+
+    #[test]
+    fn a_failure_ends_the_job() {
+        let work = |task: u64| if task < 50 { Ok(()) } else { bail!(Cancelled, "task {task}") };
+        assert_eq!(try_for_each(LARGE, 0.., work).unwrap_err().message(), "task 50");
     }
 }

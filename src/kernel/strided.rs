@@ -1,38 +1,125 @@
 //! Copies between the blocks of a grid and consecutive bytes.
 
-use super::conversion::{Conversion, Scratch};
-use super::grid::Grid;
-use super::pool::{self, TASK_BYTES};
+use smallvec::SmallVec;
+
+use super::cache::{Stores, prefetch};
+use super::conversion::Conversion;
+use super::converter::{Converter, STAGE_BYTES, Stage};
+use super::grid::{Axis, Grid};
+use super::pool;
+use super::transpose::Transposition;
 use crate::error::Result;
 
+/// Shorter runs of blocks are packed together before they are converted.
+const LEAST_RUN_BYTES: usize = 64;
+
 /// Converts the blocks of `grid` within `src` into `out`, in row-major order.
+///
+/// After an error, `out` is partly written.
 pub(crate) fn read(src: &[u8], grid: &Grid, conversion: Conversion, out: &mut [u8]) -> Result<()> {
+    read_with(src, grid, &conversion, Stores::best_for(out), out)
+}
+
+fn read_with(
+    src: &[u8],
+    grid: &Grid,
+    conversion: &Conversion,
+    stores: Stores,
+    out: &mut [u8],
+) -> Result<()> {
     let out_block_bytes = conversion.output_block_bytes();
     assert_eq!(out.len(), grid.blocks() * out_block_bytes);
     if out.is_empty() {
         return Ok(());
     }
-    let (bytes, mut rest) = (out.len() as u64, out);
-    let tasks = grid.pieces(TASK_BYTES / out_block_bytes).map_while(|piece| {
-        rest.split_off_mut(..piece.blocks() * out_block_bytes).map(|out| (piece, out))
-    });
-    pool::try_for_each(bytes, tasks, |(piece, out)| {
-        read_runs(src, &piece, &conversion, out, &mut Scratch::default())
+    if let Some(transposition) = Transposition::of(grid) {
+        return transposition.read(src, conversion, stores, out);
+    }
+    let work = |piece: &Grid, out: &mut [u8]| {
+        read_piece(src, piece, out, &mut Converter::new(conversion, stores), &mut Stage::new())
+    };
+    let block_bytes = grid.block_bytes.max(out_block_bytes);
+    let bytes = grid.blocks().saturating_mul(block_bytes);
+    if bytes <= pool::task_bytes(bytes) {
+        return work(grid, out);
+    }
+    let tasks = pieces(grid, pool::task_bytes(bytes) / block_bytes, out_block_bytes, out);
+    pool::try_for_each(bytes as u64, tasks, |(piece, out)| work(&piece, out))
+}
+
+/// Cuts `grid` into pieces of at most `most` blocks, each with its share of `out`.
+fn pieces<'out>(
+    grid: &Grid,
+    most: usize,
+    out_block_bytes: usize,
+    mut out: &'out mut [u8],
+) -> impl Iterator<Item = (Grid, &'out mut [u8])> {
+    grid.pieces(most).map_while(move |piece| {
+        out.split_off_mut(..piece.blocks() * out_block_bytes).map(|share| (piece, share))
     })
 }
 
-fn read_runs(
+/// Reads a grid that is not empty, on this thread.
+fn read_piece<'a>(
     src: &[u8],
     grid: &Grid,
-    conversion: &Conversion,
-    out: &mut [u8],
-    scratch: &mut Scratch,
+    out: &'a mut [u8],
+    converter: &mut Converter<'a>,
+    stage: &mut Stage,
 ) -> Result<()> {
+    if grid.is_contiguous() {
+        return converter
+            .convert(&src[grid.offset as usize..][..grid.blocks() * grid.block_bytes], out);
+    }
     let runs = grid.runs();
-    let outs = out.chunks_exact_mut(out.len() / runs.blocks());
-    runs.offsets().zip(outs).try_for_each(|(at, out)| {
-        conversion.apply(&src[at as usize..][..runs.block_bytes], out, scratch)
-    })
+    if runs.block_bytes >= LEAST_RUN_BYTES {
+        let outs = out.chunks_exact_mut(out.len() / runs.blocks());
+        return convert_runs(
+            src,
+            runs.offsets(),
+            runs.offsets(),
+            runs.block_bytes,
+            outs,
+            converter,
+        );
+    }
+    let conversion = converter.conversion();
+    let most = STAGE_BYTES / grid.block_bytes;
+    for (piece, out) in pieces(grid, most, conversion.output_block_bytes(), out) {
+        if conversion.is_identity() {
+            pack(src, &piece.runs(), out);
+        } else {
+            let packed = stage.first(piece.blocks() * piece.block_bytes);
+            pack(src, &piece.runs(), packed);
+            converter.convert(packed, out)?;
+        }
+    }
+    Ok(())
+}
+
+/// Converts the run of `run_bytes` at each of `starts`, which are given twice so as to fetch ahead:
+/// the processor cannot guess where the next run lies.
+fn convert_runs<'a, Starts: Iterator<Item = u64>>(
+    src: &[u8],
+    starts: Starts,
+    starts_again: Starts,
+    run_bytes: usize,
+    outs: impl Iterator<Item = &'a mut [u8]>,
+    converter: &mut Converter<'a>,
+) -> Result<()> {
+    const BYTES_AHEAD: usize = 4096;
+    // Further into a run, the processor's own prefetcher has caught on.
+    let fetched_bytes = run_bytes.min(1024);
+    let fetch = |start: u64| prefetch(&src[start as usize..][..fetched_bytes]);
+    let mut ahead = starts_again;
+    ahead.by_ref().take((BYTES_AHEAD / run_bytes).clamp(1, 32)).for_each(fetch);
+    for (start, out) in starts.zip(outs) {
+        if let Some(later) = ahead.next() {
+            fetch(later);
+        }
+        converter.convert(&src[start as usize..][..run_bytes], out)?;
+    }
+    Ok(())
 }
 
 /// Converts `row`, moved by each of `rows` times `row_stride` bytes, into consecutive parts of `out`.
@@ -44,14 +131,33 @@ pub(crate) fn gather(
     conversion: Conversion,
     out: &mut [u8],
 ) -> Result<()> {
-    let row_bytes = row.blocks() * conversion.output_block_bytes();
-    assert_eq!(out.len(), rows.len() * row_bytes);
+    let out_row_bytes = row.blocks() * conversion.output_block_bytes();
+    assert_eq!(out.len(), rows.len() * out_row_bytes);
     if out.is_empty() {
         return Ok(());
     }
-    rows.iter().zip(out.chunks_exact_mut(row_bytes)).try_for_each(|(&number, out)| {
-        let moved = row.at(row.offset.wrapping_add_signed(number as i64 * row_stride as i64));
-        read(src, &moved, conversion, out)
+    let start = |&number: &usize| row.offset.wrapping_add_signed(number as i64 * row_stride as i64);
+    let (stores, src_row_bytes) =
+        (Stores::best_for(out), row.blocks().saturating_mul(row.block_bytes));
+    // However short a row is, finding it costs a cache line.
+    let row_cost = src_row_bytes.max(out_row_bytes).max(super::cache::LINE_BYTES);
+    let bytes = rows.len().saturating_mul(row_cost);
+    let task_rows = (pool::task_bytes(bytes) / row_cost).max(1);
+    let tasks = rows.chunks(task_rows).zip(out.chunks_mut(task_rows * out_row_bytes));
+    pool::try_for_each(bytes as u64, tasks, |(rows, out)| {
+        let outs = out.chunks_exact_mut(out_row_bytes);
+        let starts = rows.iter().map(start);
+        if task_rows == 1 || Transposition::of(row).is_some() {
+            return (starts.zip(outs)).try_for_each(|(start, out)| {
+                read_with(src, &row.at(start), &conversion, stores, out)
+            });
+        }
+        let (converter, stage) = (&mut Converter::new(&conversion, stores), &mut Stage::new());
+        if row.is_contiguous() {
+            return convert_runs(src, starts.clone(), starts, src_row_bytes, outs, converter);
+        }
+        (starts.zip(outs))
+            .try_for_each(|(start, out)| read_piece(src, &row.at(start), out, converter, stage))
     })
 }
 
@@ -61,8 +167,86 @@ pub(crate) fn scatter(src: &[u8], grid: &Grid, dst: &mut [u8]) {
     if src.is_empty() {
         return;
     }
-    let runs = grid.runs();
-    for (at, run) in runs.offsets().zip(src.chunks_exact(runs.block_bytes)) {
-        dst[at as usize..][..run.len()].copy_from_slice(run);
+    if let Some(inverse) = inverse(grid) {
+        let dst = &mut dst[grid.span().start as usize..][..src.len()];
+        return read(src, &inverse, Conversion::identity(grid.block_bytes), dst)
+            .expect("copying cannot fail");
+    }
+    let mut src = src;
+    for piece in grid.pieces(STAGE_BYTES.max(grid.runs().block_bytes) / grid.block_bytes) {
+        let (packed, rest) = src.split_at(piece.blocks() * piece.block_bytes);
+        for_each_block(&piece.runs(), |strided, at, len| {
+            dst[strided..strided + len].copy_from_slice(&packed[at..at + len]);
+        });
+        src = rest;
     }
 }
+
+/// If the blocks of `grid` fill its span, the grid that visits its packed form in the order of that
+/// span. Scattering is then reading, with its tiles and threads.
+fn inverse(grid: &Grid) -> Option<Grid> {
+    let (mut offset, mut packed_stride) = (0, grid.block_bytes as isize);
+    let mut axes = SmallVec::<[(usize, Axis); 6]>::new();
+    for &Axis { len, stride } in grid.axes().iter().rev() {
+        if stride < 0 {
+            offset += (len as u64 - 1) * packed_stride as u64;
+        }
+        axes.push((stride.unsigned_abs(), Axis { len, stride: stride.signum() * packed_stride }));
+        packed_stride *= len as isize;
+    }
+    axes.sort_unstable_by_key(|&(distance, _)| distance);
+    axes.iter().try_fold(grid.block_bytes, |filled, (distance, axis)| {
+        (*distance == filled).then(|| filled * axis.len)
+    })?;
+    Some(Grid::new(offset, grid.block_bytes, axes.iter().rev().map(|&(_, axis)| axis)))
+}
+
+fn pack(src: &[u8], grid: &Grid, out: &mut [u8]) {
+    for_each_block(grid, |strided, at, len| {
+        out[at..at + len].copy_from_slice(&src[strided..strided + len]);
+    });
+}
+
+/// Calls `copy` with each block's place in `grid`, its place when packed, and its size, in whichever
+/// order is fastest for a grid that fits the cache.
+#[inline]
+fn for_each_block(grid: &Grid, copy: impl FnMut(usize, usize, usize)) {
+    // With a constant size, a copy is one move rather than a call.
+    match grid.block_bytes {
+        1 => for_each_block_of(1, grid, copy),
+        2 => for_each_block_of(2, grid, copy),
+        4 => for_each_block_of(4, grid, copy),
+        8 => for_each_block_of(8, grid, copy),
+        16 => for_each_block_of(16, grid, copy),
+        bytes => for_each_block_of(bytes, grid, copy),
+    }
+}
+
+#[inline(always)]
+fn for_each_block_of(bytes: usize, grid: &Grid, mut copy: impl FnMut(usize, usize, usize)) {
+    const SINGLE: Axis = Axis { len: 1, stride: 0 };
+    let (outer, rows, columns) = match *grid.axes() {
+        [] => (&[][..], SINGLE, SINGLE),
+        [columns] => (&[][..], SINGLE, columns),
+        [ref outer @ .., rows, columns] => (outer, rows, columns),
+    };
+    // The longer axis makes the better inner loop.
+    let (down, across) = ((rows, columns.len * bytes), (columns, bytes));
+    let ((slow, slow_step), (fast, fast_step)) =
+        if rows.len > columns.len { (across, down) } else { (down, across) };
+    let matrices = Grid::new(grid.offset, bytes, outer.iter().copied());
+    for (matrix, start) in matrices.offsets().enumerate() {
+        for line in 0..slow.len {
+            let mut strided = (start as usize).wrapping_add_signed(line as isize * slow.stride);
+            let mut packed = matrix * rows.len * columns.len * bytes + line * slow_step;
+            for _ in 0..fast.len {
+                copy(strided, packed, bytes);
+                strided = strided.wrapping_add_signed(fast.stride);
+                packed += fast_step;
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -11,15 +11,16 @@ use rayon::{ThreadPool, ThreadPoolBuilder};
 
 use crate::error::{Error, Result};
 
-/// Runs the tasks on the caller and on up to `helpers` workers.
+/// Runs the tasks on the caller and on up to `helpers` workers, from a pool of `pool_size`.
 pub(super) fn share<T>(
+    pool_size: usize,
     helpers: usize,
     tasks: impl Iterator<Item = T> + Send,
     work: impl Fn(T) -> Result<()> + Sync,
 ) -> Result<()> {
     let queue = Mutex::new(tasks.fuse().enumerate());
     let earliest_failure = Mutex::new(None::<(usize, Error)>);
-    with_helpers(helpers, &|| {
+    with_helpers(pool_size, helpers, &|| {
         while lock(&earliest_failure).is_none() {
             let Some((number, task)) = queue.lock().ok().and_then(|mut queue| queue.next()) else {
                 break;
@@ -47,8 +48,8 @@ impl Drop for Offer {
 }
 
 /// Calls `job` here, and on each of up to `helpers` workers that arrives before that call ends.
-fn with_helpers(helpers: usize, job: Job<'_>) {
-    let Some(pool) = Process::current().pool(super::pool::threads() - 1) else { return job() };
+fn with_helpers(pool_size: usize, helpers: usize, job: Job<'_>) {
+    let Some(pool) = Process::current().pool(pool_size) else { return job() };
     let panic = Mutex::new(None);
     let caught = || {
         if let Err(payload) = catch_unwind(AssertUnwindSafe(job)) {
@@ -112,4 +113,74 @@ impl Process {
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Condvar;
+    use std::time::Duration;
+
+    use super::*;
+    use crate::error::bail;
+
+    /// Runs `work` on two threads at once, or panics if no worker comes.
+    fn on_two_threads(work: impl Fn(usize) -> Result<()> + Sync) -> Result<()> {
+        let (arrived, changed) = (Mutex::new(0), Condvar::new());
+        share((crate::kernel::pool::threads() - 1).max(1), 1, 0..2, |task| {
+            *lock(&arrived) += 1;
+            changed.notify_all();
+            let patience = Duration::from_secs(60);
+            let wait =
+                changed.wait_timeout_while(lock(&arrived), patience, |count| *count < 2).unwrap().1;
+            assert!(!wait.timed_out(), "no worker came");
+            work(task)
+        })
+    }
+
+    #[test]
+    fn the_earlier_task_gives_the_error() {
+        for _ in 0..20 {
+            let error = on_two_threads(|task| bail!(Cancelled, "task {task}")).unwrap_err();
+            assert_eq!(error.message(), "task 0");
+        }
+    }
+
+    #[test]
+    #[should_panic(expected = "on the worker")]
+    fn a_panic_reaches_the_caller() {
+        let caller = std::thread::current().id();
+        let _ = on_two_threads(|_| {
+            assert!(std::thread::current().id() == caller, "on the worker");
+            Ok(())
+        });
+    }
+
+    /// A fork would copy the file locks and half-started threads of other tests, so this one runs
+    /// again in a process of its own.
+    #[test]
+    #[cfg(all(target_os = "linux", not(miri)))]
+    fn a_forked_child_gets_workers_of_its_own() {
+        const ALONE: &str = "TENSORFILE_TEST_IS_ALONE";
+        if std::env::var_os(ALONE).is_none() {
+            let mut again = std::process::Command::new(std::env::current_exe().unwrap());
+            again.env(ALONE, "1").env("TENSORFILE_THREADS", "2");
+            let output = again.arg("a_forked_child_gets_workers").output().unwrap();
+            let report = String::from_utf8_lossy(&output.stdout);
+            return assert!(report.contains("1 passed; 0 failed"), "{report}");
+        }
+        on_two_threads(|_| Ok(())).unwrap();
+        let _held_at_the_fork = lock(&Process::current().pool);
+        // SAFETY: the other threads are idle, and the child leaves by `_exit` or by the alarm.
+        let status = unsafe {
+            let (child, mut status) = (libc::fork(), -1);
+            if child == 0 {
+                libc::alarm(90);
+                let outcome = catch_unwind(|| on_two_threads(|_| Ok(())).unwrap());
+                libc::_exit(outcome.is_err().into());
+            }
+            libc::waitpid(child, &mut status, 0);
+            status
+        };
+        assert_eq!(status, 0);
+    }
 }

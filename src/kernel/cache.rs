@@ -1,0 +1,140 @@
+//! Working with the processor's caches: fetching ahead, and writing around them.
+
+pub(super) const LINE_BYTES: usize = 64;
+
+/// Asks for `bytes` to be brought into the cache. This never faults, so it reads nothing from disk.
+#[inline(always)]
+pub(super) fn prefetch(bytes: &[u8]) {
+    let skew = bytes.as_ptr().addr() % LINE_BYTES;
+    let first_line = bytes.as_ptr().wrapping_sub(skew);
+    for line in 0..(skew + bytes.len()).div_ceil(LINE_BYTES) {
+        prefetch_line(first_line.wrapping_add(line * LINE_BYTES));
+    }
+}
+
+#[inline(always)]
+fn prefetch_line(line: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 processor has SSE, and a prefetch accepts any address.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(line.cast());
+    }
+    #[cfg(all(target_arch = "aarch64", not(miri)))]
+    // SAFETY: a prefetch accepts any address and changes nothing that a program can see.
+    unsafe {
+        std::arch::asm!("prfm pldl1keep, [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
+    }
+    let _ = line;
+}
+
+/// How output reaches memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Stores {
+    Cached,
+    /// Around the caches, which saves reading each line before it is overwritten.
+    Streaming,
+}
+
+impl Stores {
+    /// Streaming pays when the output is too large to stay cached, and is already in memory. A fresh
+    /// page is in the cache just after the system has cleared it, and streaming would evict it.
+    #[inline]
+    pub fn best_for(out: &[u8]) -> Self {
+        const LEAST_BYTES: usize = 32 << 20;
+        let is_in_memory = |quarter| is_resident(&out[out.len() / 4 * quarter]);
+        if out.len() >= LEAST_BYTES && (1..4).all(is_in_memory) {
+            Self::Streaming
+        } else {
+            Self::Cached
+        }
+    }
+}
+
+#[cfg(all(target_arch = "x86_64", target_os = "linux", not(miri)))]
+fn is_resident(byte: &u8) -> bool {
+    let page = std::ptr::from_ref(byte).map_addr(|at| at & !(rustix::param::page_size() - 1));
+    let mut state = 0;
+    // SAFETY: the call reads no memory, and writes one byte for the one page that it is asked about.
+    let status = unsafe { libc::mincore(page.cast_mut().cast(), 1, &mut state) };
+    status == 0 && state & 1 == 1
+}
+
+/// Elsewhere we cannot tell, or have no streaming stores.
+#[cfg(not(all(target_arch = "x86_64", target_os = "linux", not(miri))))]
+fn is_resident(_: &u8) -> bool {
+    false
+}
+
+/// Writes around the caches, and makes those writes visible when dropped.
+pub(super) struct Streamer<'out>(std::marker::PhantomData<&'out mut [u8]>);
+
+impl<'out> Streamer<'out> {
+    /// What lies before the first such boundary of an output, or after the last, is cached.
+    pub const ALIGNMENT: usize = 16;
+
+    pub fn new() -> Self {
+        Self(std::marker::PhantomData)
+    }
+
+    /// Keeps `out` borrowed, since nothing may touch it before the fence.
+    #[inline]
+    pub fn copy(&mut self, src: &[u8], out: &'out mut [u8]) {
+        #[cfg(all(target_arch = "x86_64", not(miri)))]
+        {
+            use std::arch::x86_64::{__m128i, _mm_stream_si128};
+
+            let (head, body, tail) = bytemuck::pod_align_to_mut::<u8, __m128i>(out);
+            let (src_head, rest) = src.split_at(head.len());
+            let (src_body, src_tail) = rest.split_at(size_of_val(body));
+            for (from, to) in src_body.as_chunks::<16>().0.iter().zip(body) {
+                // SAFETY: `to` is aligned and ours until `drop` has run the fence.
+                unsafe { _mm_stream_si128(to, bytemuck::cast(*from)) };
+            }
+            for (from, to) in [(src_head, head), (src_tail, tail)] {
+                if !from.is_empty() {
+                    to.copy_from_slice(from);
+                }
+            }
+        }
+        #[cfg(not(all(target_arch = "x86_64", not(miri))))]
+        out.copy_from_slice(src);
+    }
+}
+
+impl Drop for Streamer<'_> {
+    fn drop(&mut self) {
+        #[cfg(all(target_arch = "x86_64", not(miri)))]
+        // SAFETY: every x86-64 processor has SSE.
+        unsafe {
+            std::arch::x86_64::_mm_sfence();
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn streaming_copies_exactly_the_bytes_asked_for() {
+        let src: Vec<u8> = (1..=100).collect();
+        for (start, len) in (0..17).flat_map(|start| (0..100).map(move |len| (start, len))) {
+            let mut out = [0; 120];
+            Streamer::new().copy(&src[..len], &mut out[start..start + len]);
+            assert_eq!(
+                out[..],
+                [&[0; 17][..start], &src[..len], &[0; 120][start + len..]].concat()
+            );
+        }
+    }
+
+    #[test]
+    #[cfg(all(target_arch = "x86_64", target_os = "linux", not(miri)))]
+    fn only_large_outputs_that_are_in_memory_stream() {
+        let mut out = memmap2::MmapMut::map_anon(32 << 20).unwrap();
+        assert_eq!(Stores::best_for(&out), Stores::Cached);
+        out.fill(1);
+        assert_eq!(Stores::best_for(&out), Stores::Streaming);
+        assert_eq!(Stores::best_for(&out[..1 << 20]), Stores::Cached);
+    }
+}

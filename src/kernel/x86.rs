@@ -1,0 +1,138 @@
+//! What compilers do not find by themselves on x86-64.
+
+use std::arch::x86_64::*;
+
+use bytemuck::cast;
+
+use super::cpu::Misfit;
+use super::elementwise::map;
+use super::lanes::{Floats, Lanes, Simd};
+use super::rounding::{f16_to_f32, f32_to_f16};
+
+#[target_feature(enable = "avx2,f16c")]
+pub(super) fn widen_f16(src: &[u8], out: &mut [u8]) -> Result<(), Misfit> {
+    let ((vectors, rest), (outs, out_rest)) = (src.as_chunks::<16>(), out.as_chunks_mut::<32>());
+    for (&halves, out) in vectors.iter().zip(outs) {
+        *out = cast(_mm256_cvtph_ps(cast(halves)));
+    }
+    map(rest, out_rest, f16_to_f32)
+}
+
+#[target_feature(enable = "avx2,f16c")]
+pub(super) fn narrow_to_f16(src: &[u8], out: &mut [u8]) -> Result<(), Misfit> {
+    let ((vectors, rest), (outs, out_rest)) = (src.as_chunks::<32>(), out.as_chunks_mut::<16>());
+    for (&singles, out) in vectors.iter().zip(outs) {
+        *out = cast(_mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(cast(singles)));
+    }
+    map(rest, out_rest, f32_to_f16)
+}
+
+/// Alternates the `N`-byte elements of `a` and `b`.
+#[inline(always)]
+pub(super) fn interleave<const N: usize>(a: [u8; 16], b: [u8; 16]) -> [[u8; 16]; 2] {
+    let (a, b) = (cast(a), cast(b));
+    // SAFETY: every x86-64 processor has SSE2.
+    cast(unsafe {
+        match N {
+            1 => [_mm_unpacklo_epi8(a, b), _mm_unpackhi_epi8(a, b)],
+            2 => [_mm_unpacklo_epi16(a, b), _mm_unpackhi_epi16(a, b)],
+            4 => [_mm_unpacklo_epi32(a, b), _mm_unpackhi_epi32(a, b)],
+            8 => [_mm_unpacklo_epi64(a, b), _mm_unpackhi_epi64(a, b)],
+            _ => [a, b],
+        }
+    })
+}
+
+/// Proof of AVX2 and F16C.
+#[derive(Clone, Copy)]
+pub(super) struct Avx2(());
+
+impl Avx2 {
+    #[inline]
+    #[target_feature(enable = "avx2,f16c")]
+    pub fn new() -> Self {
+        Self(())
+    }
+}
+
+/// Only an [`Avx2`] makes these, so they carry the same proof.
+#[derive(Clone, Copy)]
+pub(super) struct Avx2Lanes(__m128i);
+
+impl Simd for Avx2 {
+    type Lanes = Avx2Lanes;
+
+    #[inline(always)]
+    fn load(self, bytes: &[u8; 16]) -> Avx2Lanes {
+        Avx2Lanes(cast(*bytes))
+    }
+
+    #[inline(always)]
+    fn spread(self, bits: u16) -> Avx2Lanes {
+        // SAFETY: `self` proves that the instructions exist.
+        Avx2Lanes(unsafe {
+            let which_byte = _mm_set_epi64x(0x0101_0101_0101_0101, 0);
+            let which_bit = _mm_set1_epi64x(0x8040_2010_0804_0201_u64 as i64);
+            let bytes = _mm_shuffle_epi8(_mm_cvtsi32_si128(bits.into()), which_byte);
+            _mm_min_epu8(_mm_and_si128(bytes, which_bit), _mm_set1_epi8(1))
+        })
+    }
+
+    #[inline(always)]
+    fn f16_to_f32(self, code: u16) -> f32 {
+        // SAFETY: `self` proves that the instructions exist.
+        unsafe { _mm_cvtss_f32(_mm_cvtph_ps(_mm_cvtsi32_si128(code.into()))) }
+    }
+}
+
+impl Lanes for Avx2Lanes {
+    #[inline(always)]
+    fn field(self, width: usize, index: usize) -> Self {
+        // SAFETY: `self` proves that the instructions exist.
+        Self(unsafe {
+            let shifted = _mm_srl_epi16(self.0, _mm_cvtsi32_si128((width * index) as i32));
+            _mm_and_si128(shifted, _mm_set1_epi8((1 << width) - 1))
+        })
+    }
+
+    #[inline(always)]
+    fn below(self, high: Self, width: usize) -> Self {
+        // SAFETY: `self` proves that the instructions exist.
+        Self(unsafe {
+            _mm_or_si128(self.0, _mm_sll_epi16(high.0, _mm_cvtsi32_si128(width as i32)))
+        })
+    }
+
+    #[inline(always)]
+    fn minus(self, amount: u8) -> Self {
+        // SAFETY: `self` proves that the instructions exist.
+        Self(unsafe { _mm_sub_epi8(self.0, _mm_set1_epi8(amount as i8)) })
+    }
+
+    #[inline(always)]
+    fn look_up(self, table: &[i8; 16]) -> Self {
+        // SAFETY: `self` proves that the instructions exist.
+        Self(unsafe { _mm_shuffle_epi8(cast(*table), self.0) })
+    }
+
+    #[inline(always)]
+    fn times(self, scale: f32) -> Floats {
+        // SAFETY: `self` proves that the instructions exist.
+        cast(unsafe {
+            let low = _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(self.0));
+            let high = _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_srli_si128::<8>(self.0)));
+            let scale = _mm256_set1_ps(scale);
+            [_mm256_mul_ps(low, scale), _mm256_mul_ps(high, scale)]
+        })
+    }
+
+    #[inline(always)]
+    fn times_plus(self, scale: f32, offset: f32) -> Floats {
+        let [low, high]: [__m256; 2] = cast(self.times(scale));
+        // SAFETY: `self` proves that the instructions exist.
+        cast(unsafe {
+            let offset = _mm256_set1_ps(offset);
+            [_mm256_add_ps(low, offset), _mm256_add_ps(high, offset)]
+        })
+    }
+}
