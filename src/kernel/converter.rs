@@ -1,5 +1,7 @@
 //! Runs a conversion over consecutive blocks, on one thread.
 
+use bytemuck::Zeroable;
+
 use super::cache::{Stores, Streamer, prefetch};
 use super::conversion::{Conversion, Step};
 use super::cpu::Misfit;
@@ -17,6 +19,7 @@ const PREFETCH_DISTANCE: usize = 4096;
 /// Room on the stack for blocks on their way, cleared only if it turns out to be needed.
 pub(super) struct Stage(Option<Aligned>);
 
+#[derive(Zeroable)]
 #[repr(align(64))]
 struct Aligned([u8; STAGE_BYTES]);
 
@@ -28,7 +31,7 @@ impl Stage {
 
     #[inline]
     pub fn first(&mut self, bytes: usize) -> &mut [u8] {
-        &mut self.0.get_or_insert_with(|| Aligned([0; STAGE_BYTES])).0[..bytes]
+        &mut self.0.get_or_insert_with(Aligned::zeroed).0[..bytes]
     }
 }
 

@@ -163,6 +163,18 @@ fn mxfp4(simd: impl Simd, block: &[u8; 17], out: &mut [Floats; 2]) {
     }
 }
 
+/// A loop over the sixteen groups of a large block, written out so that every position and shift in
+/// it is a constant. Compilers find it too long to unroll.
+macro_rules! fill_groups {
+    ($out:ident, |$group:ident| $values:block) => {
+        fill_groups!($out, $group, $values, 0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15)
+    };
+    ($out:ident, $group:ident, $values:block, $($number:literal)+) => {{$(
+        let $group: usize = $number;
+        $out[$group] = $values;
+    )+}};
+}
+
 /// Codes of `width` bits, from a region at `at` that is made of runs of `run` bytes. The lowest
 /// field of each byte in a run comes first, then the next field of each, and then the next run.
 #[inline(always)]
@@ -186,23 +198,23 @@ fn field(byte: u8, width: usize, index: usize) -> u8 {
 #[inline(always)]
 fn q2_k(simd: impl Simd, block: &[u8; 84], out: &mut [Floats; 16]) {
     let (scale, min) = (f16_at(simd, block, 80), f16_at(simd, block, 82));
-    for (group, out) in out.iter_mut().enumerate() {
+    fill_groups!(out, |group| {
         let (scale, min) =
             (scale * f32::from(block[group] & 15), min * f32::from(block[group] >> 4));
-        *out = codes(simd, block, (16, 32, 2), group).times_plus(scale, -min);
-    }
+        codes(simd, block, (16, 32, 2), group).times_plus(scale, -min)
+    });
 }
 
 #[inline(always)]
 fn q3_k(simd: impl Simd, block: &[u8; 110], out: &mut [Floats; 16]) {
     let scale = f16_at(simd, block, 108);
-    for (group, out) in out.iter_mut().enumerate() {
+    fill_groups!(out, |group| {
         let low = field(block[96 + group % 8], 4, group / 8);
         let high = field(block[104 + group % 4], 2, group / 4);
         let scale = scale * f32::from((low | high << 4) as i8 - 32);
         let third_bits = codes(simd, block, (0, 32, 1), group);
-        *out = codes(simd, block, (32, 32, 2), group).below(third_bits, 2).minus(4).times(scale);
-    }
+        codes(simd, block, (32, 32, 2), group).below(third_bits, 2).minus(4).times(scale)
+    });
 }
 
 /// The scale and the offset of each 32 values of Q4_K and Q5_K, which have six-bit factors.
@@ -222,42 +234,41 @@ fn scales_and_offsets(simd: impl Simd, block: &[u8]) -> ([f32; 8], [f32; 8]) {
 #[inline(always)]
 fn q4_k(simd: impl Simd, block: &[u8; 144], out: &mut [Floats; 16]) {
     let (scales, offsets) = scales_and_offsets(simd, block);
-    for (group, out) in out.iter_mut().enumerate() {
-        *out = codes(simd, block, (16, 32, 4), group)
-            .times_plus(scales[group / 2], offsets[group / 2]);
-    }
+    fill_groups!(out, |group| {
+        codes(simd, block, (16, 32, 4), group).times_plus(scales[group / 2], offsets[group / 2])
+    });
 }
 
 #[inline(always)]
 fn q5_k(simd: impl Simd, block: &[u8; 176], out: &mut [Floats; 16]) {
     let (scales, offsets) = scales_and_offsets(simd, block);
-    for (group, out) in out.iter_mut().enumerate() {
+    fill_groups!(out, |group| {
         let fifth_bits = codes(simd, block, (16, 32, 1), group);
         let codes = codes(simd, block, (48, 32, 4), group).below(fifth_bits, 4);
-        *out = codes.times_plus(scales[group / 2], offsets[group / 2]);
-    }
+        codes.times_plus(scales[group / 2], offsets[group / 2])
+    });
 }
 
 #[inline(always)]
 fn q6_k(simd: impl Simd, block: &[u8; 210], out: &mut [Floats; 16]) {
     let scale = f16_at(simd, block, 208);
-    for (group, out) in out.iter_mut().enumerate() {
+    fill_groups!(out, |group| {
         let scale = scale * f32::from(block[192 + group] as i8);
         let top_bits = codes(simd, block, (128, 32, 2), group);
-        *out = codes(simd, block, (0, 64, 4), group).below(top_bits, 4).minus(32).times(scale);
-    }
+        codes(simd, block, (0, 64, 4), group).below(top_bits, 4).minus(32).times(scale)
+    });
 }
 
 #[inline(always)]
 fn iq4_xs(simd: impl Simd, block: &[u8; 136], out: &mut [Floats; 16]) {
     let scale = f16_at(simd, block, 0);
     let high_bits = u16::from_ne_bytes(*bytes_at(block, 2));
-    for (group, out) in out.iter_mut().enumerate() {
+    fill_groups!(out, |group| {
         let low = field(block[4 + group / 4], 4, group / 2 % 2);
         let high = (high_bits >> (group / 2 * 2) & 3) as u8;
         let scale = scale * f32::from((low | high << 4) as i8 - 32);
-        *out = codes(simd, block, (8, 16, 4), group).look_up(&IQ4_VALUES).times(scale);
-    }
+        codes(simd, block, (8, 16, 4), group).look_up(&IQ4_VALUES).times(scale)
+    });
 }
 
 #[cfg(test)]

@@ -78,6 +78,9 @@ impl Lanes for [u8; 16] {
 
     #[inline(always)]
     fn look_up(self, table: &[i8; 16]) -> Self {
+        #[cfg(all(target_arch = "aarch64", target_feature = "neon", target_endian = "little"))]
+        return super::neon::look_up(self, table);
+        #[allow(unreachable_code)]
         lanes(|lane| table[usize::from(self[lane] & 15)] as u8)
     }
 

@@ -13,6 +13,9 @@ mod dequantize;
 mod elementwise;
 mod grid;
 mod lanes;
+#[cfg(all(target_arch = "aarch64", target_feature = "neon", target_endian = "little"))]
+mod neon;
+mod pack;
 pub(crate) mod pool;
 mod rounding;
 mod signs;

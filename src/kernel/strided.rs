@@ -2,10 +2,11 @@
 
 use smallvec::SmallVec;
 
-use super::cache::{Stores, prefetch};
+use super::cache::{LINE_BYTES, Stores, prefetch};
 use super::conversion::Conversion;
-use super::converter::{Converter, STAGE_BYTES, Stage};
+use super::converter::{Converter, Stage};
 use super::grid::{Axis, Grid};
+use super::pack::{pack_and_convert, pieces, unpack};
 use super::pool;
 use super::transpose::Transposition;
 use crate::error::Result;
@@ -47,18 +48,6 @@ fn read_with(
     pool::try_for_each(bytes as u64, tasks, |(piece, out)| work(&piece, out))
 }
 
-/// Cuts `grid` into pieces of at most `most` blocks, each with its share of `out`.
-fn pieces<'out>(
-    grid: &Grid,
-    most: usize,
-    out_block_bytes: usize,
-    mut out: &'out mut [u8],
-) -> impl Iterator<Item = (Grid, &'out mut [u8])> {
-    grid.pieces(most).map_while(move |piece| {
-        out.split_off_mut(..piece.blocks() * out_block_bytes).map(|share| (piece, share))
-    })
-}
-
 /// Reads a grid that is not empty, on this thread.
 fn read_piece<'a>(
     src: &[u8],
@@ -83,18 +72,7 @@ fn read_piece<'a>(
             converter,
         );
     }
-    let conversion = converter.conversion();
-    let most = STAGE_BYTES / grid.block_bytes;
-    for (piece, out) in pieces(grid, most, conversion.output_block_bytes(), out) {
-        if conversion.is_identity() {
-            pack(src, &piece.runs(), out);
-        } else {
-            let packed = stage.first(piece.blocks() * piece.block_bytes);
-            pack(src, &piece.runs(), packed);
-            converter.convert(packed, out)?;
-        }
-    }
-    Ok(())
+    pack_and_convert(src, grid, out, converter, stage)
 }
 
 /// Converts the run of `run_bytes` at each of `starts`, which are given twice so as to fetch ahead:
@@ -140,7 +118,7 @@ pub(crate) fn gather(
     let (stores, src_row_bytes) =
         (Stores::best_for(out), row.blocks().saturating_mul(row.block_bytes));
     // However short a row is, finding it costs a cache line.
-    let row_cost = src_row_bytes.max(out_row_bytes).max(super::cache::LINE_BYTES);
+    let row_cost = src_row_bytes.max(out_row_bytes).max(LINE_BYTES);
     let bytes = rows.len().saturating_mul(row_cost);
     let task_rows = (pool::task_bytes(bytes) / row_cost).max(1);
     let tasks = rows.chunks(task_rows).zip(out.chunks_mut(task_rows * out_row_bytes));
@@ -172,14 +150,7 @@ pub(crate) fn scatter(src: &[u8], grid: &Grid, dst: &mut [u8]) {
         return read(src, &inverse, Conversion::identity(grid.block_bytes), dst)
             .expect("copying cannot fail");
     }
-    let mut src = src;
-    for piece in grid.pieces(STAGE_BYTES.max(grid.runs().block_bytes) / grid.block_bytes) {
-        let (packed, rest) = src.split_at(piece.blocks() * piece.block_bytes);
-        for_each_block(&piece.runs(), |strided, at, len| {
-            dst[strided..strided + len].copy_from_slice(&packed[at..at + len]);
-        });
-        src = rest;
-    }
+    unpack(src, grid, dst);
 }
 
 /// If the blocks of `grid` fill its span, the grid that visits its packed form in the order of that
@@ -199,53 +170,6 @@ fn inverse(grid: &Grid) -> Option<Grid> {
         (*distance == filled).then(|| filled * axis.len)
     })?;
     Some(Grid::new(offset, grid.block_bytes, axes.iter().rev().map(|&(_, axis)| axis)))
-}
-
-fn pack(src: &[u8], grid: &Grid, out: &mut [u8]) {
-    for_each_block(grid, |strided, at, len| {
-        out[at..at + len].copy_from_slice(&src[strided..strided + len]);
-    });
-}
-
-/// Calls `copy` with each block's place in `grid`, its place when packed, and its size, in whichever
-/// order is fastest for a grid that fits the cache.
-#[inline]
-fn for_each_block(grid: &Grid, copy: impl FnMut(usize, usize, usize)) {
-    // With a constant size, a copy is one move rather than a call.
-    match grid.block_bytes {
-        1 => for_each_block_of(1, grid, copy),
-        2 => for_each_block_of(2, grid, copy),
-        4 => for_each_block_of(4, grid, copy),
-        8 => for_each_block_of(8, grid, copy),
-        16 => for_each_block_of(16, grid, copy),
-        bytes => for_each_block_of(bytes, grid, copy),
-    }
-}
-
-#[inline(always)]
-fn for_each_block_of(bytes: usize, grid: &Grid, mut copy: impl FnMut(usize, usize, usize)) {
-    const SINGLE: Axis = Axis { len: 1, stride: 0 };
-    let (outer, rows, columns) = match *grid.axes() {
-        [] => (&[][..], SINGLE, SINGLE),
-        [columns] => (&[][..], SINGLE, columns),
-        [ref outer @ .., rows, columns] => (outer, rows, columns),
-    };
-    // The longer axis makes the better inner loop.
-    let (down, across) = ((rows, columns.len * bytes), (columns, bytes));
-    let ((slow, slow_step), (fast, fast_step)) =
-        if rows.len > columns.len { (across, down) } else { (down, across) };
-    let matrices = Grid::new(grid.offset, bytes, outer.iter().copied());
-    for (matrix, start) in matrices.offsets().enumerate() {
-        for line in 0..slow.len {
-            let mut strided = (start as usize).wrapping_add_signed(line as isize * slow.stride);
-            let mut packed = matrix * rows.len * columns.len * bytes + line * slow_step;
-            for _ in 0..fast.len {
-                copy(strided, packed, bytes);
-                strided = strided.wrapping_add_signed(fast.stride);
-                packed += fast_step;
-            }
-        }
-    }
 }
 
 #[cfg(test)]

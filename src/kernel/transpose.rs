@@ -5,14 +5,14 @@
 
 use super::cache::{LINE_BYTES, Stores, prefetch};
 use super::conversion::Conversion;
-use super::converter::Converter;
+use super::converter::{Converter, STAGE_BYTES, Stage};
 use super::grid::{Axis, Grid};
+use super::pack::pack_and_convert;
 use super::pool;
-#[cfg(target_arch = "x86_64")]
-use super::x86::interleave;
 use crate::error::Result;
 
 const TILE_ROWS: usize = 128;
+const LEAST_TILE_ROWS: usize = 16;
 const TILE_ROW_BYTES: usize = 256;
 const VECTOR_BYTES: usize = 16;
 const PREFETCH_COLUMNS: usize = 16;
@@ -82,7 +82,7 @@ impl<'a> Transposition<'a> {
             // Offsets within `columns` are relative, and wrap if they are negative.
             columns.pieces(task_columns).map(move |piece| {
                 let width = piece.blocks() * out_block_bytes;
-                let rows = unclaimed.iter_mut().filter_map(|row| row.split_off_mut(..width));
+                let rows = unclaimed.iter_mut().map(|row| take(row, width));
                 Patch { columns: piece.at(piece.offset.wrapping_add(top)), rows: rows.collect() }
             })
         });
@@ -94,7 +94,11 @@ impl<'a> Transposition<'a> {
             _ => fill_tile::<16, 1>,
         };
         pool::try_for_each(bytes as u64, patches, |patch| {
-            read_patch(src, patch, rows.stride, fill, &mut Converter::new(conversion, stores))
+            let converter = &mut Converter::new(conversion, stores);
+            match patch.rows.len() {
+                ..LEAST_TILE_ROWS => read_in_strips(src, patch, rows.stride, converter),
+                _ => read_in_tiles(src, patch, rows.stride, fill, converter),
+            }
         })
     }
 }
@@ -103,11 +107,41 @@ fn step(from: u64, steps: usize, stride: isize) -> u64 {
     from.wrapping_add_signed(steps as i64 * stride as i64)
 }
 
+/// For a few long rows, such as the channels of an image: reads the same stretch of each in turn, so
+/// that all but the first find it in the cache.
+fn read_in_strips<'a>(
+    src: &[u8],
+    Patch { columns, mut rows }: Patch<'a>,
+    row_stride: isize,
+    converter: &mut Converter<'a>,
+) -> Result<()> {
+    let (stage, out_block_bytes) = (&mut Stage::new(), converter.conversion().output_block_bytes());
+    for stretch in columns.pieces(STAGE_BYTES / columns.block_bytes) {
+        for (number, row) in rows.iter_mut().enumerate() {
+            let strip = stretch.at(step(stretch.offset, number, row_stride));
+            pack_and_convert(
+                src,
+                &strip,
+                take(row, strip.blocks() * out_block_bytes),
+                converter,
+                stage,
+            )?;
+        }
+    }
+    Ok(())
+}
+
+/// Splits off the front of `row`.
+#[inline]
+fn take<'a>(row: &mut &'a mut [u8], bytes: usize) -> &'a mut [u8] {
+    row.split_off_mut(..bytes).expect("a row has room for each of its columns")
+}
+
 /// Fills the top left of a tile, given where its columns start. After those come a few that later
 /// tiles will need.
 type Fill = fn(src: &[u8], tops: &[usize], width: usize, rows: Axis, tile: &mut Tile);
 
-fn read_patch<'a>(
+fn read_in_tiles<'a>(
     src: &[u8],
     Patch { columns, mut rows }: Patch<'a>,
     row_stride: isize,
@@ -130,8 +164,7 @@ fn read_patch<'a>(
             width = width.min(tops.len());
             fill(src, &tops, width, down, &mut tile);
             for (turned, row) in tile.0.iter().zip(&mut *rows) {
-                let out =
-                    row.split_off_mut(..width * out_block_bytes).expect("a block for each column");
+                let out = take(row, width * out_block_bytes);
                 converter.convert(&turned[..width * columns.block_bytes], out)?;
             }
             tops.drain(..width);
@@ -192,11 +225,17 @@ fn turn<const N: usize, const K: usize>(
     square
 }
 
-#[cfg(not(target_arch = "x86_64"))]
-use interleave_portably as interleave;
-
 /// Alternates the `N`-byte elements of `a` and `b`.
-#[cfg(any(test, not(target_arch = "x86_64")))]
+#[inline(always)]
+#[allow(unreachable_code)]
+fn interleave<const N: usize>(a: [u8; 16], b: [u8; 16]) -> [[u8; 16]; 2] {
+    #[cfg(target_arch = "x86_64")]
+    return super::x86::interleave::<N>(a, b);
+    #[cfg(all(target_arch = "aarch64", target_feature = "neon", target_endian = "little"))]
+    return super::neon::interleave::<N>(a, b);
+    interleave_portably::<N>(a, b)
+}
+
 #[inline(always)]
 fn interleave_portably<const N: usize>(a: [u8; 16], b: [u8; 16]) -> [[u8; 16]; 2] {
     let mut both = [[0; 16]; 2];

@@ -18,8 +18,16 @@ pub(crate) enum Step<'a> {
     /// Announced just after the fact, since a temporary file's name is not known before.
     CreateFile,
     CreateFolder,
-    Write { offset: u64, bytes: &'a [u8] },
-    Copy { offset: u64, source: &'a OpenFile, start: u64, len: u64 },
+    Write {
+        offset: u64,
+        bytes: &'a [u8],
+    },
+    Copy {
+        offset: u64,
+        source: &'a OpenFile,
+        start: u64,
+        len: u64,
+    },
     SetLen(u64),
     Reserve,
     Sync,
@@ -71,7 +79,9 @@ pub(crate) fn sync_folder(path: &Path) -> Result<()> {
     use io::ErrorKind::{InvalidInput, PermissionDenied, Unsupported};
     perform(Some(path), Step::SyncFolder, || match File::open(path).and_then(|f| f.sync_all()) {
         // Windows, some network file systems and write-only folders offer no way to ask.
-        Err(cause) if matches!(cause.kind(), InvalidInput | PermissionDenied | Unsupported) => Ok(()),
+        Err(cause) if matches!(cause.kind(), InvalidInput | PermissionDenied | Unsupported) => {
+            Ok(())
+        }
         synced => synced,
     })
 }
@@ -101,7 +111,8 @@ impl DiskFile {
     }
 
     pub(super) fn created(file: File, path: &Path) -> Result<Self> {
-        perform(Some(path), Step::CreateFile, || Ok(())).inspect_err(|_| drop(fs::remove_file(path)))?;
+        perform(Some(path), Step::CreateFile, || Ok(()))
+            .inspect_err(|_| drop(fs::remove_file(path)))?;
         Ok(Self::new(Arc::new(OpenFile::new(file, Some(path))?)))
     }
 
@@ -117,7 +128,10 @@ impl DiskFile {
     pub fn check_usable(&self) -> Result<()> {
         let checked = (|| {
             if self.is_inherited() {
-                bail!(ReadOnly, "a forked child cannot use its parent's writer; open the file anew");
+                bail!(
+                    ReadOnly,
+                    "a forked child cannot use its parent's writer; open the file anew"
+                );
             }
             if self.sync_failed.load(Ordering::Relaxed) {
                 bail!(Io, "an earlier sync failed, so what is on disk is unknown; open it anew");
@@ -135,7 +149,8 @@ impl DiskFile {
     pub fn copy_from(&self, source: &OpenFile, range: Range<u64>, offset: u64) -> Result<()> {
         let (start, len) = (range.start, range.end - range.start);
         let step = Step::Copy { offset, source, start, len };
-        let copied = self.perform(step, |file| os::copy(source.handle(), range.clone(), file, offset))?;
+        let copied =
+            self.perform(step, |file| os::copy(source.handle(), range.clone(), file, offset))?;
         self.write_from(source, start + copied..range.end, offset + copied)
     }
 
@@ -200,7 +215,9 @@ mod os {
 
     pub fn reserve(file: &File, range: Range<u64>) -> io::Result<bool> {
         let len = range.end - range.start;
-        match retry_on_intr(|| rustix::fs::fallocate(file, FallocateFlags::KEEP_SIZE, range.start, len)) {
+        match retry_on_intr(|| {
+            rustix::fs::fallocate(file, FallocateFlags::KEEP_SIZE, range.start, len)
+        }) {
             Ok(()) => Ok(true),
             Err(Errno::OPNOTSUPP | Errno::NOSYS | Errno::INVAL) => Ok(false),
             Err(cause) => Err(cause.into()),

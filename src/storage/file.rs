@@ -71,7 +71,8 @@ impl Origin {
 
     /// Whether the path now leads to another file, a changed one, or none.
     pub fn is_stale(&self) -> bool {
-        let unchanged = |now: Metadata| self.is(&now) && self.stamp() == Self::new(None, &now).stamp();
+        let unchanged =
+            |now: Metadata| self.is(&now) && self.stamp() == Self::new(None, &now).stamp();
         self.absolute_path().is_some_and(|path| !fs::metadata(path).is_ok_and(unchanged))
     }
 

@@ -60,7 +60,9 @@ impl MapPermit {
         let map = match sharing {
             Sharing::Shared => options.map_raw(file.handle())?,
             // SAFETY: the permit's contract; the slice that `map_copy` offers is never used.
-            Sharing::Private => unsafe { options.no_reserve_swap().map_copy(file.handle())?.into() },
+            Sharing::Private => unsafe {
+                options.no_reserve_swap().map_copy(file.handle())?.into()
+            },
         };
         // SAFETY: the mapping is writable and new, and the permit covers other ways to the file.
         Ok(unsafe { MemoryMut::from_mapping(Mapping::new(map, file, range.start, sharing, true)) })

@@ -210,11 +210,13 @@ fn hint_file(_: &OpenFile, _: &Range<u64>, _: Hint) -> std::io::Result<()> {
 pub(super) fn prefer_huge<T>(allocation: &mut [T]) {
     const HUGE_PAGE: usize = 2 << 20;
     let Range { start, end } = allocation.as_mut_ptr_range();
-    let (first, last) = (start.addr().next_multiple_of(HUGE_PAGE), end.addr() / HUGE_PAGE * HUGE_PAGE);
+    let (first, last) =
+        (start.addr().next_multiple_of(HUGE_PAGE), end.addr() / HUGE_PAGE * HUGE_PAGE);
     if size_of_val(allocation) >= HUGE_PAGE && first < last {
         #[cfg(target_os = "linux")]
         // SAFETY: the range lies inside the allocation, and this advice changes no contents.
-        let _only_a_hint =
-            unsafe { libc::madvise(start.with_addr(first).cast(), last - first, libc::MADV_HUGEPAGE) };
+        let _only_a_hint = unsafe {
+            libc::madvise(start.with_addr(first).cast(), last - first, libc::MADV_HUGEPAGE)
+        };
     }
 }

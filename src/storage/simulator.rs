@@ -19,7 +19,11 @@ type Inode = usize;
 #[derive(Clone, Debug)]
 enum Event {
     /// A name is given to a file, or to a folder if `None`, and perhaps taken from elsewhere.
-    Link { path: PathBuf, inode: Option<Inode>, from: Option<PathBuf> },
+    Link {
+        path: PathBuf,
+        inode: Option<Inode>,
+        from: Option<PathBuf>,
+    },
     Unlink(PathBuf),
     Write(Inode, u64, Vec<u8>),
     SetLen(Inode, u64),
@@ -125,7 +129,9 @@ impl History {
                     names.insert(path.clone(), *inode);
                 }
                 Event::Unlink(path) if kept(odds) => drop(names.remove(path)),
-                Event::SetLen(inode, len) if kept(odds) => contents[*inode].resize(*len as usize, 0),
+                Event::SetLen(inode, len) if kept(odds) => {
+                    contents[*inode].resize(*len as usize, 0)
+                }
                 Event::Write(inode, offset, bytes) => {
                     let (file, end) = (&mut contents[*inode], offset + bytes.len() as u64);
                     // A longer length can reach the disk without the bytes that made it so.
@@ -188,7 +194,11 @@ impl History {
                 let stop = (offset + bytes.len() as u64 / 2) / SECTOR * SECTOR;
                 let bytes = &bytes[..stop.saturating_sub(offset) as usize];
                 if !bytes.is_empty() {
-                    super::file::write_all_at(&fs::File::options().write(true).open(path)?, offset, bytes)?;
+                    super::file::write_all_at(
+                        &fs::File::options().write(true).open(path)?,
+                        offset,
+                        bytes,
+                    )?;
                     self.note(path, Step::Write { offset, bytes });
                 }
             }
@@ -216,7 +226,9 @@ impl History {
             Step::CreateFile => {
                 Event::Link { path, inode: Some(self.new_inode(Vec::new())), from: None }
             }
-            Step::RenameTo(to) => Event::Link { path: self.relative(to), inode: known, from: Some(path) },
+            Step::RenameTo(to) => {
+                Event::Link { path: self.relative(to), inode: known, from: Some(path) }
+            }
         };
         match &event {
             Event::Link { path, inode, from } => {
@@ -237,7 +249,9 @@ impl Event {
 
     fn makes_durable(&self, earlier: &Self) -> bool {
         match (self, earlier) {
-            (Self::Sync(synced), Self::Write(inode, ..) | Self::SetLen(inode, _)) => synced == inode,
+            (Self::Sync(synced), Self::Write(inode, ..) | Self::SetLen(inode, _)) => {
+                synced == inode
+            }
             (Self::SyncFolder(folder), Self::Link { path, .. } | Self::Unlink(path)) => {
                 path.parent() == Some(folder)
             }

@@ -96,13 +96,22 @@ impl<'a> TensorMut<'a> {
 fn filled_layout<T: Element>(given: usize, shape: &[usize]) -> Result<Layout> {
     let layout = Layout::contiguous(T::DTYPE, shape)?;
     if layout.len() != given {
-        bail!(ShapeMismatch, "shape {shape:?} needs {} elements, but {given} were given", layout.len());
+        bail!(
+            ShapeMismatch,
+            "shape {shape:?} needs {} elements, but {given} were given",
+            layout.len()
+        );
     }
     Ok(layout)
 }
 
 /// The layout of `count` elements, or of all that there are, `offset` bytes into `len`.
-pub(crate) fn raw_extent(len: u64, dtype: DType, offset: u64, count: Option<usize>) -> Result<Layout> {
+pub(crate) fn raw_extent(
+    len: u64,
+    dtype: DType,
+    offset: u64,
+    count: Option<usize>,
+) -> Result<Layout> {
     let size = dtype.block_bytes() as u64;
     if size == 0 {
         bail!(InvalidInput, "{dtype} elements take no bytes, so they cannot be counted");

@@ -78,7 +78,8 @@ impl Seek for ByteCursor<'_> {
             SeekFrom::Current(distance) => self.position.checked_add_signed(distance),
             SeekFrom::End(distance) => (self.tensor.byte_len() as u64).checked_add_signed(distance),
         };
-        let refusal = || io::Error::new(io::ErrorKind::InvalidInput, "cannot seek before the start");
+        let refusal =
+            || io::Error::new(io::ErrorKind::InvalidInput, "cannot seek before the start");
         self.position = position.ok_or_else(refusal)?;
         Ok(self.position)
     }

@@ -21,9 +21,13 @@ impl fmt::Display for TensorRef<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (dtype, shape) = (self.dtype(), self.shape());
         match self.edge_values() {
-            Ok(values) => write!(f, "tensor([{}], dtype={dtype}, shape={shape:?})", values.join(", ")),
+            Ok(values) => {
+                write!(f, "tensor([{}], dtype={dtype}, shape={shape:?})", values.join(", "))
+            }
             // `to_string` would panic on an error.
-            Err(error) => write!(f, "tensor(<{}>, dtype={dtype}, shape={shape:?})", error.message()),
+            Err(error) => {
+                write!(f, "tensor(<{}>, dtype={dtype}, shape={shape:?})", error.message())
+            }
         }
     }
 }
@@ -67,7 +71,9 @@ impl TensorRef<'_> {
     fn value<T: Element + bytemuck::Pod>(&self, index: usize) -> Result<T> {
         let per_block = self.dtype().block_elements();
         let block = self.block(index / per_block, T::DTYPE)?;
-        Ok(bytemuck::pod_read_unaligned(&block[index % per_block * size_of::<T>()..][..size_of::<T>()]))
+        Ok(bytemuck::pod_read_unaligned(
+            &block[index % per_block * size_of::<T>()..][..size_of::<T>()],
+        ))
     }
 
     fn block(&self, number: usize, dtype: DType) -> Result<Vec<u8>> {

@@ -19,7 +19,12 @@ const SMALL_GAP: u64 = 4096;
 const MANY_ROWS: usize = 16;
 
 /// Copies the blocks of `grid`, converted, to `out`.
-pub(super) fn read(buffer: &Buffer<'_>, grid: &Grid, conversion: Conversion, out: &mut [u8]) -> Result<()> {
+pub(super) fn read(
+    buffer: &Buffer<'_>,
+    grid: &Grid,
+    conversion: Conversion,
+    out: &mut [u8],
+) -> Result<()> {
     if out.is_empty() {
         return Ok(());
     }
@@ -40,7 +45,8 @@ pub(super) fn gather(
     if out.is_empty() {
         return Ok(());
     }
-    let row_at = |index: usize| row.at(row.offset.wrapping_add_signed(index as i64 * stride as i64));
+    let row_at =
+        |index: usize| row.at(row.offset.wrapping_add_signed(index as i64 * stride as i64));
     if rows.len() >= MANY_ROWS && is_dense(row) {
         read_ahead_if_cold(buffer, rows, |index| row_at(index).span());
     }
@@ -50,10 +56,16 @@ pub(super) fn gather(
     };
     let (bytes, row_bytes) = (out.len() as u64, out.len() / rows.len());
     let batch = (READ_BYTES / 16 / row_bytes).max(1);
-    pool::try_for_each(bytes, rows.chunks(batch).zip(out.chunks_mut(batch * row_bytes)), |(rows, out)| {
-        let mut pairs = rows.iter().zip(out.chunks_mut(row_bytes));
-        pairs.try_for_each(|(&index, out)| read_unmapped(source, &row_at(index), conversion, out))
-    })
+    pool::try_for_each(
+        bytes,
+        rows.chunks(batch).zip(out.chunks_mut(batch * row_bytes)),
+        |(rows, out)| {
+            let mut pairs = rows.iter().zip(out.chunks_mut(row_bytes));
+            pairs.try_for_each(|(&index, out)| {
+                read_unmapped(source, &row_at(index), conversion, out)
+            })
+        },
+    )
 }
 
 /// Asks for every row's pages at once if a few samples are not cached. Left to fault, each row
@@ -72,7 +84,12 @@ fn read_ahead_if_cold(buffer: &Buffer<'_>, rows: &[usize], span: impl Fn(usize) 
     }
 }
 
-fn read_unmapped(source: &dyn ReadAt, grid: &Grid, conversion: Conversion, out: &mut [u8]) -> Result<()> {
+fn read_unmapped(
+    source: &dyn ReadAt,
+    grid: &Grid,
+    conversion: Conversion,
+    out: &mut [u8],
+) -> Result<()> {
     let is_sorted = grid.axes().is_sorted_by_key(|axis| Reverse(axis.stride.unsigned_abs()));
     if !is_sorted && !grid.axes().iter().any(|axis| axis.stride == 0) {
         return read_transposed(source, grid, conversion, out);
@@ -90,7 +107,12 @@ fn read_unmapped(source: &dyn ReadAt, grid: &Grid, conversion: Conversion, out: 
 }
 
 /// Reads in one call if little of that is waste, and otherwise in halves.
-fn read_piece(source: &dyn ReadAt, grid: &Grid, conversion: Conversion, out: &mut [u8]) -> Result<()> {
+fn read_piece(
+    source: &dyn ReadAt,
+    grid: &Grid,
+    conversion: Conversion,
+    out: &mut [u8],
+) -> Result<()> {
     let span = grid.span();
     if grid.is_contiguous() && conversion.is_identity() {
         return source.read_at(span.start, out);
@@ -107,7 +129,12 @@ fn read_piece(source: &dyn ReadAt, grid: &Grid, conversion: Conversion, out: &mu
 }
 
 /// Reads the blocks in the order in which they are stored, then rearranges them in memory.
-fn read_transposed(source: &dyn ReadAt, grid: &Grid, conversion: Conversion, out: &mut [u8]) -> Result<()> {
+fn read_transposed(
+    source: &dyn ReadAt,
+    grid: &Grid,
+    conversion: Conversion,
+    out: &mut [u8],
+) -> Result<()> {
     let mut axes = PerAxis::from_slice(grid.axes());
     let mut order: PerAxis<usize> = (0..axes.len()).collect();
     order.sort_by_key(|&axis| Reverse(axes[axis].stride.unsigned_abs()));
@@ -129,5 +156,6 @@ fn read_transposed(source: &dyn ReadAt, grid: &Grid, conversion: Conversion, out
 /// Whether the gaps between the grid's runs of blocks are, on average, small.
 pub(super) fn is_dense(grid: &Grid) -> bool {
     let (span, runs) = (grid.span(), grid.runs());
-    span.end - span.start <= (runs.blocks() as u64).saturating_mul(runs.block_bytes as u64 + SMALL_GAP)
+    span.end - span.start
+        <= (runs.blocks() as u64).saturating_mul(runs.block_bytes as u64 + SMALL_GAP)
 }

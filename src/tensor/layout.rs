@@ -115,7 +115,12 @@ impl Layout {
     }
 
     /// A negative step walks the range from its end.
-    pub fn slice(&self, axis: usize, range: (Bound<usize>, Bound<usize>), step: isize) -> Result<Self> {
+    pub fn slice(
+        &self,
+        axis: usize,
+        range: (Bound<usize>, Bound<usize>),
+        step: isize,
+    ) -> Result<Self> {
         let len = self.axis_len(axis)?;
         let start = match range.0 {
             Bound::Included(start) => start,
@@ -152,7 +157,8 @@ impl Layout {
         }
         // Shares of the last axis are whole blocks.
         let block = self.dtype.block_elements();
-        let unit = if axis + 1 == self.shape.len() && len.is_multiple_of(block) { block } else { 1 };
+        let unit =
+            if axis + 1 == self.shape.len() && len.is_multiple_of(block) { block } else { 1 };
         let (share, extra) = (len / unit / ranks, len / unit % ranks);
         let start = |rank: usize| (rank * share + rank.min(extra)) * unit;
         self.slice(axis, (Bound::Included(start(rank)), Bound::Excluded(start(rank + 1))), 1)
@@ -185,13 +191,18 @@ impl Layout {
         let runs = Grid::new(0, 1, self.axes());
         let mut runs = runs.axes().iter().rev().copied();
         let mut run = Axis { len: 1, stride: 0 };
-        for (&len, stride) in shape.iter().zip(&mut strides).rev().filter(|(len, _)| **len > 1 && had > 0) {
+        for (&len, stride) in
+            shape.iter().zip(&mut strides).rev().filter(|(len, _)| **len > 1 && had > 0)
+        {
             if run.len == 1 {
                 run = runs.next().expect("the element counts are equal");
             }
             if !run.len.is_multiple_of(len) {
                 let Self { shape: from, strides, .. } = self;
-                bail!(WouldCopy, "{from:?} with strides {strides:?} cannot become {shape:?} without a copy");
+                bail!(
+                    WouldCopy,
+                    "{from:?} with strides {strides:?} cannot become {shape:?} without a copy"
+                );
             }
             *stride = run.stride;
             run = Axis { len: run.len / len, stride: run.stride.wrapping_mul(len as isize) };
@@ -212,7 +223,10 @@ impl Layout {
         let row_bytes = from.byte_len(row)?;
         let to_bytes = dtype.block_bytes() as u64;
         if to_bytes == 0 || !row_bytes.is_multiple_of(to_bytes) {
-            bail!(ShapeMismatch, "a last axis of {row_bytes} bytes is no multiple of {dtype}'s {to_bytes}");
+            bail!(
+                ShapeMismatch,
+                "a last axis of {row_bytes} bytes is no multiple of {dtype}'s {to_bytes}"
+            );
         }
         let row = usize::try_from(row_bytes / to_bytes).unwrap_or(usize::MAX);
         let shape: PerAxis<usize> =
@@ -231,7 +245,8 @@ impl Layout {
         if self.shape.is_empty() {
             bail!(ShapeMismatch, "a scalar has no rows");
         }
-        let row = Self { shape: self.shape[1..].into(), strides: self.strides[1..].into(), ..*self };
+        let row =
+            Self { shape: self.shape[1..].into(), strides: self.strides[1..].into(), ..*self };
         let stride = if self.shape[0] > 1 && self.len() > 0 { self.strides[0] } else { 0 };
         let stride = stride_in_bytes(self.dtype, stride).ok_or_else(|| row.splits_a_block())?;
         Ok((row.checked()?, stride))
@@ -256,7 +271,8 @@ impl Layout {
             return Some(Grid::new(self.offset, bytes, self.axes()));
         }
         let runs = Grid::new(0, 1, self.axes()).runs();
-        let in_bytes = |axis: &Axis| Some(Axis { stride: stride_in_bytes(self.dtype, axis.stride)?, ..*axis });
+        let in_bytes =
+            |axis: &Axis| Some(Axis { stride: stride_in_bytes(self.dtype, axis.stride)?, ..*axis });
         let mut axes: PerAxis<Axis> = runs.axes().iter().map(in_bytes).collect::<Option<_>>()?;
         axes.push(Axis { len: runs.block_bytes / elements, stride: bytes as isize });
         runs.block_bytes.is_multiple_of(elements).then(|| Grid::new(self.offset, bytes, axes))
@@ -272,7 +288,10 @@ impl Layout {
     #[cold]
     fn splits_a_block(&self) -> crate::Error {
         let (dtype, block) = (self.dtype, self.dtype.block_elements());
-        error!(ShapeMismatch, "that would split a block: {dtype} is stored in blocks of {block} elements")
+        error!(
+            ShapeMismatch,
+            "that would split a block: {dtype} is stored in blocks of {block} elements"
+        )
     }
 }
 
@@ -330,7 +349,8 @@ impl Cut {
 
     // Only the strides of an empty tensor can wrap, and `finish` discards those.
     fn advance(&mut self, axis: usize, steps: usize) {
-        self.shift = self.shift.wrapping_add(self.layout.strides[axis].wrapping_mul(steps as isize));
+        self.shift =
+            self.shift.wrapping_add(self.layout.strides[axis].wrapping_mul(steps as isize));
     }
 }
 

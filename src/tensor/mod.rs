@@ -96,7 +96,10 @@ impl<'a> TensorRef<'a> {
 
     /// For an opaque dtype from NumPy, its `descr` as a Python literal, such as `'<U3'`.
     pub fn numpy_descr(&self) -> Option<&str> {
-        self.provenance.numpy_descr.as_deref().filter(|_| self.dtype().kind() == crate::DTypeKind::Opaque)
+        self.provenance
+            .numpy_descr
+            .as_deref()
+            .filter(|_| self.dtype().kind() == crate::DTypeKind::Opaque)
     }
 
     /// Says what an opaque dtype is to NumPy, so that `.npy` and `.npz` files record it.

@@ -44,7 +44,11 @@ impl<'a> TensorMut<'a> {
 
     /// The same elements, for a shorter while.
     pub fn reborrow(&mut self) -> TensorMut<'_> {
-        TensorMut { bytes: self.bytes, layout: self.layout.clone(), provenance: self.provenance.clone() }
+        TensorMut {
+            bytes: self.bytes,
+            layout: self.layout.clone(),
+            provenance: self.provenance.clone(),
+        }
     }
 
     /// The address of the first element.
@@ -60,7 +64,8 @@ impl<'a> TensorMut<'a> {
         let before = self.reborrow().slice(axis, ..index)?.layout;
         let after = self.reborrow().slice(axis, index..)?.layout;
         let provenance = self.provenance;
-        let parted = Self::disjoint(self.bytes, vec![(before, provenance.clone()), (after, provenance)])?;
+        let parted =
+            Self::disjoint(self.bytes, vec![(before, provenance.clone()), (after, provenance)])?;
         let [before, after] = parted.try_into().expect("two were asked for");
         Ok((before, after))
     }
@@ -80,7 +85,10 @@ impl<'a> TensorMut<'a> {
     }
 
     /// Cuts `bytes` between layouts that lie within it. Fails unless their spans are apart.
-    pub(crate) fn disjoint(bytes: &'a mut [u8], parts: Vec<(Layout, Provenance)>) -> Result<Vec<Self>> {
+    pub(crate) fn disjoint(
+        bytes: &'a mut [u8],
+        parts: Vec<(Layout, Provenance)>,
+    ) -> Result<Vec<Self>> {
         let mut parts: Vec<_> = parts.into_iter().enumerate().collect();
         parts.sort_by_cached_key(|(_, (layout, _))| layout.span().start);
         let (mut rest, mut taken) = (bytes, 0);
@@ -111,7 +119,9 @@ impl<'a> TensorMut<'a> {
 
     /// Stores a view's copy, which is spoilt on the way. Nothing here allocates or can fail.
     pub(super) fn write_back<T: Element>(&mut self, elements: &mut [T]) {
-        if let (Some(bytes), true) = (T::plain_bytes_mut(elements), self.byte_order() != ByteOrder::NATIVE) {
+        if let (Some(bytes), true) =
+            (T::plain_bytes_mut(elements), self.byte_order() != ByteOrder::NATIVE)
+        {
             let parts = if T::DTYPE.kind() == DTypeKind::Complex { 2 } else { 1 };
             bytes.chunks_exact_mut(size_of::<T>() / parts).for_each(<[u8]>::reverse);
         }
@@ -145,7 +155,10 @@ fn shares_bytes() -> crate::Error {
 pub(super) fn refuse_overlap(layout: &Layout) -> Result<()> {
     if layout.may_overlap_itself() {
         let (shape, strides) = (layout.shape(), layout.strides());
-        bail!(Overlap, "{shape:?} with strides {strides:?} repeats its bytes, so it cannot be written");
+        bail!(
+            Overlap,
+            "{shape:?} with strides {strides:?} repeats its bytes, so it cannot be written"
+        );
     }
     Ok(())
 }

@@ -39,7 +39,9 @@ impl TensorRef<'_> {
         let total_bytes = span.end - span.start;
         match (self.buffer.pages(span), &self.buffer) {
             (Some(pages), _) => self.provenance.blame(pages.residency()),
-            (None, Buffer::Memory(_) | Buffer::Raw(_)) => Ok(Residency { resident_bytes: total_bytes, total_bytes }),
+            (None, Buffer::Memory(_) | Buffer::Raw(_)) => {
+                Ok(Residency { resident_bytes: total_bytes, total_bytes })
+            }
             (None, _) => Ok(Residency { resident_bytes: 0, total_bytes }),
         }
     }

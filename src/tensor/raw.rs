@@ -65,7 +65,9 @@ impl RawTensor {
         }
         let span = layout.clone().at(first.addr() as u64).span();
         let start = match NonNull::new(first.with_addr(span.start as usize)) {
-            _ if span.is_empty() => NonNull::new(first).unwrap_or(NonNull::<u64>::dangling().cast()),
+            _ if span.is_empty() => {
+                NonNull::new(first).unwrap_or(NonNull::<u64>::dangling().cast())
+            }
             start => start.ok_or_else(|| error!(InvalidInput, "the elements' address is null"))?,
         };
         let bytes = NonNull::slice_from_raw_parts(start, (span.end - span.start) as usize);
@@ -124,7 +126,10 @@ impl RawTensor {
         let encoded = self.encode(&TensorRef::from_slice(values, &[values.len()])?)?;
         let grid = row.grid();
         for (&index, bytes) in rows.iter().zip(encoded.chunks(row.byte_len().max(1))) {
-            self.store(&grid.at(grid.offset.wrapping_add_signed(index as i64 * stride as i64)), bytes);
+            self.store(
+                &grid.at(grid.offset.wrapping_add_signed(index as i64 * stride as i64)),
+                bytes,
+            );
         }
         Ok(())
     }
@@ -138,7 +143,11 @@ impl RawTensor {
     pub unsafe fn assume_unchanged(&self) -> TensorRef<'_> {
         let (span, layout, provenance) = self.own_bytes();
         // SAFETY: the caller's promise.
-        TensorRef::new(Buffer::Memory(unsafe { self.memory().assume_still(span) }), layout, provenance)
+        TensorRef::new(
+            Buffer::Memory(unsafe { self.memory().assume_still(span) }),
+            layout,
+            provenance,
+        )
     }
 
     /// Views the elements; see [`TensorRef::view`].
@@ -161,7 +170,8 @@ impl RawTensor {
         self.check_writable()?;
         let (span, layout, provenance) = self.own_bytes();
         // SAFETY: the memory was just found writable, and the caller promises the rest.
-        TensorMut::new(unsafe { self.memory().assume_exclusive(span) }, layout, provenance)?.view_mut()
+        TensorMut::new(unsafe { self.memory().assume_exclusive(span) }, layout, provenance)?
+            .view_mut()
     }
 
     fn own_bytes(&self) -> (std::ops::Range<usize>, Layout, Provenance) {

@@ -70,7 +70,8 @@ impl TensorRef<'_> {
 
     /// Copies the given positions of the first axis into a new tensor of the same dtype.
     pub fn gather(&self, rows: &[usize]) -> Result<Tensor> {
-        let shape: Vec<usize> = [rows.len()].iter().chain(self.shape().iter().skip(1)).copied().collect();
+        let shape: Vec<usize> =
+            [rows.len()].iter().chain(self.shape().iter().skip(1)).copied().collect();
         self.collect(self.dtype(), &shape, |out| self.gather_bytes_into(rows, self.dtype(), out))
     }
 
@@ -109,14 +110,24 @@ impl TensorRef<'_> {
         self.provenance.blame(Conversion::new(self.dtype(), self.byte_order(), dtype, byte_order))
     }
 
-    pub(super) fn read_ordered(&self, dtype: DType, byte_order: ByteOrder, out: &mut [u8]) -> Result<()> {
+    pub(super) fn read_ordered(
+        &self,
+        dtype: DType,
+        byte_order: ByteOrder,
+        out: &mut [u8],
+    ) -> Result<()> {
         let (conversion, grid) = (self.conversion(dtype, byte_order)?, self.layout.grid());
         let wanted = grid.blocks().saturating_mul(conversion.output_block_bytes());
         self.provenance.blame(expect_len(wanted, out.len(), "bytes"))?;
         self.read_grid(&grid, conversion, out)
     }
 
-    pub(super) fn read_grid(&self, grid: &Grid, conversion: Conversion, out: &mut [u8]) -> Result<()> {
+    pub(super) fn read_grid(
+        &self,
+        grid: &Grid,
+        conversion: Conversion,
+        out: &mut [u8],
+    ) -> Result<()> {
         self.provenance.blame(fetch::read(&self.buffer, grid, conversion, out))
     }
 
@@ -130,7 +141,8 @@ impl TensorRef<'_> {
             return read(self, bytes);
         }
         // Converting from bytes makes each 0 or 1, where a plain copy of bools would not.
-        let as_bytes = (self.dtype() == DType::Bool).then(|| self.reinterpret(DType::U8)).transpose()?;
+        let as_bytes =
+            (self.dtype() == DType::Bool).then(|| self.reinterpret(DType::U8)).transpose()?;
         let mut bytes = zeroed_vec(out.len())?;
         read(as_bytes.as_ref().unwrap_or(self), &mut bytes)?;
         out.copy_from_slice(bytemuck::checked::cast_slice(&bytes));

@@ -57,7 +57,11 @@ impl Subscript {
             number => number.parse().ok().map(Some),
         };
         let range = |start, stop, step| {
-            Some(Self::Range { start: bound(start)?, stop: bound(stop)?, step: bound(step)?.unwrap_or(1) })
+            Some(Self::Range {
+                start: bound(start)?,
+                stop: bound(stop)?,
+                step: bound(step)?.unwrap_or(1),
+            })
         };
         match part.splitn(3, ':').collect::<Vec<_>>()[..] {
             ["..."] => Some(Self::Ellipsis),

@@ -89,7 +89,8 @@ impl<'a> TensorRef<'a> {
     /// Like [`view`](Self::view), but fails with [`WouldCopy`](crate::ErrorKind::WouldCopy) rather
     /// than copy.
     pub fn view_strict<T: Element>(&self) -> Result<View<'a, T>> {
-        let checked = expect_dtype::<T>(self.dtype()).and_then(|()| refuse_copy(self.copy_reason()));
+        let checked =
+            expect_dtype::<T>(self.dtype()).and_then(|()| refuse_copy(self.copy_reason()));
         self.provenance.blame(checked).and_then(|()| self.view())
     }
 
@@ -101,7 +102,8 @@ impl<'a> TensorRef<'a> {
 
     /// Why a [`view`](Self::view) of this tensor would copy, if it would. Reads nothing.
     pub fn copy_reason(&self) -> Option<CopyReason> {
-        let obstacle = || obstacle(&self.layout, self.as_ptr(), ByteOrder::NATIVE, alignment(self.dtype()));
+        let obstacle =
+            || obstacle(&self.layout, self.as_ptr(), ByteOrder::NATIVE, alignment(self.dtype()));
         self.provenance.detached.filter(|_| !self.is_empty()).or_else(obstacle)
     }
 
@@ -137,11 +139,12 @@ impl<'a> TensorMut<'a> {
         if T::DTYPE == DType::Bool {
             tensor.view::<T>()?;
         }
-        let elements = match obstacle(&self.layout, tensor.as_ptr(), ByteOrder::NATIVE, align_of::<T>()) {
-            Some(_) => Writable::Copied(tensor.to_vec()?, Box::new(self)),
-            None if self.is_empty() => Writable::InPlace(&mut []),
-            None => Writable::InPlace(bytemuck::checked::cast_slice_mut(self.into_span())),
-        };
+        let elements =
+            match obstacle(&self.layout, tensor.as_ptr(), ByteOrder::NATIVE, align_of::<T>()) {
+                Some(_) => Writable::Copied(tensor.to_vec()?, Box::new(self)),
+                None if self.is_empty() => Writable::InPlace(&mut []),
+                None => Writable::InPlace(bytemuck::checked::cast_slice_mut(self.into_span())),
+            };
         Ok(ViewMut { elements, shape, copy_reason })
     }
 
@@ -154,7 +157,12 @@ impl<'a> TensorMut<'a> {
 }
 
 /// What stops the bytes at `address` from being a slice, if anything.
-fn obstacle(layout: &Layout, address: Option<*const u8>, order: ByteOrder, align: usize) -> Option<CopyReason> {
+fn obstacle(
+    layout: &Layout,
+    address: Option<*const u8>,
+    order: ByteOrder,
+    align: usize,
+) -> Option<CopyReason> {
     if layout.len() == 0 {
         None
     } else if layout.byte_order() != order && layout.dtype().has_byte_order() {
@@ -211,7 +219,8 @@ fn refuse_copy(reason: Option<CopyReason>) -> Result<()> {
 /// Where the element at `coordinates` comes in row-major order.
 #[inline]
 fn position(shape: &[usize], coordinates: &[usize]) -> Option<usize> {
-    let step = |position: usize, (&len, &at): (&usize, &usize)| (at < len).then(|| position * len + at);
+    let step =
+        |position: usize, (&len, &at): (&usize, &usize)| (at < len).then(|| position * len + at);
     shape.iter().zip(coordinates).try_fold(0, step).filter(|_| shape.len() == coordinates.len())
 }
 
@@ -281,7 +290,8 @@ macro_rules! view_methods {
         impl<T: Element> fmt::Display for $view<'_, T> {
             fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
                 let layout = Layout::contiguous(T::DTYPE, &self.shape).map_err(|_| fmt::Error)?;
-                let bytes = crate::storage::Buffer::Memory(Memory::borrowed(bytemuck::cast_slice(self)));
+                let bytes =
+                    crate::storage::Buffer::Memory(Memory::borrowed(bytemuck::cast_slice(self)));
                 fmt::Display::fmt(&TensorRef::new(bytes, layout, Provenance::default()), f)
             }
         }
