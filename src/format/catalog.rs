@@ -24,6 +24,13 @@ pub(crate) struct Entry<'a> {
     pub placement: Option<&'a Placement>,
 }
 
+impl Entry<'_> {
+    pub fn spec(&self) -> TensorSpec {
+        let numpy_descr = self.placement.and_then(|placement| placement.numpy_descr.clone());
+        TensorSpec { numpy_descr, ..TensorSpec::new(self.name, self.dtype, self.shape) }
+    }
+}
+
 /// How elements lie in their stored bytes, for files that do more than list them in order.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Placement {
@@ -42,6 +49,13 @@ pub(crate) struct Placement {
     pub numpy_descr: Option<Arc<str>>,
 }
 
+impl Placement {
+    /// Whether the true elements are anywhere but in the file's own bytes.
+    pub fn needs_decoding(&self) -> bool {
+        self.deflated.is_some() || self.conjugated || self.negated
+    }
+}
+
 impl Default for Placement {
     fn default() -> Self {
         Self {
@@ -57,7 +71,7 @@ impl Default for Placement {
 }
 
 /// What a deflate stream must inflate to.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Deflated {
     pub len: u64,
     pub crc32: Option<u32>,
@@ -101,6 +115,10 @@ pub(crate) struct Catalog {
     pub format: Format,
     pub metadata: Metadata,
     pub companions: Companions,
+    /// The shape of the nested tree that the tensors were saved from.
+    pub tree: Option<String>,
+    /// Entries that are further names for earlier ones, and those earlier ones; in order.
+    pub aliases: Vec<(usize, usize)>,
     limits: Limits,
     file_len: u64,
     records: Vec<Record>,
@@ -119,6 +137,8 @@ impl Catalog {
             format,
             metadata: Metadata::new(),
             companions: Companions::None,
+            tree: None,
+            aliases: Vec::new(),
             limits: *input.limits,
             file_len: input.source.len(),
             records: Vec::new(),
@@ -146,13 +166,13 @@ impl Catalog {
     }
 
     /// Adds an entry that `other`, the catalog of file number `file`, has validated.
-    pub fn adopt(&mut self, other: &Self, index: usize, file: usize) -> Result<()> {
+    pub fn adopt(&mut self, other: &Self, index: usize, file: usize) -> Result<usize> {
         let entry = other.entry(index);
         let adopted = self.insert(&entry, file as u32).map_err(|e| e.in_tensor(entry.name))?;
         if let Some(checksum) = other.checksum(index) {
             self.set_checksum(adopted, checksum);
         }
-        Ok(())
+        Ok(adopted)
     }
 
     /// Notes a member that exists but cannot be given as a tensor, without spoiling the others.
@@ -207,6 +227,12 @@ impl Catalog {
     /// The number of the file that holds an entry.
     pub fn file(&self, index: usize) -> usize {
         self.records[index].file as usize
+    }
+
+    /// The entry that `index` is another name for, if it is one.
+    pub fn alias_target(&self, index: usize) -> Option<usize> {
+        let found = self.aliases.binary_search_by_key(&index, |&(alias, _)| alias);
+        found.ok().map(|position| self.aliases[position].1)
     }
 
     pub fn checksum(&self, index: usize) -> Option<Checksum> {

@@ -179,9 +179,9 @@ impl DiskFile {
         os::is_sparse(self.file.handle()) && matches!(self.reserve(0..1), Ok(false))
     }
 
-    /// Starts writing `range` to the disk, so that the sync that follows has less to wait for.
-    pub fn write_behind(&self, range: Range<u64>) {
-        os::write_behind(self.file.handle(), range);
+    /// Starts sending what has been written to the disk, so that a sync has less to wait for.
+    pub fn write_behind(&self) {
+        os::write_behind(self.file.handle());
     }
 
     /// Makes the file's bytes and its length durable.
@@ -238,11 +238,10 @@ mod os {
         Ok(next - range.start)
     }
 
-    pub fn write_behind(file: &File, range: Range<u64>) {
-        let (start, len) = (range.start as _, (range.end - range.start) as _);
+    pub fn write_behind(file: &File) {
         // SAFETY: the call takes no pointers and the descriptor is open. It does not wait, so it
         // leaves any error for the next sync to report.
-        unsafe { libc::sync_file_range(file.as_raw_fd(), start, len, libc::SYNC_FILE_RANGE_WRITE) };
+        unsafe { libc::sync_file_range(file.as_raw_fd(), 0, 0, libc::SYNC_FILE_RANGE_WRITE) };
     }
 
     pub fn is_sparse(file: &File) -> bool {
@@ -262,7 +261,7 @@ mod os {
         Ok(0)
     }
 
-    pub fn write_behind(_: &File, _: Range<u64>) {}
+    pub fn write_behind(_: &File) {}
 
     #[cfg(unix)]
     pub fn is_sparse(file: &File) -> bool {

@@ -143,6 +143,11 @@ impl OpenFile {
         Ok(Self { file, origin: Origin::new(path, &metadata), regular: metadata.is_file() })
     }
 
+    /// Another handle to the same file and lock, which knows the file's present length.
+    pub fn duplicate(&self) -> Result<Self> {
+        Self::new(self.file.try_clone().while_trying("duplicate the file's handle")?, self.path())
+    }
+
     /// The same file, taken to end at `len`.
     pub fn with_len(mut self, len: u64) -> Self {
         self.origin.len = len;

@@ -12,6 +12,7 @@ mod pages;
 mod raw_memory;
 mod read_at;
 mod replace;
+pub(crate) mod shared_memory;
 #[cfg(test)]
 pub(crate) mod simulator;
 

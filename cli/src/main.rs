@@ -1,0 +1,3 @@
+//! The `tensorfile` command.
+
+fn main() {}

@@ -1,0 +1,1 @@
+//! Append-only datasets, and readers of rows.

@@ -1,0 +1,309 @@
+//! Reading a safetensors header, with no allocation for each tensor.
+
+use std::borrow::Cow;
+use std::fmt;
+use std::ops::Range;
+
+use serde::de::{
+    self, Deserialize, DeserializeSeed, Deserializer, IgnoredAny, MapAccess, SeqAccess, Visitor,
+};
+
+use super::{DTYPES, LONGEST_HEADER, METADATA_KEY, PREFIX_LEN, extras};
+use crate::dtype::DType;
+use crate::error::{Error, Quoted, Result, bail, error, suggest};
+use crate::format::limits::within;
+use crate::format::shard_index::Pairs;
+use crate::format::{Catalog, Entry, Format, Input};
+use crate::storage::ReadAt;
+
+/// There is no magic number, only a plausible length and then a brace.
+pub(crate) fn is_likely(head: &[u8]) -> bool {
+    let Some((len, json)) = head.split_first_chunk() else { return false };
+    (2..1 << 32).contains(&u64::from_le_bytes(*len)) && json.trim_ascii_start().starts_with(b"{")
+}
+
+pub(crate) fn parse(input: &Input<'_>) -> Result<Catalog> {
+    let Input { source, limits, .. } = *input;
+    let header_len = u64::from_le_bytes(source.read_array(0)?);
+    within!(limits.header_bytes, header_len, "bytes of header")?;
+    if header_len > LONGEST_HEADER {
+        bail!(Malformed, "a header of {header_len} bytes is past safetensors' {LONGEST_HEADER}");
+    }
+    let data_start = PREFIX_LEN + header_len;
+    if data_start > source.len() {
+        let missing = data_start - source.len();
+        bail!(
+            Truncated,
+            "the file is cut short: {missing} bytes of its header are missing, and all the tensors \
+             after; was a download interrupted?"
+        );
+    }
+    let header = source.read_vec(PREFIX_LEN, header_len)?;
+    let header =
+        str::from_utf8(&header).map_err(|e| error!(Malformed, "the header is not UTF-8: {e}"))?;
+
+    let mut reader = Reader::new(input, data_start);
+    // No entry is shorter than this, so the guess is bounded by the header.
+    reader.catalog.reserve(header.trim_end().len() / 64);
+    let mut json = serde_json::Deserializer::from_str(header);
+    if let Err(cause) = json.deserialize_map(&mut reader).and_then(|()| json.end()) {
+        return Err(reader
+            .failure
+            .unwrap_or_else(|| error!(Malformed, "the header is not valid: {cause}")));
+    }
+    reader.finish(source, header)
+}
+
+struct Reader<'h> {
+    catalog: Catalog,
+    metadata: Option<Vec<(Text<'h>, Text<'h>)>>,
+    file_len: u64,
+    data_start: u64,
+    data_end: u64,
+    /// Whether each tensor so far began where the one before it ended.
+    in_order: bool,
+    /// Reused for each tensor.
+    shape: Numbers,
+    /// Our own error, which cannot pass through serde's.
+    failure: Option<Error>,
+}
+
+impl<'h> Reader<'h> {
+    fn new(input: &Input<'_>, data_start: u64) -> Self {
+        Self {
+            catalog: Catalog::new(Format::Safetensors, input),
+            metadata: None,
+            file_len: input.source.len(),
+            data_start,
+            data_end: data_start,
+            in_order: true,
+            shape: Numbers { kept: Vec::new(), most: input.limits.rank.saturating_add(1) },
+            failure: None,
+        }
+    }
+
+    fn push(&mut self, name: &str, dtype: &str, [begin, end]: [u64; 2]) -> Result<()> {
+        let dtype = parse_dtype(dtype)?;
+        let stored = self.data_start.saturating_add(begin)..self.data_start.saturating_add(end);
+        self.in_order &= stored.start == self.data_end;
+        self.data_end = self.data_end.max(stored.end);
+        // Read on, to learn how much is missing in all.
+        if self.data_end > self.file_len {
+            return Ok(());
+        }
+        let shape = &self.shape.kept;
+        self.catalog.push(Entry { name, dtype, shape, stored, placement: None })?;
+        let needed = dtype.byte_len(shape.iter().product())?;
+        if needed != end - begin {
+            bail!(
+                Malformed,
+                "{dtype} {shape:?} takes {needed} bytes, but {} are stored",
+                end - begin
+            );
+        }
+        Ok(())
+    }
+
+    fn finish(mut self, source: &dyn ReadAt, header: &str) -> Result<Catalog> {
+        if self.data_end > self.file_len {
+            return Err(Error::truncated(self.data_end, self.file_len));
+        }
+        if !self.in_order {
+            check_tiling(&self.catalog, self.data_start)?;
+        }
+        check_tail(source, self.data_end..self.file_len)?;
+
+        let metadata = self.metadata.unwrap_or_default();
+        let mut found = Vec::new();
+        for (Text(key), Text(value)) in &metadata {
+            if key.starts_with(extras::PREFIX) {
+                let place = || PREFIX_LEN + (value.as_ptr().addr() - header.as_ptr().addr()) as u64;
+                found.push(extras::Found {
+                    key,
+                    value,
+                    offset: matches!(value, Cow::Borrowed(_)).then(place),
+                });
+            } else {
+                self.catalog.metadata.insert(&**key, &**value);
+            }
+        }
+        extras::apply(&mut self.catalog, &found, header.len() as u64)?;
+        Ok(self.catalog)
+    }
+}
+
+fn parse_dtype(name: &str) -> Result<DType> {
+    let found = DTYPES.iter().find(|(known, _)| *known == name).map(|&(_, dtype)| dtype);
+    found.ok_or_else(|| {
+        let advice = suggest(name, DTYPES.map(|(known, _)| known));
+        error!(Unsupported, "safetensors has no dtype {}; {advice}", Quoted(name))
+    })
+}
+
+fn check_tiling(catalog: &Catalog, data_start: u64) -> Result<()> {
+    let range = |index| catalog.entry(index).stored;
+    let mut ranges: Vec<_> =
+        (0..catalog.len()).map(|i| (range(i).start, range(i).end, i)).collect();
+    ranges.sort_unstable();
+    let mut expected = data_start;
+    for (start, end, index) in ranges {
+        if start != expected {
+            let fault =
+                if start < expected { "overlaps the tensor before it" } else { "leaves a hole" };
+            let (start, expected) = (start - data_start, expected - data_start);
+            let error =
+                error!(Malformed, "it starts at {start} instead of {expected}, which {fault}");
+            return Err(error.in_tensor(catalog.name(index)));
+        }
+        expected = end;
+    }
+    Ok(())
+}
+
+/// Zeros are what an in-place edit leaves if the power fails just as it starts.
+fn check_tail(source: &dyn ReadAt, tail: Range<u64>) -> Result<()> {
+    const CHUNK: u64 = 1 << 20;
+    for start in tail.clone().step_by(CHUNK as usize) {
+        if source.read_vec(start, CHUNK.min(tail.end - start))?.iter().any(|&byte| byte != 0) {
+            bail!(
+                Malformed,
+                "{} bytes that belong to no tensor follow the last one",
+                tail.end - tail.start
+            );
+        }
+    }
+    Ok(())
+}
+
+impl<'h> Visitor<'h> for &mut Reader<'h> {
+    type Value = ();
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("an object of tensors")
+    }
+
+    fn visit_map<A: MapAccess<'h>>(self, mut members: A) -> Result<(), A::Error> {
+        while let Some(Text(name)) = members.next_key()? {
+            if name == METADATA_KEY {
+                let pairs = members.next_value::<Option<Pairs<_, _>>>()?;
+                if self
+                    .metadata
+                    .replace(pairs.map(|Pairs(pairs)| pairs).unwrap_or_default())
+                    .is_some()
+                {
+                    return Err(de::Error::duplicate_field(METADATA_KEY));
+                }
+                continue;
+            }
+            let pushed = match members.next_value_seed(Fields(&mut self.shape)) {
+                Ok((Text(dtype), offsets)) => self.push(&name, &dtype, offsets),
+                Err(cause) => {
+                    Err(error!(Malformed, "its entry in the header is not valid: {cause}"))
+                }
+            };
+            if let Err(error) = pushed {
+                self.failure = Some(error.in_tensor(&name));
+                return Err(de::Error::custom("see the failure"));
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Reads a tensor's dtype and offsets, and leaves its shape in the buffer.
+struct Fields<'r>(&'r mut Numbers);
+
+impl<'h> DeserializeSeed<'h> for Fields<'_> {
+    type Value = (Text<'h>, [u64; 2]);
+
+    fn deserialize<D: Deserializer<'h>>(self, input: D) -> Result<Self::Value, D::Error> {
+        input.deserialize_map(self)
+    }
+}
+
+impl<'h> Visitor<'h> for Fields<'_> {
+    type Value = (Text<'h>, [u64; 2]);
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("an object with a dtype, a shape and data_offsets")
+    }
+
+    fn visit_map<A: MapAccess<'h>>(self, mut members: A) -> Result<Self::Value, A::Error> {
+        let (mut dtype, mut shape, mut offsets) = (None, None, None);
+        while let Some(Text(key)) = members.next_key()? {
+            let repeated = match &*key {
+                "dtype" => dtype.replace(members.next_value()?).is_some(),
+                "shape" => shape.replace(members.next_value_seed(&mut *self.0)?).is_some(),
+                "data_offsets" => offsets.replace(members.next_value()?).is_some(),
+                _ => members.next_value().map(|IgnoredAny| false)?,
+            };
+            if repeated {
+                return Err(de::Error::custom(format_args!("`{key}` is given twice")));
+            }
+        }
+        let missing = de::Error::missing_field;
+        shape.ok_or_else(|| missing("shape"))?;
+        Ok((
+            dtype.ok_or_else(|| missing("dtype"))?,
+            offsets.ok_or_else(|| missing("data_offsets"))?,
+        ))
+    }
+}
+
+/// A list of lengths, kept only as far as it takes to be refused as too long.
+struct Numbers {
+    kept: Vec<usize>,
+    most: u64,
+}
+
+impl<'h> DeserializeSeed<'h> for &mut Numbers {
+    type Value = ();
+
+    fn deserialize<D: Deserializer<'h>>(self, input: D) -> Result<(), D::Error> {
+        input.deserialize_seq(self)
+    }
+}
+
+impl<'h> Visitor<'h> for &mut Numbers {
+    type Value = ();
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a list of lengths")
+    }
+
+    fn visit_seq<A: SeqAccess<'h>>(self, mut items: A) -> Result<(), A::Error> {
+        self.kept.clear();
+        while let Some(len) = items.next_element()? {
+            if (self.kept.len() as u64) < self.most {
+                self.kept.push(len);
+            }
+        }
+        Ok(())
+    }
+}
+
+/// A string that borrows from the header unless it has escapes.
+struct Text<'h>(Cow<'h, str>);
+
+impl<'h> Deserialize<'h> for Text<'h> {
+    #[inline]
+    fn deserialize<D: Deserializer<'h>>(input: D) -> Result<Self, D::Error> {
+        struct Borrow;
+        impl<'h> Visitor<'h> for Borrow {
+            type Value = Text<'h>;
+
+            fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.write_str("a string")
+            }
+
+            fn visit_borrowed_str<E>(self, text: &'h str) -> Result<Text<'h>, E> {
+                Ok(Text(text.into()))
+            }
+
+            fn visit_str<E>(self, text: &str) -> Result<Text<'h>, E> {
+                Ok(Text(text.to_owned().into()))
+            }
+        }
+        input.deserialize_str(Borrow)
+    }
+}

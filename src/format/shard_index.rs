@@ -1,0 +1,157 @@
+//! `model.safetensors.index.json` and its kin, which say which shard holds each tensor.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::marker::PhantomData;
+use std::path::{Component, Path};
+
+use serde::de::{Deserialize, Deserializer, MapAccess, Visitor};
+use serde_json::value::RawValue;
+
+use super::limits::within;
+use super::{Input, Metadata};
+use crate::error::{Quoted, Result, bail, error};
+
+pub(crate) const INDEX_SUFFIX: &str = ".index.json";
+
+const TOTAL_SIZE: &str = "total_size";
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct ShardIndex {
+    /// Each tensor's name and its shard's, which is known not to leave the index's folder.
+    pub weight_map: Vec<(String, String)>,
+    /// What is under `metadata`, but for the total size, as it was written.
+    notes: BTreeMap<String, Box<RawValue>>,
+    /// Whatever else the index holds, as it was written.
+    others: BTreeMap<String, Box<RawValue>>,
+}
+
+impl ShardIndex {
+    pub fn is_likely(head: &[u8]) -> bool {
+        decode_text(head).trim_start().starts_with('{')
+    }
+
+    pub fn parse(input: &Input<'_>) -> Result<Self> {
+        let (limits, len) = (input.limits, input.source.len());
+        within!(limits.header_bytes, len, "bytes of index")?;
+        let bytes = input.source.read_vec(0, len)?;
+        let malformed = |cause: serde_json::Error| match cause.is_eof() {
+            true => error!(Truncated, "the shard index is cut short: {cause}"),
+            false => error!(Malformed, "the shard index is not valid: {cause}"),
+        };
+        let mut others: BTreeMap<String, Box<RawValue>> =
+            serde_json::from_str(&decode_text(&bytes)).map_err(malformed)?;
+        let Some(weight_map) = others.remove("weight_map") else {
+            bail!(UnknownFormat, "this is JSON, but not a shard index: it has no \"weight_map\"");
+        };
+        let Pairs::<String, String>(weight_map) =
+            serde_json::from_str(weight_map.get()).map_err(malformed)?;
+        within!(limits.tensors, weight_map.len(), "tensors")?;
+        if let Some((_, shard)) = weight_map.iter().find(|(_, shard)| !stays_inside(shard)) {
+            bail!(Malformed, "the shard name {} would leave the model's folder", Quoted(shard));
+        }
+        let notes =
+            others.remove("metadata").and_then(|notes| serde_json::from_str(notes.get()).ok());
+        let mut notes: BTreeMap<_, _> = notes.unwrap_or_default();
+        notes.remove(TOTAL_SIZE);
+        Ok(Self { weight_map, notes, others })
+    }
+
+    /// The shards' names, each once and in order.
+    pub fn shards(&self) -> Vec<&str> {
+        let mut shards: Vec<&str> = self.weight_map.iter().map(|(_, shard)| &**shard).collect();
+        shards.sort_unstable();
+        shards.dedup();
+        shards
+    }
+
+    /// Text stays text, and anything else is given as its JSON.
+    pub fn metadata(&self) -> Metadata {
+        let text = |json: &str| serde_json::from_str(json).unwrap_or_else(|_| json.to_owned());
+        self.notes.iter().map(|(key, value)| (key, text(value.get()))).collect()
+    }
+
+    /// Sets or removes a key of the metadata.
+    pub fn set_note(&mut self, key: &str, text: Option<&str>) {
+        match text {
+            Some(text) => self.notes.insert(key.to_owned(), to_raw(&text)),
+            None => self.notes.remove(key),
+        };
+    }
+
+    pub fn to_json(&self, total_size: u64) -> Vec<u8> {
+        #[derive(Clone, Copy)]
+        enum Part<'a> {
+            Raw(&'a RawValue),
+            Notes(&'a BTreeMap<String, Box<RawValue>>),
+            Weights(&'a [(String, String)]),
+        }
+        impl serde::Serialize for Part<'_> {
+            fn serialize<S: serde::Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
+                match self {
+                    Self::Raw(raw) => raw.serialize(out),
+                    Self::Notes(notes) => notes.serialize(out),
+                    Self::Weights(pairs) => out.collect_map(pairs.iter().map(|(k, v)| (k, v))),
+                }
+            }
+        }
+        let mut notes = self.notes.clone();
+        notes.insert(TOTAL_SIZE.to_owned(), to_raw(&total_size));
+        let others = self.others.iter().map(|(key, value)| (&**key, Part::Raw(value)));
+        let ours =
+            [("metadata", Part::Notes(&notes)), ("weight_map", Part::Weights(&self.weight_map))];
+        let index: BTreeMap<_, _> = others.chain(ours).collect();
+        let mut json = serde_json::to_vec_pretty(&index).expect("the keys are text");
+        json.push(b'\n');
+        json
+    }
+}
+
+fn to_raw(value: &impl serde::Serialize) -> Box<RawValue> {
+    serde_json::value::to_raw_value(value).expect("text and integers are JSON")
+}
+
+/// Judges the name alone. Where a link leads is no concern: a cache's shards are all links.
+pub(crate) fn stays_inside(name: &str) -> bool {
+    let mut parts =
+        Path::new(name).components().filter(|part| *part != Component::CurDir).peekable();
+    parts.peek().is_some()
+        && parts.all(|part| matches!(part, Component::Normal(_)))
+        && !name.contains('\\')
+}
+
+/// Reads JSON text as editors save it: UTF-8 with or without a mark, or UTF-16 with one.
+pub(crate) fn decode_text(bytes: &[u8]) -> std::borrow::Cow<'_, str> {
+    let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
+        let units: Vec<u16> = bytes.as_chunks().0.iter().map(|&pair| unit(pair)).collect();
+        String::from_utf16_lossy(&units).into()
+    };
+    match bytes {
+        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
+        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
+        [0xef, 0xbb, 0xbf, rest @ ..] | rest => String::from_utf8_lossy(rest),
+    }
+}
+
+/// A JSON object's members, in the order written and with repeats kept.
+pub(super) struct Pairs<K, V>(pub Vec<(K, V)>);
+
+impl<'de, K: Deserialize<'de>, V: Deserialize<'de>> Deserialize<'de> for Pairs<K, V> {
+    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+        struct Collect<K, V>(PhantomData<(K, V)>);
+        impl<'de, K: Deserialize<'de>, V: Deserialize<'de>> Visitor<'de> for Collect<K, V> {
+            type Value = Pairs<K, V>;
+
+            fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.write_str("an object")
+            }
+
+            fn visit_map<A: MapAccess<'de>>(self, mut members: A) -> Result<Self::Value, A::Error> {
+                std::iter::from_fn(|| members.next_entry().transpose())
+                    .collect::<Result<_, _>>()
+                    .map(Pairs)
+            }
+        }
+        input.deserialize_map(Collect(PhantomData))
+    }
+}

@@ -1,0 +1,112 @@
+//! Entries whose stored bytes must be inflated, or have their signs flipped, before use.
+
+use std::collections::HashMap;
+use std::io::Read;
+use std::ops::Range;
+use std::sync::{Arc, Mutex, Weak};
+
+use crate::dtype::{ByteOrder, DType};
+use crate::error::{Error, ErrorKind, Result, bail, error};
+use crate::format::{Catalog, Deflated};
+use crate::kernel;
+use crate::storage::{Buffer, Deferred, MemoryMut, ReadAt, addressable, inflate};
+use crate::tensor::CopyReason;
+
+/// How to turn stored bytes into true ones. Entries with equal recipes share the result.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Recipe {
+    file: usize,
+    stored: Range<u64>,
+    deflated: Option<Deflated>,
+    flips: Option<Flips>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+struct Flips {
+    dtype: DType,
+    byte_order: ByteOrder,
+    conjugate: bool,
+    negate: bool,
+}
+
+impl Recipe {
+    /// `None` for an entry that can be used as it is stored.
+    pub fn of(catalog: &Catalog, index: usize) -> Option<Self> {
+        let entry = catalog.entry(index);
+        let placement = entry.placement.filter(|placement| placement.needs_decoding())?;
+        let (conjugate, negate) = (placement.conjugated, placement.negated);
+        let flips =
+            Flips { dtype: entry.dtype, byte_order: placement.byte_order, conjugate, negate };
+        let flips = (conjugate || negate).then_some(flips);
+        Some(Self {
+            file: catalog.file(index),
+            stored: entry.stored,
+            deflated: placement.deflated,
+            flips,
+        })
+    }
+
+    pub fn inflate_only(self) -> Option<Self> {
+        self.deflated.map(|_| Self { flips: None, ..self })
+    }
+
+    pub fn len(&self) -> u64 {
+        self.deflated.map_or(self.stored.end - self.stored.start, |deflated| deflated.len)
+    }
+
+    pub fn copy_reason(&self) -> CopyReason {
+        if self.deflated.is_some() { CopyReason::Compressed } else { CopyReason::SignFlipped }
+    }
+
+    pub fn decode(&self, file: &dyn ReadAt) -> Result<MemoryMut> {
+        let mut memory = match self.deflated {
+            Some(deflated) => inflate_exactly(file, self.stored.clone(), deflated)?,
+            None => MemoryMut::copied(file, self.stored.clone())?,
+        };
+        if let Some(Flips { dtype, byte_order, conjugate, negate }) = self.flips {
+            let bytes = memory.bytes_mut();
+            let whole = bytes.len() - bytes.len() % dtype.block_bytes().max(1);
+            kernel::flip_signs(&mut bytes[..whole], dtype, byte_order, conjugate, negate)?;
+        }
+        Ok(memory)
+    }
+}
+
+fn inflate_exactly(file: &dyn ReadAt, stored: Range<u64>, deflated: Deflated) -> Result<MemoryMut> {
+    let mut memory = MemoryMut::zeroed(addressable(deflated.len)?)?;
+    inflate(file.reader(stored))?.read_exact(memory.bytes_mut()).map_err(damaged_stream)?;
+    let found = kernel::crc32(&memory.lend()).finalize();
+    match deflated.crc32 {
+        Some(recorded) if recorded != found => {
+            bail!(Damaged, "it is damaged: its CRC-32 is {found:08x}, not {recorded:08x}")
+        }
+        _ => Ok(memory),
+    }
+}
+
+/// Tells a fault in compressed bytes from a failure to read them, which is an error of ours.
+pub(super) fn damaged_stream(cause: std::io::Error) -> Error {
+    cause.downcast().unwrap_or_else(|cause| match cause.kind() {
+        std::io::ErrorKind::OutOfMemory => Error::io("inflate", cause),
+        std::io::ErrorKind::UnexpectedEof => error!(Truncated, "the compressed data is cut short"),
+        _ => Error::new(ErrorKind::Damaged, format!("the compressed data is damaged: {cause}")),
+    })
+}
+
+/// Lets live tensors share decoded bytes, which are freed with the last of them.
+#[derive(Default)]
+pub(super) struct Cache(Mutex<HashMap<Recipe, Weak<Deferred>>>);
+
+impl Cache {
+    pub fn get(&self, recipe: Recipe, file: &Buffer<'static>) -> Buffer<'static> {
+        let mut live = super::lock(&self.0);
+        let slot = live.entry(recipe.clone()).or_default();
+        Buffer::Deferred(slot.upgrade().unwrap_or_else(|| {
+            let file = file.clone();
+            let deferred =
+                Arc::new(Deferred::new(move || Ok(recipe.decode(file.reader()?)?.freeze())));
+            *slot = Arc::downgrade(&deferred);
+            deferred
+        }))
+    }
+}

@@ -1,0 +1,154 @@
+//! What a store holds and which files it came from: the part that its tensors share with it.
+
+use std::fmt;
+use std::path::Path;
+use std::sync::Arc;
+
+use crate::dtype::ByteOrder;
+use crate::error::{Error, Result};
+use crate::format::{Catalog, ShardIndex};
+use crate::storage::Origin;
+use crate::tensor::{Layout, Listing, Provenance};
+
+pub(crate) struct Inventory {
+    pub catalog: Catalog,
+    /// By file number. Bytes and streams have none.
+    pub origins: Vec<Option<Origin>>,
+    /// For a model in shards.
+    pub index: Option<(Origin, ShardIndex)>,
+}
+
+impl Inventory {
+    pub fn new(catalog: Catalog, origins: Vec<Option<Origin>>) -> Self {
+        Self { catalog, origins, index: None }
+    }
+
+    /// The index, or else the first file.
+    pub fn path(&self) -> Option<&Path> {
+        self.all_origins().next()?.path()
+    }
+
+    pub fn file_path(&self, file: usize) -> Option<&Path> {
+        self.origins[file].as_ref()?.path()
+    }
+
+    pub fn lookup(&self, name: &str) -> Result<usize> {
+        self.catalog.lookup(name).map_err(|error| error.in_file(self.path()))
+    }
+
+    /// Names an entry and its file in an error.
+    pub fn blame(&self, index: usize, error: Error) -> Error {
+        error.in_tensor(self.catalog.name(index)).in_file(self.file_path(self.catalog.file(index)))
+    }
+
+    /// Where an entry's elements are in its file or, if it must be decoded, in the decoded bytes.
+    pub fn layout(&self, index: usize) -> Result<Layout> {
+        let entry = self.catalog.entry(index);
+        let layout =
+            Layout::contiguous(entry.dtype, entry.shape).map_err(|e| self.blame(index, e))?;
+        let Some(placement) = entry.placement else {
+            return Ok(layout.with_byte_order(ByteOrder::Little).at(entry.stored.start));
+        };
+        let start = if placement.needs_decoding() { 0 } else { entry.stored.start };
+        // Nothing has checked where an empty tensor claims to be.
+        let skip = if layout.byte_len() == 0 { 0 } else { placement.skip };
+        let layout = layout.with_byte_order(placement.byte_order).at(start + skip);
+        Ok(match &placement.strides {
+            Some(strides) => layout.with_strides(strides),
+            None => layout,
+        })
+    }
+
+    pub fn provenance(self: &Arc<Self>, index: usize) -> Provenance {
+        let numpy_descr = self.catalog.entry(index).placement.and_then(|p| p.numpy_descr.clone());
+        Provenance { listed: Some((self.clone(), index)), detached: None, numpy_descr }
+    }
+
+    pub fn is_stale(&self) -> bool {
+        self.all_origins().any(Origin::is_stale)
+    }
+
+    pub fn fingerprint(&self) -> u64 {
+        // FNV-1a, since the standard library's hashes may differ between releases.
+        let bytes = self.all_origins().flat_map(Origin::stamp).flat_map(u128::to_le_bytes);
+        bytes.fold(0xcbf2_9ce4_8422_2325, |hash, byte| {
+            (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3)
+        })
+    }
+
+    pub fn describe(&self, what: &str, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct(what)
+            .field("path", &self.path())
+            .field("format", &self.catalog.format)
+            .field("tensors", &self.catalog.len())
+            .finish_non_exhaustive()
+    }
+
+    fn all_origins(&self) -> impl Iterator<Item = &Origin> {
+        self.index.iter().map(|(origin, _)| origin).chain(self.origins.iter().flatten())
+    }
+}
+
+impl Listing for Inventory {
+    fn blame(&self, index: usize, error: Error) -> Error {
+        self.blame(index, error)
+    }
+}
+
+/// Gives a type that has an `inventory()` the methods that every kind of store shares.
+macro_rules! listing_methods {
+    ($store:ty) => {
+        /// # Contents
+        ///
+        /// These answer from the headers, which were read at opening.
+        impl $store {
+            /// The tensors' names, in the order in which the file lists them.
+            pub fn names(&self) -> impl ExactSizeIterator<Item = &str> + Clone {
+                self.inventory().catalog.names()
+            }
+
+            /// The number of tensors.
+            pub fn len(&self) -> usize {
+                self.inventory().catalog.len()
+            }
+
+            /// Whether there are no tensors.
+            pub fn is_empty(&self) -> bool {
+                self.len() == 0
+            }
+
+            /// Whether a tensor is called `name`.
+            pub fn contains(&self, name: &str) -> bool {
+                self.inventory().catalog.find(name).is_some()
+            }
+
+            /// The name, dtype and shape of a tensor, without touching it.
+            pub fn spec(&self, name: &str) -> $crate::Result<$crate::TensorSpec> {
+                Ok(self.inventory().catalog.entry(self.inventory().lookup(name)?).spec())
+            }
+
+            /// The keys and values that the file carries beside its tensors.
+            pub fn metadata(&self) -> &$crate::Metadata {
+                &self.inventory().catalog.metadata
+            }
+
+            /// The format of the file, or of its shards.
+            pub fn format(&self) -> $crate::Format {
+                self.inventory().catalog.format
+            }
+
+            /// The file that was opened, which for a model in shards is its index.
+            pub fn path(&self) -> Option<&std::path::Path> {
+                self.inventory().path()
+            }
+
+            /// Members that cannot be given as tensors, such as a pickled object in an `.npz`,
+            /// each with the reason. They are not among the [`names`](Self::names).
+            pub fn unreadable(&self) -> impl ExactSizeIterator<Item = (&str, $crate::Error)> {
+                self.inventory().catalog.unreadable()
+            }
+        }
+    };
+}
+
+pub(super) use listing_methods;

@@ -1,0 +1,251 @@
+//! Stores: files opened as named tensors, and the ways to write them.
+
+mod assemble;
+mod decode;
+mod file_tensor;
+mod inventory;
+mod locate;
+mod nested;
+mod options;
+mod part;
+mod progress;
+mod raw;
+mod regions;
+pub(crate) mod save;
+mod source;
+mod update;
+
+use std::collections::{HashMap, HashSet};
+use std::fmt;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+pub use file_tensor::FileTensor;
+pub(crate) use inventory::Inventory;
+use inventory::listing_methods;
+pub use options::{Headerless, OpenOptions};
+pub use part::Fallback;
+pub(crate) use part::Part;
+pub(crate) use progress::Meter;
+pub use progress::Progress;
+pub use raw::RawStore;
+pub use save::{Draft, SaveOptions, Writer, save};
+pub use source::Source;
+pub use update::StoreMut;
+
+use crate::dtype::{DType, DTypeKind};
+use crate::error::{Result, error};
+use crate::format::Catalog;
+use crate::kernel::{self, pool};
+use crate::tensor::{Layout, Tensor};
+
+/// A file, or a model's worth of files, open for reading as named tensors.
+///
+/// Opening reads only headers. The store and its tensors hold a shared lock on each file, which
+/// keeps [`StoreMut`] and in-place edits out. Saving over the file is allowed and does not disturb
+/// them; [`is_stale`](Self::is_stale) tells when it has happened.
+///
+/// ```
+/// use tensorfile::{Store, Tensor};
+///
+/// # let folder = tempfile::tempdir().unwrap();
+/// # let path = folder.path().join("model.safetensors");
+/// tensorfile::save(&path, [("w", Tensor::from_vec(vec![1f32, 2.0, 3.0, 4.0], &[2, 2])?)])?;
+///
+/// // SAFETY: no other program changes this file.
+/// let store = unsafe { Store::open(&path)? };
+/// let row = store.tensor("w")?.select(0, 1)?.view::<f32>()?;
+/// assert_eq!((&row[..], row.copy_reason()), (&[3.0, 4.0][..], None));
+/// # Ok::<(), tensorfile::Error>(())
+/// ```
+pub struct Store {
+    inventory: Arc<Inventory>,
+    parts: Vec<Part>,
+    decoded: decode::Cache,
+    /// When checksums are checked on first use: the file and offset of those that have passed.
+    verified: Option<Mutex<HashSet<(usize, u64)>>>,
+}
+
+listing_methods!(Store);
+
+impl Store {
+    /// Opens and maps a file of any format, a shard index, a model's folder or another [`Source`].
+    /// What cannot be mapped is read instead; see [`fallback`](Self::fallback).
+    ///
+    /// # Safety
+    ///
+    /// Nothing that bypasses this crate's locks changes or truncates the file's bytes while they
+    /// are viewed.
+    #[allow(unsafe_code)]
+    pub unsafe fn open<'s>(source: impl Into<Source<'s>>) -> Result<Self> {
+        // SAFETY: the contract is the same.
+        unsafe { OpenOptions::new().open(source) }
+    }
+
+    /// Like [`open`](Self::open), but maps nothing: each call reads just the bytes that it needs.
+    pub fn open_unmapped<'s>(source: impl Into<Source<'s>>) -> Result<Self> {
+        OpenOptions::new().open_unmapped(source)
+    }
+
+    /// Takes over the bytes of a file. Views alias them.
+    pub fn from_bytes(owner: impl AsRef<[u8]> + Send + Sync + 'static) -> Result<Self> {
+        Self::open_unmapped(Source::bytes(owner))
+    }
+
+    /// Reads a file from a stream into memory.
+    pub fn from_reader(reader: impl std::io::Read) -> Result<Self> {
+        Self::open_unmapped(Source::reader(reader))
+    }
+
+    /// The tensor called `name`. Reads nothing, unless the store was opened to
+    /// [`verify`](OpenOptions::verify) tensors.
+    pub fn tensor(&self, name: &str) -> Result<Tensor> {
+        self.tensor_at(self.inventory.lookup(name)?)
+    }
+
+    /// Every tensor with its name, as [`save`] takes them.
+    pub fn tensors(&self) -> Result<Vec<(&str, Tensor)>> {
+        self.names().enumerate().map(|(index, name)| Ok((name, self.tensor_at(index)?))).collect()
+    }
+
+    /// Copies every tensor into memory of its own, row-major and native-order, on several threads.
+    /// Floating-point and quantized tensors become `float_dtype` if one is given. Tied tensors
+    /// share their copy.
+    pub fn load(&self, float_dtype: Option<DType>) -> Result<Vec<(&str, Tensor)>> {
+        let mut tensors = self.tensors()?;
+        let (mut firsts, mut tied, mut tasks) = (HashMap::new(), Vec::new(), Vec::new());
+        for (index, (_, tensor)) in tensors.iter_mut().enumerate() {
+            match tensor.tie_key().map_or(index, |key| *firsts.entry(key).or_insert(index)) {
+                first if first == index => tasks.push(tensor),
+                first => tied.push((index, first)),
+            }
+        }
+        let bytes =
+            tasks.iter().fold(0, |sum: u64, tensor| sum.saturating_add(tensor.byte_len() as u64));
+        pool::try_for_each(bytes, tasks.into_iter(), |tensor| {
+            *tensor = tensor.to_dtype(converted_dtype(tensor.dtype(), float_dtype))?;
+            Ok(())
+        })?;
+        for (index, first) in tied {
+            tensors[index].1 = tensors[first].1.clone();
+        }
+        Ok(tensors)
+    }
+
+    /// Why the store, or a shard of it, is not mapped. `None` if views can alias its bytes.
+    pub fn fallback(&self) -> Option<Fallback> {
+        self.parts.iter().find_map(|part| part.fallback)
+    }
+
+    /// Whether any of the store's paths now leads to a different file, a changed one, or none.
+    /// Asks the file system about each.
+    pub fn is_stale(&self) -> bool {
+        self.inventory.is_stale()
+    }
+
+    /// A number that another process will compute for the same version of the same files, and for
+    /// no other. It is made from their inode numbers, lengths and times; no tensor is read.
+    pub fn fingerprint(&self) -> u64 {
+        self.inventory.fingerprint()
+    }
+
+    /// Each entry of the inventory lies within the part that it names.
+    pub(crate) fn new(inventory: Inventory, parts: Vec<Part>, verify: bool) -> Self {
+        let verified = verify.then(Mutex::default);
+        Self { inventory: Arc::new(inventory), parts, decoded: decode::Cache::default(), verified }
+    }
+
+    pub(crate) fn inventory(&self) -> &Inventory {
+        &self.inventory
+    }
+
+    pub(crate) fn catalog(&self) -> &Catalog {
+        &self.inventory.catalog
+    }
+
+    pub(crate) fn parts(&self) -> &[Part] {
+        &self.parts
+    }
+
+    pub(crate) fn tensor_at(&self, index: usize) -> Result<Tensor> {
+        self.verify_once(index)?;
+        let (layout, mut provenance) =
+            (self.inventory.layout(index)?, self.inventory.provenance(index));
+        let part = &self.parts[self.catalog().file(index)];
+        let buffer = match decode::Recipe::of(self.catalog(), index) {
+            Some(recipe) => {
+                provenance.detached = Some(recipe.copy_reason());
+                self.decoded.get(recipe, &part.buffer)
+            }
+            None => {
+                provenance.detached = part.copy_reason();
+                part.buffer.clone()
+            }
+        };
+        Ok(Tensor::new(buffer, layout, provenance))
+    }
+
+    /// The bytes that an entry's checksum covers: those stored, once inflated.
+    pub(crate) fn checksummed_bytes(&self, index: usize) -> Result<Tensor> {
+        let (stored, part) =
+            (self.catalog().entry(index).stored, &self.parts[self.catalog().file(index)]);
+        let (buffer, range) = match decode::Recipe::of(self.catalog(), index)
+            .and_then(decode::Recipe::inflate_only)
+        {
+            Some(recipe) => (self.decoded.get(recipe.clone(), &part.buffer), 0..recipe.len()),
+            None => (part.buffer.clone(), stored),
+        };
+        let len = crate::storage::addressable(range.end - range.start)?;
+        let layout = Layout::contiguous(DType::U8, &[len])?.at(range.start);
+        Ok(Tensor::new(buffer, layout, self.inventory.provenance(index)))
+    }
+
+    /// Reads an entry and compares it with its checksum. Says whether it has one.
+    pub(crate) fn verify_at(&self, index: usize, meter: &Meter) -> Result<bool> {
+        let Some(checksum) = self.catalog().checksum(index) else { return Ok(false) };
+        let (recorded, found) = (checksum.crc32, crc32_of(&self.checksummed_bytes(index)?, meter)?);
+        if recorded != found {
+            let error =
+                error!(Damaged, "it is damaged: its CRC-32 is {found:08x}, not {recorded:08x}");
+            return Err(self.inventory.blame(index, error));
+        }
+        Ok(true)
+    }
+
+    fn verify_once(&self, index: usize) -> Result<()> {
+        let Some(verified) = &self.verified else { return Ok(()) };
+        let (stored, file) = (self.catalog().entry(index).stored, self.catalog().file(index));
+        if !stored.is_empty() && !lock(verified).contains(&(file, stored.start)) {
+            self.verify_at(index, &Meter::silent())?;
+            lock(verified).insert((file, stored.start));
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Debug for Store {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.inventory.describe("Store", f)
+    }
+}
+
+/// The CRC-32 of a tensor's row-major, little-endian bytes.
+pub(crate) fn crc32_of(tensor: &crate::TensorRef<'_>, meter: &Meter) -> Result<u32> {
+    let mut hasher = crc32fast::Hasher::new();
+    tensor.for_each_chunk(tensor.dtype(), |chunk| {
+        hasher.combine(&kernel::crc32(chunk));
+        meter.advance(chunk.len() as u64)
+    })?;
+    Ok(hasher.finalize())
+}
+
+/// What `dtype` becomes when a whole store is converted: only real numbers change.
+pub(crate) fn converted_dtype(dtype: DType, float_dtype: Option<DType>) -> DType {
+    float_dtype
+        .filter(|_| matches!(dtype.kind(), DTypeKind::Float | DTypeKind::Quantized))
+        .unwrap_or(dtype)
+}
+
+/// What these locks guard stays sound if a holder panics.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,146 @@
+//! The choices made when a store is opened.
+
+use super::assemble::Opener;
+use super::{Source, Store, StoreMut};
+use crate::dtype::{ByteOrder, DType};
+use crate::error::Result;
+use crate::format::Limits;
+use crate::storage::{Access, Locking, MapPermit};
+
+/// Opens stores with other than the usual settings.
+///
+/// ```no_run
+/// use tensorfile::OpenOptions;
+///
+/// let options = OpenOptions::new().copy_on_write(true).wait_for_lock(true);
+/// // SAFETY: no other program changes this file.
+/// let mut scratch = unsafe { options.open_mut("model.safetensors")? };
+/// scratch.tensor_mut("bias")?.view_mut::<f32>()?.fill(0.0);
+/// # Ok::<(), tensorfile::Error>(())
+/// ```
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct OpenOptions {
+    pub(crate) limits: Limits,
+    pub(crate) locking: Locking,
+    pub(crate) verify: bool,
+    pub(super) copy_on_write: bool,
+    pub(super) headerless: Option<Headerless>,
+}
+
+impl OpenOptions {
+    /// The settings that [`Store::open`] and [`StoreMut::open`] use.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Bounds what a file may cost to open.
+    pub fn limits(self, limits: Limits) -> Self {
+        Self { limits, ..self }
+    }
+
+    /// Blocks until a file's lock is free, where by default a conflict is an error.
+    pub fn wait_for_lock(self, wait: bool) -> Self {
+        Self { locking: if wait { Locking::Wait } else { Locking::Try }, ..self }
+    }
+
+    /// Takes no locks, and heeds none.
+    ///
+    /// # Safety
+    ///
+    /// Nothing at all, this crate included, changes or truncates the file's bytes while they are
+    /// viewed. [Raw tensors](crate::RawTensor) tolerate changes, but not truncation.
+    #[allow(unsafe_code)]
+    pub unsafe fn without_locks(self) -> Self {
+        Self { locking: Locking::Skip, ..self }
+    }
+
+    /// Checks each tensor against its checksum, if it has one, when it is first asked for.
+    pub fn verify(self, verify: bool) -> Self {
+        Self { verify, ..self }
+    }
+
+    /// Makes a [`StoreMut`] keep its changes in memory, so that they never reach the file. Any
+    /// source can be opened this way.
+    pub fn copy_on_write(self, copy_on_write: bool) -> Self {
+        Self { copy_on_write, ..self }
+    }
+
+    /// Takes the file to be bare elements, whatever it looks like.
+    pub fn headerless(self, description: Headerless) -> Self {
+        Self { headerless: Some(description), ..self }
+    }
+
+    /// Like [`Store::open`].
+    ///
+    /// # Safety
+    ///
+    /// As for [`Store::open`].
+    #[allow(unsafe_code)]
+    pub unsafe fn open<'s>(&self, source: impl Into<Source<'s>>) -> Result<Store> {
+        // SAFETY: the contract is the same.
+        self.open_with(source.into(), Some(unsafe { MapPermit::new() }))
+    }
+
+    /// Like [`Store::open_unmapped`].
+    pub fn open_unmapped<'s>(&self, source: impl Into<Source<'s>>) -> Result<Store> {
+        self.open_with(source.into(), None)
+    }
+
+    /// Like [`StoreMut::open`].
+    ///
+    /// # Safety
+    ///
+    /// As for [`StoreMut::open`].
+    #[allow(unsafe_code)]
+    pub unsafe fn open_mut<'s>(&self, source: impl Into<Source<'s>>) -> Result<StoreMut> {
+        // SAFETY: the contract is the same.
+        self.open_mut_with(source.into(), Some(unsafe { MapPermit::new() }))
+    }
+
+    /// Like [`StoreMut::open_unmapped`].
+    pub fn open_mut_unmapped<'s>(&self, source: impl Into<Source<'s>>) -> Result<StoreMut> {
+        self.open_mut_with(source.into(), None)
+    }
+
+    pub(crate) fn open_with(&self, source: Source<'_>, permit: Option<MapPermit>) -> Result<Store> {
+        Opener { options: self, access: Access::Read, permit }.open(source)
+    }
+
+    fn open_mut_with(&self, source: Source<'_>, permit: Option<MapPermit>) -> Result<StoreMut> {
+        let access = if self.copy_on_write { Access::Read } else { Access::Update };
+        StoreMut::new(Opener { options: self, access, permit: None }.open(source)?, access, permit)
+    }
+}
+
+/// Describes a file that is bare elements. Its one tensor is called `data`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[must_use]
+pub struct Headerless {
+    pub(super) dtype: DType,
+    pub(super) shape: Option<Vec<usize>>,
+    pub(super) offset: u64,
+    pub(super) byte_order: ByteOrder,
+}
+
+impl Headerless {
+    /// Little-endian elements from the file's start to its end, as one axis.
+    pub fn new(dtype: DType) -> Self {
+        Self { dtype, shape: None, offset: 0, byte_order: ByteOrder::Little }
+    }
+
+    /// The row-major shape of the elements.
+    pub fn shape(self, shape: &[usize]) -> Self {
+        Self { shape: Some(shape.to_vec()), ..self }
+    }
+
+    /// The bytes to skip before the first element.
+    pub fn offset(self, offset: u64) -> Self {
+        Self { offset, ..self }
+    }
+
+    /// The order of the bytes in each element.
+    pub fn byte_order(self, byte_order: ByteOrder) -> Self {
+        Self { byte_order, ..self }
+    }
+}

@@ -1,0 +1,100 @@
+//! The bytes of one of a store's files.
+
+use std::fmt;
+use std::io::Read;
+use std::sync::Arc;
+
+use super::decode::damaged_stream;
+use crate::error::{Result, bail};
+use crate::format::Limits;
+use crate::format::limits::within;
+use crate::storage::{Buffer, MapPermit, Memory, OpenFile, ReadAt, gunzip, read_stream};
+use crate::tensor::CopyReason;
+
+/// Why a store is not mapped. It offers the same calls and gives the same results all the same.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Fallback {
+    /// It was opened by one of the `unmapped` constructors.
+    Requested,
+    /// The file system or the platform would not map the file, or not safely for writing.
+    Unmappable,
+    /// It came from a pipe or a reader, and is held in memory.
+    Stream,
+    /// It was gzipped, and is held in memory.
+    Compressed,
+    /// An in-place edit was interrupted, and is read through its journal until it is repaired.
+    InterruptedEdit,
+}
+
+impl fmt::Display for Fallback {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Requested => "it was opened unmapped",
+            Self::Unmappable => "the file cannot be mapped",
+            Self::Stream => "it was read from a stream",
+            Self::Compressed => "it is gzipped",
+            Self::InterruptedEdit => "an edit of it was interrupted",
+        })
+    }
+}
+
+pub(crate) struct Part {
+    pub buffer: Buffer<'static>,
+    pub fallback: Option<Fallback>,
+}
+
+impl Part {
+    /// A regular file is left where it is. Anything else is read into memory.
+    pub fn from_file(file: OpenFile) -> Result<Self> {
+        match file.is_regular() {
+            true => Ok(Self {
+                buffer: Buffer::File(Arc::new(file)),
+                fallback: Some(Fallback::Requested),
+            }),
+            false => Self::from_stream(file.handle()),
+        }
+    }
+
+    pub fn from_stream(stream: impl Read) -> Result<Self> {
+        let memory = Memory::from_owner(read_stream(stream, u64::MAX)?);
+        Ok(Self { buffer: Buffer::Memory(memory), fallback: Some(Fallback::Stream) })
+    }
+
+    pub fn gunzipped(&self, limits: &Limits) -> Result<Self> {
+        if self.fallback == Some(Fallback::Compressed) {
+            bail!(Unsupported, "the file is gzipped more than once");
+        }
+        let (source, mut bytes) = (self.buffer.reader()?, Vec::new());
+        let mut stream =
+            gunzip(source.reader(0..source.len()))?.take(limits.inflated_bytes.saturating_add(1));
+        stream.read_to_end(&mut bytes).map_err(damaged_stream)?;
+        within!(limits.inflated_bytes, bytes.len(), "inflated bytes")?;
+        Ok(Self {
+            buffer: Buffer::Memory(Memory::from_owner(bytes)),
+            fallback: Some(Fallback::Compressed),
+        })
+    }
+
+    /// The file, if this is one and is not mapped.
+    pub fn file(&self) -> Option<&Arc<OpenFile>> {
+        match &self.buffer {
+            Buffer::File(file) => Some(file),
+            _ => None,
+        }
+    }
+
+    /// Maps the file if it can. See [`MapPermit::map`] for `keep_open`.
+    pub fn mapped(self, permit: Option<MapPermit>, keep_open: bool) -> Self {
+        let (Some(permit), Some(file)) = (permit, self.file()) else { return self };
+        match permit.map(file, 0..file.len(), keep_open) {
+            Ok(memory) => Self { buffer: Buffer::Memory(memory), fallback: None },
+            Err(_) => Self { fallback: Some(Fallback::Unmappable), ..self },
+        }
+    }
+
+    /// Why views of this part copy, whatever their layout.
+    pub fn copy_reason(&self) -> Option<CopyReason> {
+        (!matches!(self.buffer, Buffer::Memory(_))).then_some(CopyReason::Unmapped)
+    }
+}

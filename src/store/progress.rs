@@ -1,0 +1,53 @@
+//! Telling a caller how long work is going, and letting the caller stop it.
+
+use std::fmt;
+use std::ops::ControlFlow;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use crate::error::{Result, bail};
+
+/// A callback that long work calls every few megabytes. The default does nothing.
+#[derive(Clone, Default)]
+pub struct Progress(Option<Arc<dyn Fn(u64, u64) -> ControlFlow<()> + Send + Sync>>);
+
+impl Progress {
+    /// `report` is given the bytes done and the bytes in all, perhaps on several threads. If it
+    /// breaks, the work ends with [`Cancelled`](crate::ErrorKind::Cancelled) and changes nothing.
+    pub fn new(report: impl Fn(u64, u64) -> ControlFlow<()> + Send + Sync + 'static) -> Self {
+        Self(Some(Arc::new(report)))
+    }
+
+    pub(crate) fn start(&self, total: u64) -> Meter {
+        Meter { progress: self.clone(), done: AtomicU64::new(0), total }
+    }
+}
+
+impl fmt::Debug for Progress {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Progress").finish_non_exhaustive()
+    }
+}
+
+/// Counts one job's bytes for a [`Progress`].
+#[derive(Debug)]
+pub(crate) struct Meter {
+    progress: Progress,
+    done: AtomicU64,
+    total: u64,
+}
+
+impl Meter {
+    pub fn silent() -> Self {
+        Progress::default().start(0)
+    }
+
+    pub fn advance(&self, bytes: u64) -> Result<()> {
+        let Some(report) = &self.progress.0 else { return Ok(()) };
+        let done = self.done.fetch_add(bytes, Ordering::Relaxed) + bytes;
+        if report(done.min(self.total), self.total).is_break() {
+            bail!(Cancelled, "the work was cancelled");
+        }
+        Ok(())
+    }
+}

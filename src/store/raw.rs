@@ -1,0 +1,67 @@
+//! Stores that hand out raw tensors.
+
+use std::fmt;
+use std::sync::{Arc, Mutex};
+
+use super::{Fallback, Inventory, StoreMut, listing_methods, lock};
+use crate::error::Result;
+use crate::tensor::RawTensor;
+
+/// A [`StoreMut`] that hands out [`RawTensor`]s, which any number of threads can hold and write.
+///
+/// It keeps the mode that it was opened in. Clones share the store, which closes when the last of
+/// them and of its tensors is dropped. Copies that an unmapped store makes are kept until then.
+#[derive(Clone)]
+pub struct RawStore {
+    inventory: Arc<Inventory>,
+    store: Arc<Mutex<StoreMut>>,
+}
+
+listing_methods!(RawStore);
+
+impl RawStore {
+    pub(super) fn new(store: StoreMut) -> Self {
+        Self { inventory: store.store.inventory.clone(), store: Arc::new(Mutex::new(store)) }
+    }
+
+    /// The tensor called `name`, read-only. It sees every write. If the store is not mapped, this
+    /// reads the tensor into memory.
+    pub fn tensor(&self, name: &str) -> Result<RawTensor> {
+        self.share(name, false)
+    }
+
+    /// The tensor called `name`, writable. It touches the disk as [`StoreMut::tensor_mut`] does.
+    pub fn tensor_mut(&self, name: &str) -> Result<RawTensor> {
+        self.share(name, true)
+    }
+
+    /// Makes all writes so far durable, and blocks until they are.
+    pub fn flush(&self) -> Result<()> {
+        lock(&self.store).write_and_sync()
+    }
+
+    /// Whether writes reach the file, as they do in update mode.
+    pub fn writes_back(&self) -> bool {
+        lock(&self.store).writes_back()
+    }
+
+    /// Why the store, or a shard of it, is not mapped.
+    pub fn fallback(&self) -> Option<Fallback> {
+        lock(&self.store).fallback()
+    }
+
+    fn share(&self, name: &str, writable: bool) -> Result<RawTensor> {
+        let (memory, layout, provenance) = lock(&self.store).share(name, writable)?;
+        Ok(RawTensor::new(memory.guarded_by(self.store.clone()), layout, provenance))
+    }
+
+    fn inventory(&self) -> &Inventory {
+        &self.inventory
+    }
+}
+
+impl fmt::Debug for RawStore {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.inventory.describe("RawStore", f)
+    }
+}

@@ -1,0 +1,118 @@
+//! A new file that is filled through views.
+
+use std::path::Path;
+
+use super::{SaveOptions, Writer};
+use crate::error::Result;
+use crate::format::{Catalog, Entry, Input, Limits, TensorSpec};
+use crate::storage::{Access, Buffer, MapPermit, OpenFile};
+use crate::store::{Fallback, Inventory, Part, Store, StoreMut, crc32_of};
+use crate::tensor::{TensorMut, TensorRef};
+
+/// A new file whose tensors are declared first, start as zeros, and are filled through views.
+///
+/// The file appears under its name at [`finish`](Self::finish), as with [`save`](crate::save).
+/// Dropping the draft discards it.
+///
+/// ```
+/// use tensorfile::{DType, Draft, Store, TensorSpec};
+///
+/// # let folder = tempfile::tempdir().unwrap();
+/// # let path = folder.path().join("identity.npy");
+/// // SAFETY: no other program knows of the draft's temporary file.
+/// let mut draft = unsafe { Draft::create(&path, [TensorSpec::new("data", DType::U8, &[2, 2])])? };
+/// let mut matrix = draft.tensor_mut("data")?.view_mut::<u8>()?;
+/// (0..2).for_each(|i| matrix[[i, i]] = 1);
+/// drop(matrix);
+/// draft.finish()?;
+///
+/// assert_eq!(Store::open_unmapped(&path)?.tensor("data")?.to_vec::<u8>()?, [1, 0, 0, 1]);
+/// # Ok::<(), tensorfile::Error>(())
+/// ```
+#[derive(Debug)]
+pub struct Draft {
+    store: StoreMut,
+    writer: Writer,
+}
+
+impl Draft {
+    /// Creates and maps a temporary file beside `path`, and reserves all of its space.
+    ///
+    /// # Safety
+    ///
+    /// Nothing else changes or truncates the temporary file while its bytes are viewed.
+    #[allow(unsafe_code)]
+    pub unsafe fn create(
+        path: impl AsRef<Path>,
+        specs: impl IntoIterator<Item = TensorSpec>,
+    ) -> Result<Self> {
+        // SAFETY: the contract is the same.
+        unsafe { SaveOptions::new().draft(path, specs) }
+    }
+
+    /// Like [`create`](Self::create), but each tensor is filled in memory, and stays there until
+    /// [`flush`](Self::flush).
+    pub fn create_unmapped(
+        path: impl AsRef<Path>,
+        specs: impl IntoIterator<Item = TensorSpec>,
+    ) -> Result<Self> {
+        SaveOptions::new().draft_unmapped(path, specs)
+    }
+
+    /// Like [`StoreMut::tensor`].
+    pub fn tensor(&self, name: &str) -> Result<TensorRef<'_>> {
+        self.store.tensor(name)
+    }
+
+    /// Like [`StoreMut::tensor_mut`].
+    pub fn tensor_mut(&mut self, name: &str) -> Result<TensorMut<'_>> {
+        self.store.tensor_mut(name)
+    }
+
+    /// Like [`StoreMut::tensors_mut`].
+    pub fn tensors_mut(
+        &mut self,
+        names: impl IntoIterator<Item: AsRef<str>>,
+    ) -> Result<Vec<TensorMut<'_>>> {
+        self.store.tensors_mut(names)
+    }
+
+    /// Why the draft is not mapped.
+    pub fn fallback(&self) -> Option<Fallback> {
+        self.store.fallback()
+    }
+
+    /// Writes out what has been filled so far, which frees an unmapped draft's memory.
+    pub fn flush(&mut self) -> Result<()> {
+        self.store.flush().map_err(|error| self.writer.out.blame(error))
+    }
+
+    /// Reads the tensors back for their checksums, then syncs the file and renames it into place.
+    pub fn finish(mut self) -> Result<()> {
+        self.flush()?;
+        let Self { store, writer } = self;
+        let checksum = |spec: &TensorSpec| match writer.plan.needs_checksums {
+            true => crc32_of(&store.tensor(&spec.name)?, &writer.meter),
+            false => Ok(0),
+        };
+        let checksums = writer.specs.iter().map(checksum).collect::<Result<Vec<_>>>()?;
+        drop(store);
+        writer.stage_with(&checksums)?.commit_if(|| Ok(()))
+    }
+
+    pub(super) fn new(writer: Writer, permit: Option<MapPermit>) -> Result<Self> {
+        let file: OpenFile = writer.out.file().file().duplicate()?;
+        let input = Input { source: &file, file_name: None, limits: &Limits::default() };
+        let mut catalog = Catalog::new(writer.format, &input);
+        for (spec, &start) in writer.specs.iter().zip(&writer.plan.offsets) {
+            let (TensorSpec { name, dtype, shape, .. }, stored) =
+                (spec, start..start + spec.byte_len()?);
+            catalog.push(Entry { name, dtype: *dtype, shape, stored, placement: None })?;
+        }
+        // Its checksums are not yet written, so even a zip may be changed.
+        catalog.format = crate::Format::Headerless;
+        let part = Part { buffer: Buffer::File(file.into()), fallback: Some(Fallback::Requested) };
+        let store = Store::new(Inventory::new(catalog, vec![None]), vec![part], false);
+        Ok(Self { store: StoreMut::new(store, Access::Update, permit)?, writer })
+    }
+}

@@ -1,0 +1,304 @@
+//! Models in shards, where renaming the index is the one step that changes which version is there.
+//!
+//! New shards take names that nothing uses. Those names, and the ones that they will supersede,
+//! are first listed durably in a hidden file, so that whichever side loses can be found after a
+//! crash and removed.
+
+use std::collections::HashSet;
+use std::ffi::OsStr;
+use std::hash::{BuildHasher, RandomState};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::{fs, io};
+
+use super::{Batch, SaveOptions, total_len};
+use crate::error::{IoContext, Result, bail, error};
+use crate::format::shard_index::stays_inside;
+use crate::format::{Format, INDEX_SUFFIX, Input, Limits, ShardIndex, strip_suffix};
+use crate::storage::{
+    Access, DiskFile, FolderLock, Locking, OpenFile, Replacement, Staged, disk, exclude_updaters,
+    folder_of, lock,
+};
+use crate::store::{Meter, locate};
+
+const SHARD_SUFFIX: &str = ".safetensors";
+const LIST_PREFIX: &str = ".tensorfile-";
+const LIST_SUFFIX: &str = ".shards";
+const LIST_VERSION: u64 = 1;
+
+/// The file that `path` means when it may be a folder, which is made if need be.
+pub(super) fn model_path(path: &Path) -> Result<PathBuf> {
+    if Format::for_path(path).is_some() && !path.is_dir() {
+        return Ok(path.to_owned());
+    }
+    if !path.exists() {
+        disk::create_folder(path)?;
+        disk::sync_folder(folder_of(path))?;
+    }
+    Ok(if path.is_dir() { path.join("model.safetensors") } else { path.to_owned() })
+}
+
+/// The index to write, unless one plain file will do.
+pub(super) fn index_to_write(
+    options: &SaveOptions,
+    path: &Path,
+    format: Format,
+    batch: &Batch<'_>,
+) -> Result<Option<PathBuf>> {
+    let names_index =
+        path.file_name().is_some_and(|name| strip_suffix(name, INDEX_SUFFIX).is_some());
+    match (options.max_shard_size, format) {
+        (None, _) if !names_index => Ok(None),
+        (_, Format::Safetensors) if names_index => Ok(Some(path.to_owned())),
+        (Some(most), Format::Safetensors) => {
+            // Checked first, so that no folder is made for a save that cannot happen.
+            batch.specs.iter().try_for_each(crate::format::safetensors::check_holds)?;
+            let index = locate::index_beside(&model_path(path)?);
+            Ok((total_len(&batch.specs)? > most || index.exists()).then_some(index))
+        }
+        _ => bail!(Unsupported, "only safetensors can be saved in shards, not {format}"),
+    }
+}
+
+pub(super) fn save(
+    options: &SaveOptions,
+    index_path: &Path,
+    batch: Batch<'_>,
+    meter: &Arc<Meter>,
+) -> Result<()> {
+    let total_size = total_len(&batch.specs)?;
+    let batches = divide(batch, options.max_shard_size.unwrap_or(u64::MAX))?;
+    if batches[0].specs.is_empty() {
+        bail!(Unsupported, "an index finds shards through their tensors, and there are none");
+    }
+    let without_tree = SaveOptions { tree: None, ..options.clone() };
+    let plans = batches.iter().enumerate().map(|(number, batch)| {
+        let options = if number == 0 { options } else { &without_tree };
+        options.plan(Format::Safetensors, &batch.specs, &batch.aliases)
+    });
+    let plans = plans.collect::<Result<Vec<_>>>()?;
+
+    // Whoever looks for the model finds a plain file of its name before the index.
+    let single = strip_suffix(index_path.file_name().unwrap_or_default(), INDEX_SUFFIX);
+    let single = index_path.with_file_name(single.unwrap_or_default());
+    Replacement::target_of(&single)?;
+
+    let mut commit = ShardCommit::begin(index_path, (0..batches.len()).collect(), batches.len())?;
+    let mut index = ShardIndex::default();
+    for (number, (batch, plan)) in batches.into_iter().zip(plans).enumerate() {
+        let name = commit.name(number).to_owned();
+        index.weight_map.extend(batch.specs.iter().map(|spec| (spec.name.clone(), name.clone())));
+        let staged =
+            batch.write(&index_path.with_file_name(&name), Format::Safetensors, plan, meter)?;
+        commit.add(number, staged)?;
+    }
+    commit.finish(&index.to_json(total_size), Some(&single), || Ok(()))
+}
+
+/// Fills shards in the order given. There is always at least one.
+fn divide(batch: Batch<'_>, most: u64) -> Result<Vec<Batch<'_>>> {
+    let (mut shards, mut places, mut filled) = (vec![Batch::default()], Vec::new(), 0);
+    for (spec, tensor) in batch.specs.into_iter().zip(batch.tensors) {
+        let len = spec.byte_len()?;
+        if filled > 0 && filled + len > most {
+            shards.push(Batch::default());
+            filled = 0;
+        }
+        filled += len;
+        let number = shards.len() - 1;
+        places.push((number, shards[number].specs.len()));
+        shards[number].specs.push(spec);
+        shards[number].tensors.push(tensor);
+    }
+    for (name, target) in batch.aliases {
+        let (number, position) = places[target];
+        shards[number].aliases.push((name, position));
+    }
+    Ok(shards)
+}
+
+/// A change of shards that is under way. Dropping it removes whichever shards lost.
+pub(crate) struct ShardCommit {
+    index_path: PathBuf,
+    /// The new shards' numbers and names, and whether each is in place.
+    new: Vec<(usize, String, bool)>,
+    old: Vec<String>,
+    /// Locked while we live, which keeps `repair` away from the shards that it names.
+    list: DiskFile,
+    list_path: PathBuf,
+    /// Set while it is unknown whether the new index would survive a crash.
+    undecided: bool,
+}
+
+impl ShardCommit {
+    /// Names the shards of these `numbers`, which are in order, out of `count`.
+    pub fn begin(index_path: &Path, numbers: Vec<usize>, count: usize) -> Result<Self> {
+        Replacement::target_of(index_path)?;
+        let stem = index_path.file_name().and_then(|name| strip_suffix(name, INDEX_SUFFIX));
+        let stem = stem.map(|name| strip_suffix(name, SHARD_SUFFIX).unwrap_or(name));
+        let stem =
+            stem.and_then(OsStr::to_str).filter(|stem| stays_inside(stem)).unwrap_or("model");
+        let name = |number: usize, tag: &str| {
+            format!("{stem}-{:05}-of-{count:05}{tag}{SHARD_SUFFIX}", number + 1)
+        };
+        let unique = format!("{:012x}", RandomState::new().hash_one(disk::process_id()) >> 16);
+        let is_taken = |&number: &usize| {
+            index_path.with_file_name(name(number, "")).symlink_metadata().is_ok()
+        };
+        let tag = if index_path.exists() || numbers.iter().any(is_taken) {
+            format!(".{unique}")
+        } else {
+            String::new()
+        };
+
+        let new: Vec<_> =
+            numbers.into_iter().map(|number| (number, name(number, &tag), false)).collect();
+        let old = shards_of(index_path).unwrap_or_default();
+        let files: Vec<&String> = new.iter().map(|(_, name, _)| name).chain(&old).collect();
+        let json = serde_json::json!({ "version": LIST_VERSION, "files": files }).to_string();
+
+        let list_path = index_path.with_file_name(format!("{LIST_PREFIX}{unique}{LIST_SUFFIX}"));
+        let list = DiskFile::create(&list_path)
+            .map_err(|error| error.instead_of(&list_path, index_path))?;
+        let commit =
+            Self { index_path: index_path.to_owned(), new, old, list, list_path, undecided: false };
+        lock::lock(commit.list.file().handle(), Access::Read, Locking::Try)?;
+        commit.list.write_at(0, json.as_bytes())?;
+        commit.list.sync()?;
+        disk::sync_folder(commit.folder())?;
+        Ok(commit)
+    }
+
+    pub fn name(&self, number: usize) -> &str {
+        &self.new[self.position(number)].1
+    }
+
+    /// Puts a new shard under its name, where nothing refers to it yet.
+    pub fn add(&mut self, number: usize, shard: Staged) -> Result<()> {
+        let path = self.index_path.with_file_name(self.name(number));
+        let lock = FolderLock::take(self.folder(), Access::Update)?;
+        if path.symlink_metadata().is_ok() {
+            return Err(error!(Conflict, "another writer is saving the same model").in_file(&*path));
+        }
+        shard.install_as(&path, &lock)?;
+        let position = self.position(number);
+        self.new[position].2 = true;
+        Ok(())
+    }
+
+    /// Replaces the index, and removes `superseded`, if `check` passes under the folder's lock.
+    pub fn finish(
+        mut self,
+        index: &[u8],
+        superseded: Option<&Path>,
+        check: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        let new_index = Replacement::begin(&self.index_path)?;
+        new_index.file().write_at(0, index).map_err(|error| new_index.blame(error))?;
+        let new_index = new_index.stage()?;
+        let index_folder = new_index.folder().to_owned();
+        disk::sync_folder(self.folder())?;
+
+        let lock = FolderLock::take(self.folder(), Access::Update)?;
+        check()?;
+        // Another save may have come and gone since we began.
+        let current = shards_of(&self.index_path).unwrap_or_default();
+        let superseded = superseded.filter(|path| path.is_file());
+        let outgoing = current.iter().map(|name| self.folder().join(name));
+        for path in outgoing.chain(superseded.map(Path::to_owned)) {
+            exclude_updaters(&path).map_err(|error| error.in_file(&*path))?;
+        }
+        self.old.extend(current);
+        new_index.install(&lock)?;
+        self.undecided = true;
+        disk::sync_folder(&index_folder)?;
+        self.undecided = false;
+        if let Some(path) = superseded {
+            disk::remove(path)?;
+            disk::sync_folder(self.folder())?;
+        }
+        Ok(())
+    }
+
+    fn position(&self, number: usize) -> usize {
+        self.new
+            .binary_search_by_key(&number, |&(number, ..)| number)
+            .expect("the shard was announced")
+    }
+
+    fn folder(&self) -> &Path {
+        folder_of(&self.index_path)
+    }
+}
+
+impl Drop for ShardCommit {
+    fn drop(&mut self) {
+        if !self.undecided && !self.list.is_inherited() {
+            let added = self.new.iter().filter(|(.., added)| *added).map(|(_, name, _)| name);
+            let names: Vec<String> = added.chain(&self.old).cloned().collect();
+            let lock = FolderLock::take(self.folder(), Access::Update);
+            let _left_for_repair = lock.and_then(|lock| sweep(&self.list_path, &names, &lock));
+        }
+    }
+}
+
+/// Whether a file has a name that only our lists of shards have.
+pub(crate) fn is_list(name: &OsStr) -> bool {
+    name.to_str().is_some_and(|name| name.starts_with(LIST_PREFIX) && name.ends_with(LIST_SUFFIX))
+}
+
+/// The shards that a list names. One that was torn by a crash was never acted on, and names none.
+pub(crate) fn read_list(path: &Path) -> Result<Vec<String>> {
+    let bytes =
+        fs::read(path).while_trying("read the list of shards").map_err(|e| e.in_file(path))?;
+    let list: serde_json::Value = serde_json::from_slice(&bytes).unwrap_or_default();
+    if let Some(version) = list["version"].as_u64().filter(|&version| version > LIST_VERSION) {
+        let error = error!(
+            Unsupported,
+            "this list of shards has version {version}, past our {LIST_VERSION}"
+        );
+        return Err(error.in_file(path));
+    }
+    let names = list["files"].as_array().into_iter().flatten().filter_map(|name| name.as_str());
+    Ok(names.map(str::to_owned).collect())
+}
+
+/// Removes those of `names` that no index beside the list refers to, and then the list.
+pub(crate) fn sweep(list_path: &Path, names: &[String], _: &FolderLock) -> Result<Vec<PathBuf>> {
+    let folder = folder_of(list_path);
+    let mut in_use = HashSet::new();
+    for entry in fs::read_dir(folder).while_trying("list the folder")? {
+        let path = entry.while_trying("list the folder")?.path();
+        if path.file_name().is_some_and(|name| strip_suffix(name, INDEX_SUFFIX).is_some()) {
+            in_use.extend(shards_of(&path)?.iter().map(|name| folder.join(name)));
+        }
+    }
+    // Indexes and lists come from anywhere, so they get nothing removed that is not a shard.
+    let is_shard =
+        |name: &&String| stays_inside(name) && name.ends_with(SHARD_SUFFIX) && !name.contains('/');
+    let unused = names.iter().filter(is_shard).map(|name| folder.join(name));
+    let mut removed: Vec<_> =
+        unused.filter(|path| !in_use.contains(path) && path.exists()).collect();
+    removed.sort();
+    removed.dedup();
+    removed.iter().try_for_each(|path| disk::remove(path))?;
+    if !removed.is_empty() {
+        disk::sync_folder(folder)?;
+    }
+    disk::remove(list_path)?;
+    removed.push(list_path.to_owned());
+    Ok(removed)
+}
+
+/// The shards that an index names. Other JSON names none.
+fn shards_of(index_path: &Path) -> Result<Vec<String>> {
+    let file = match fs::File::open(index_path) {
+        Err(cause) if cause.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
+        file => OpenFile::new(file.while_trying("open the index")?, Some(index_path))?,
+    };
+    match ShardIndex::parse(&Input { source: &file, file_name: None, limits: &Limits::default() }) {
+        Ok(index) => Ok(index.shards().into_iter().map(str::to_owned).collect()),
+        Err(error) if error.kind() == crate::ErrorKind::UnknownFormat => Ok(Vec::new()),
+        Err(error) => Err(error.in_file(index_path)),
+    }
+}

@@ -1,0 +1,272 @@
+//! Streaming tensors into a new file.
+
+use std::collections::HashMap;
+use std::fmt;
+use std::ops::Range;
+use std::path::Path;
+use std::sync::Arc;
+
+use crc32fast::Hasher;
+
+use super::SaveOptions;
+use crate::error::{Error, Result, bail};
+use crate::format::{Format, Plan, TensorSpec};
+use crate::kernel;
+use crate::storage::{DiskFile, OpenFile, Replacement, Staged};
+use crate::store::Meter;
+use crate::tensor::TensorRef;
+
+/// Writes smaller than this are gathered before they go to the file.
+const GATHER_BYTES: usize = 256 << 10;
+
+/// The disk is set going each time this much has been written.
+const WRITE_BEHIND_BYTES: u64 = 8 << 20;
+
+/// Writes a file larger than memory: declare its tensors, then append to each in any order.
+///
+/// The file appears under its name at [`finish`](Self::finish), as with [`save`](crate::save).
+/// Dropping the writer discards it.
+///
+/// ```
+/// use tensorfile::{DType, Store, TensorRef, TensorSpec, Writer};
+///
+/// # let folder = tempfile::tempdir().unwrap();
+/// # let path = folder.path().join("table.safetensors");
+/// let mut writer = Writer::create(&path, [TensorSpec::new("table", DType::F16, &[1000, 8])])?;
+/// for row in 0..1000 {
+///     writer.write("table", &TensorRef::from_slice(&[row as f32; 8], &[8])?)?;
+/// }
+/// writer.finish()?;
+///
+/// let last = Store::open_unmapped(&path)?.tensor("table")?.select(0, 999)?;
+/// assert_eq!(last.to_vec::<f32>()?, [999.0; 8]);
+/// # Ok::<(), tensorfile::Error>(())
+/// ```
+pub struct Writer {
+    pub(super) format: Format,
+    pub(super) specs: Vec<TensorSpec>,
+    pub(super) plan: Plan,
+    pub(super) out: Replacement,
+    pub(super) meter: Arc<Meter>,
+    by_name: HashMap<String, usize>,
+    /// For each tensor: the bytes written so far, and their checksum.
+    written: Vec<(u64, Hasher)>,
+    gathered: Gathered,
+    /// Set while a write is under way, and so for good if one fails.
+    broken: bool,
+}
+
+impl Writer {
+    /// Creates a temporary file beside `path` and reserves all of its space.
+    pub fn create(
+        path: impl AsRef<Path>,
+        specs: impl IntoIterator<Item = TensorSpec>,
+    ) -> Result<Self> {
+        SaveOptions::new().writer(path, specs)
+    }
+
+    /// Appends the elements of `part`, in row-major order, to the tensor called `name`, converting
+    /// them to its dtype. Blocks while it writes.
+    ///
+    /// A part that does not fit is refused whole. After any other failure the writer is useless.
+    pub fn write(&mut self, name: &str, part: &TensorRef<'_>) -> Result<()> {
+        match self.by_name.get(name) {
+            Some(&index) => self.append(index, part),
+            None => Err(self.out.blame(Error::unknown_name(
+                "tensor",
+                name,
+                self.specs.iter().map(TensorSpec::name),
+            ))),
+        }
+    }
+
+    /// Checks that every tensor is complete, then syncs the file and renames it into place.
+    pub fn finish(self) -> Result<()> {
+        self.stage()?.commit_if(|| Ok(()))
+    }
+
+    pub(crate) fn new(
+        path: &Path,
+        format: Format,
+        specs: Vec<TensorSpec>,
+        plan: Plan,
+        meter: Arc<Meter>,
+    ) -> Result<Self> {
+        let out = Replacement::begin(path)?;
+        let sized =
+            out.file().reserve(0..plan.file_len).and_then(|_| out.file().set_len(plan.file_len));
+        sized.map_err(|error| out.blame(error))?;
+        let by_name = specs.iter().map(|spec| spec.name.clone()).zip(0..).collect();
+        let written = vec![(0, Hasher::new()); specs.len()];
+        Ok(Self {
+            format,
+            specs,
+            plan,
+            out,
+            meter,
+            by_name,
+            written,
+            gathered: Gathered::default(),
+            broken: false,
+        })
+    }
+
+    pub(crate) fn append(&mut self, index: usize, part: &TensorRef<'_>) -> Result<()> {
+        let dtype = self.specs[index].dtype;
+        self.guarded(index, dtype.byte_len(part.len()), |writer| {
+            let Self { plan, out, meter, gathered, .. } = writer;
+            let (written, hasher) = &mut writer.written[index];
+            part.for_each_chunk(dtype, |chunk| {
+                if plan.needs_checksums {
+                    hasher.combine(&kernel::crc32(chunk));
+                }
+                gathered.write(out.file(), plan.offsets[index] + *written, chunk)?;
+                *written += chunk.len() as u64;
+                meter.advance(chunk.len() as u64)
+            })
+        })
+    }
+
+    /// Appends bytes of another file, which the kernel copies, given their checksum.
+    pub(crate) fn append_copy(
+        &mut self,
+        index: usize,
+        source: &OpenFile,
+        range: Range<u64>,
+        crc32: u32,
+    ) -> Result<()> {
+        const STEP: u64 = 8 * WRITE_BEHIND_BYTES;
+        let len = range.end - range.start;
+        self.guarded(index, Ok(len), |writer| {
+            let (written, hasher) = &mut writer.written[index];
+            hasher.combine(&Hasher::new_with_initial_len(crc32, len));
+            range.clone().step_by(STEP as usize).try_for_each(|start| {
+                let (len, offset) =
+                    (STEP.min(range.end - start), writer.plan.offsets[index] + *written);
+                writer.out.file().copy_from(source, start..start + len, offset)?;
+                writer.gathered.note_written(writer.out.file(), len);
+                *written += len;
+                writer.meter.advance(len)
+            })
+        })
+    }
+
+    /// Completes and syncs the file, leaving only the rename.
+    pub(crate) fn stage(mut self) -> Result<Staged> {
+        let flushed = self.check_complete().and_then(|()| self.gathered.flush(self.out.file()));
+        flushed.map_err(|error| self.out.blame(error))?;
+        let checksums: Vec<u32> =
+            self.written.drain(..).map(|(_, hasher)| hasher.finalize()).collect();
+        self.stage_with(&checksums)
+    }
+
+    /// Like [`stage`](Self::stage), when the tensors reached the file some other way.
+    pub(super) fn stage_with(self, checksums: &[u32]) -> Result<Staged> {
+        for (offset, bytes) in (self.plan.frame)(checksums) {
+            self.out.file().write_at(offset, &bytes).map_err(|error| self.out.blame(error))?;
+        }
+        self.out.stage()
+    }
+
+    fn guarded(
+        &mut self,
+        index: usize,
+        len: Result<u64>,
+        write: impl FnOnce(&mut Self) -> Result<()>,
+    ) -> Result<()> {
+        let outcome = self.check_room(index, len).and_then(|()| {
+            self.broken = true;
+            write(self)?;
+            self.broken = false;
+            Ok(())
+        });
+        outcome.map_err(|error| self.out.blame(error.in_tensor(&self.specs[index].name)))
+    }
+
+    fn check_room(&self, index: usize, len: Result<u64>) -> Result<()> {
+        self.check_unbroken()?;
+        let (spec, len) = (&self.specs[index], len?);
+        let room = spec.byte_len()? - self.written[index].0;
+        if len > room {
+            let (given, room) = (elements_in(spec, len), elements_in(spec, room));
+            bail!(
+                ShapeMismatch,
+                "{given} elements were given, but {:?} has room for {room} more",
+                spec.shape
+            );
+        }
+        Ok(())
+    }
+
+    fn check_complete(&self) -> Result<()> {
+        self.check_unbroken()?;
+        for (spec, &(written, _)) in self.specs.iter().zip(&self.written) {
+            let (had, needed) = (elements_in(spec, written), elements_in(spec, spec.byte_len()?));
+            if had < needed {
+                let error = crate::error::error!(
+                    ShapeMismatch,
+                    "only {had} of its {needed} elements were written"
+                );
+                return Err(error.in_tensor(&spec.name));
+            }
+        }
+        Ok(())
+    }
+
+    fn check_unbroken(&self) -> Result<()> {
+        if self.broken {
+            bail!(Io, "an earlier write failed, so this file cannot be finished");
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Debug for Writer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Writer").field("format", &self.format).finish_non_exhaustive()
+    }
+}
+
+fn elements_in(spec: &TensorSpec, bytes: u64) -> u64 {
+    bytes / spec.dtype.block_bytes().max(1) as u64 * spec.dtype.block_elements() as u64
+}
+
+/// Joins small writes that follow each other, and keeps the disk busy behind large ones.
+#[derive(Default)]
+struct Gathered {
+    offset: u64,
+    bytes: Vec<u8>,
+    not_yet_sent: u64,
+}
+
+impl Gathered {
+    fn write(&mut self, file: &DiskFile, offset: u64, bytes: &[u8]) -> Result<()> {
+        let follows = offset == self.offset + self.bytes.len() as u64;
+        if !follows || self.bytes.len() + bytes.len() > GATHER_BYTES {
+            self.flush(file)?;
+            self.offset = offset;
+        }
+        match bytes.len() < GATHER_BYTES {
+            true => self.bytes.extend_from_slice(bytes),
+            false => file.write_at(offset, bytes)?,
+        }
+        self.note_written(file, bytes.len() as u64);
+        Ok(())
+    }
+
+    fn note_written(&mut self, file: &DiskFile, len: u64) {
+        self.not_yet_sent += len;
+        if self.not_yet_sent >= WRITE_BEHIND_BYTES {
+            self.not_yet_sent = 0;
+            file.write_behind();
+        }
+    }
+
+    fn flush(&mut self, file: &DiskFile) -> Result<()> {
+        if !self.bytes.is_empty() {
+            file.write_at(self.offset, &self.bytes)?;
+        }
+        self.bytes.clear();
+        Ok(())
+    }
+}

@@ -1,0 +1,69 @@
+//! What a store can be opened from.
+
+use std::ffi::OsString;
+use std::fmt;
+use std::fs::File;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use crate::storage::Memory;
+
+/// Where a store's bytes come from. Any path converts into one.
+///
+/// ```no_run
+/// use tensorfile::{Source, Store};
+///
+/// let piped = Source::reader(std::io::stdin()).named("base.fvecs");
+/// let store = Store::open_unmapped(piped)?;
+/// # Ok::<(), tensorfile::Error>(())
+/// ```
+pub struct Source<'s> {
+    pub(super) place: Place<'s>,
+    pub(super) name: Option<OsString>,
+}
+
+pub(super) enum Place<'s> {
+    Path(PathBuf),
+    File(File),
+    Bytes(Memory<'static>),
+    Reader(Box<dyn Read + 's>),
+}
+
+impl<'s> Source<'s> {
+    /// The whole of a file that is already open, wherever its cursor is. It is never locked.
+    pub fn file(file: File) -> Self {
+        Self { place: Place::File(file), name: None }
+    }
+
+    /// Bytes in memory, which are used where they are.
+    pub fn bytes(owner: impl AsRef<[u8]> + Send + Sync + 'static) -> Self {
+        Self { place: Place::Bytes(Memory::from_owner(owner)), name: None }
+    }
+
+    /// A stream, which is read to its end and into memory when the store is opened.
+    pub fn reader(reader: impl Read + 's) -> Self {
+        Self { place: Place::Reader(Box::new(reader)), name: None }
+    }
+
+    /// Gives the source a file name, for formats such as `.fvecs` that only a name can tell.
+    pub fn named(self, name: impl Into<OsString>) -> Self {
+        Self { name: Some(name.into()), ..self }
+    }
+}
+
+impl<P: AsRef<Path>> From<P> for Source<'_> {
+    fn from(path: P) -> Self {
+        Self { place: Place::Path(path.as_ref().to_owned()), name: None }
+    }
+}
+
+impl fmt::Debug for Source<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.place {
+            Place::Path(path) => write!(f, "Source({path:?})"),
+            Place::File(file) => write!(f, "Source({file:?})"),
+            Place::Bytes(bytes) => write!(f, "Source({} bytes)", bytes.len()),
+            Place::Reader(_) => f.write_str("Source(a reader)"),
+        }
+    }
+}

@@ -1,0 +1,318 @@
+//! Stores whose tensors can be written.
+
+use std::collections::{BTreeSet, HashMap};
+use std::fmt;
+
+use super::regions::{Key, Regions};
+use super::{Fallback, Inventory, OpenOptions, RawStore, Source, Store, listing_methods};
+use crate::error::{Result, bail};
+use crate::format::Format;
+use crate::format::safetensors::extras;
+use crate::storage::{Access, Buffer, DiskFile, MapPermit, MemoryMut, RawMemory, ReadAt, Sharing};
+use crate::tensor::{Layout, Provenance, TensorMut, TensorRef};
+
+/// A store whose tensors can be written, in one of two modes.
+///
+/// In **update mode** writes go to the file, are seen by other processes at once, and are durable
+/// after [`flush`](Self::flush). The store holds an exclusive lock. Where the file cannot be
+/// mapped, each tensor that is written is copied into memory, and reaches the file at `flush`,
+/// [`close`](Self::close) or drop. Writes are not transactions: a crash may keep any part of them.
+///
+/// In **copy-on-write mode**, chosen by [`OpenOptions::copy_on_write`], the file never changes.
+///
+/// ```
+/// use tensorfile::{Store, StoreMut, Tensor};
+///
+/// # let folder = tempfile::tempdir().unwrap();
+/// # let path = folder.path().join("model.safetensors");
+/// tensorfile::save(&path, [("bias", Tensor::from_vec(vec![0f32; 3], &[3])?)])?;
+///
+/// // SAFETY: no other program changes this file.
+/// let mut store = unsafe { StoreMut::open(&path)? };
+/// store.tensor_mut("bias")?.view_mut::<f32>()?.fill(1.0);
+/// store.close()?;
+///
+/// assert_eq!(Store::open_unmapped(&path)?.tensor("bias")?.to_vec::<f32>()?, [1.0; 3]);
+/// # Ok::<(), tensorfile::Error>(())
+/// ```
+pub struct StoreMut {
+    /// Unmapped. It serves whatever has no region.
+    pub(super) store: Store,
+    regions: Regions,
+    /// One for each part in update mode, and none in copy-on-write mode.
+    files: Vec<DiskFile>,
+    /// By entry: whether its blocks are reserved and its checksum is marked unknown.
+    prepared: Vec<bool>,
+    fallback: Option<Fallback>,
+}
+
+listing_methods!(StoreMut);
+
+impl StoreMut {
+    /// Opens and maps a file, a shard index or a model's folder in update mode.
+    ///
+    /// Fails for what could not be written back: a pipe, a zip, a read-only file.
+    ///
+    /// # Safety
+    ///
+    /// Nothing that bypasses this crate's locks changes or truncates the file's bytes while they
+    /// are viewed.
+    #[allow(unsafe_code)]
+    pub unsafe fn open<'s>(source: impl Into<Source<'s>>) -> Result<Self> {
+        // SAFETY: the contract is the same.
+        unsafe { OpenOptions::new().open_mut(source) }
+    }
+
+    /// Like [`open`](Self::open), but maps nothing and works on copies.
+    pub fn open_unmapped<'s>(source: impl Into<Source<'s>>) -> Result<Self> {
+        OpenOptions::new().open_mut_unmapped(source)
+    }
+
+    /// The tensor called `name`, with whatever has been written to it.
+    pub fn tensor(&self, name: &str) -> Result<TensorRef<'_>> {
+        let index = self.inventory().lookup(name)?;
+        self.store.verify_once(index)?;
+        let (key, layout, provenance) = self.locate(index)?;
+        match self.regions.loaded.get(&key) {
+            Some(region) => {
+                Ok(TensorRef::new(Buffer::Memory(region.memory.lend()), layout, provenance))
+            }
+            None => self.store.tensor_at(index),
+        }
+    }
+
+    /// The tensor called `name`, for writing.
+    ///
+    /// The first time for each tensor in update mode, this touches the disk. It reserves the
+    /// tensor's blocks, so that a full disk is an error here and not a signal later, and durably
+    /// marks its checksum unknown. If the store is not mapped, it also reads the tensor.
+    pub fn tensor_mut(&mut self, name: &str) -> Result<TensorMut<'_>> {
+        let index = self.inventory().lookup(name)?;
+        self.prepare(&[index])?;
+        let (key, layout, provenance) = self.locate(index)?;
+        TensorMut::new(
+            self.regions.load(&self.store, index, &key)?.memory.bytes_mut(),
+            layout,
+            provenance,
+        )
+    }
+
+    /// Several tensors for writing at once. Fails with [`Overlap`](crate::ErrorKind::Overlap) if
+    /// any two share bytes, as tied weights do.
+    ///
+    /// ```no_run
+    /// # let mut store = tensorfile::StoreMut::open_unmapped("model.safetensors")?;
+    /// let [weight, gradient] = store.disjoint_mut(["weight", "gradient"])?;
+    /// let (mut weight, mut gradient) = (weight.view_mut::<f32>()?, gradient.view_mut::<f32>()?);
+    /// for (w, g) in weight.iter_mut().zip(&mut gradient) {
+    ///     *w -= 0.1 * std::mem::take(g);
+    /// }
+    /// # Ok::<(), tensorfile::Error>(())
+    /// ```
+    pub fn disjoint_mut<const N: usize>(&mut self, names: [&str; N]) -> Result<[TensorMut<'_>; N]> {
+        Ok(self.tensors_mut(names)?.try_into().expect("there is one for each name"))
+    }
+
+    /// Like [`disjoint_mut`](Self::disjoint_mut), for any number of names.
+    pub fn tensors_mut(
+        &mut self,
+        names: impl IntoIterator<Item: AsRef<str>>,
+    ) -> Result<Vec<TensorMut<'_>>> {
+        let indices = names.into_iter().map(|name| self.inventory().lookup(name.as_ref()));
+        let indices = indices.collect::<Result<Vec<_>>>()?;
+        self.prepare(&indices)?;
+        let mut wanted: HashMap<Key, (Vec<usize>, Vec<_>)> = HashMap::new();
+        for (position, &index) in indices.iter().enumerate() {
+            let (key, layout, provenance) = self.locate(index)?;
+            let (positions, parts) = wanted.entry(key).or_default();
+            positions.push(position);
+            parts.push((layout, provenance));
+        }
+        let mut tensors = Vec::with_capacity(indices.len());
+        for (key, region) in &mut self.regions.loaded {
+            if let Some((positions, parts)) = wanted.remove(key) {
+                tensors.extend(
+                    positions
+                        .into_iter()
+                        .zip(TensorMut::disjoint(region.memory.bytes_mut(), parts)?),
+                );
+            }
+        }
+        tensors.sort_by_key(|&(position, _)| position);
+        Ok(tensors.into_iter().map(|(_, tensor)| tensor).collect())
+    }
+
+    /// Makes all writes so far durable, and blocks until they are. It frees the copies of an
+    /// unmapped store. In copy-on-write mode it does nothing.
+    pub fn flush(&mut self) -> Result<()> {
+        self.write_and_sync()?;
+        if self.writes_back() {
+            self.regions.mark_clean();
+        }
+        Ok(())
+    }
+
+    /// Flushes, then closes. Dropping writes copies back too, but neither syncs nor reports errors.
+    pub fn close(mut self) -> Result<()> {
+        self.flush()
+    }
+
+    /// Whether writes reach the file, as they do in update mode.
+    pub fn writes_back(&self) -> bool {
+        !self.files.is_empty()
+    }
+
+    /// Why the store, or a shard of it, is not mapped.
+    pub fn fallback(&self) -> Option<Fallback> {
+        self.fallback
+    }
+
+    /// Turns this into a store that hands out [raw tensors](crate::RawTensor), any number at a time.
+    pub fn into_raw(self) -> RawStore {
+        RawStore::new(self)
+    }
+
+    /// `store` is unmapped, and its files were opened with `access`.
+    pub(super) fn new(store: Store, access: Access, permit: Option<MapPermit>) -> Result<Self> {
+        let (files, sharing) = match access {
+            Access::Update => {
+                (writable_files(&store).map_err(|e| e.in_file(store.path()))?, Sharing::Shared)
+            }
+            Access::Read => (Vec::new(), Sharing::Private),
+        };
+        let (mut mappings, mut fallback) = (Vec::new(), None);
+        for (number, part) in store.parts.iter().enumerate() {
+            let attempt = permit.zip(part.file()).map(|(permit, file)| {
+                let could_fault = files.get(number).is_some_and(DiskFile::has_unreservable_holes);
+                permit.map_mut(file, 0..file.len(), sharing).ok().filter(|_| !could_fault)
+            });
+            fallback = fallback.or(match attempt {
+                Some(Some(_)) => None,
+                Some(None) => Some(Fallback::Unmappable),
+                None => part.fallback,
+            });
+            mappings.push(attempt.flatten());
+        }
+        Self::over(store, mappings, files, fallback)
+    }
+
+    /// A store whose files are, where a mapping is given, in that memory.
+    pub(super) fn over(
+        store: Store,
+        mappings: Vec<Option<MemoryMut>>,
+        files: Vec<DiskFile>,
+        fallback: Option<Fallback>,
+    ) -> Result<Self> {
+        let (regions, prepared) = (Regions::new(&store, mappings)?, vec![false; store.len()]);
+        Ok(Self { store, regions, files, prepared, fallback })
+    }
+
+    /// Shares an entry's region for good. Only [`RawStore`] may call this, as no loan can follow.
+    pub(super) fn share(
+        &mut self,
+        name: &str,
+        writable: bool,
+    ) -> Result<(RawMemory, Layout, Provenance)> {
+        let index = self.inventory().lookup(name)?;
+        if writable {
+            self.prepare(&[index])?
+        } else {
+            self.store.verify_once(index)?
+        }
+        let (key, layout, provenance) = self.locate(index)?;
+        let region = self.regions.load(&self.store, index, &key);
+        let memory =
+            region.map_err(|error| self.store.inventory.blame(index, error))?.memory.share();
+        Ok((if writable { memory } else { memory.into_read_only() }, layout, provenance))
+    }
+
+    pub(super) fn write_and_sync(&self) -> Result<()> {
+        if self.writes_back() {
+            self.files.iter().try_for_each(DiskFile::check_usable)?;
+            self.regions.write_back(&self.files)?;
+            self.regions.sync(&self.files)?;
+        }
+        Ok(())
+    }
+
+    fn inventory(&self) -> &Inventory {
+        &self.store.inventory
+    }
+
+    /// An entry's region, and its place there.
+    fn locate(&self, index: usize) -> Result<(Key, Layout, Provenance)> {
+        let layout = self.inventory().layout(index)?;
+        let key = self.regions.key(&self.store, index, layout.span());
+        let provenance =
+            Provenance { detached: key.copy_reason(), ..self.store.inventory.provenance(index) };
+        Ok((key.clone(), layout.skipping(key.start()), provenance))
+    }
+
+    /// Does everything that can fail before these entries are written.
+    fn prepare(&mut self, indices: &[usize]) -> Result<()> {
+        let mut to_sync = BTreeSet::new();
+        for &index in indices {
+            let prepared = self.prepare_entry(index, &mut to_sync);
+            prepared.map_err(|error| self.inventory().blame(index, error))?;
+        }
+        to_sync.into_iter().try_for_each(|file| self.files[file].sync())?;
+        for &index in indices {
+            self.prepared[index] = true;
+            let key = self.locate(index)?.0;
+            self.regions.load(&self.store, index, &key)?.dirty = true;
+        }
+        Ok(())
+    }
+
+    fn prepare_entry(&mut self, index: usize, to_sync: &mut BTreeSet<usize>) -> Result<()> {
+        self.store.verify_once(index)?;
+        let key = self.locate(index)?.0;
+        self.regions.load(&self.store, index, &key)?;
+        let (catalog, number) = (self.store.catalog(), self.store.catalog().file(index));
+        let Some(file) = self.files.get(number) else { return Ok(()) };
+        file.check_usable()?;
+        if !self.prepared[index] {
+            file.reserve(self.inventory().layout(index)?.span())?;
+            if let Some(offset) = catalog.checksum(index).and_then(|checksum| checksum.flag_offset)
+            {
+                file.write_at(offset, &[extras::UNKNOWN])?;
+                to_sync.insert(number);
+            }
+        }
+        Ok(())
+    }
+}
+
+fn writable_files(store: &Store) -> Result<Vec<DiskFile>> {
+    const ADVICE: &str = "`convert` it to safetensors, or open it copy-on-write";
+    match store.format() {
+        Format::Npz => {
+            bail!(ReadOnly, "a zip cannot be updated, as its CRCs would go stale; {ADVICE}")
+        }
+        Format::Torch => bail!(
+            ReadOnly,
+            "a PyTorch checkpoint cannot be updated, as a zip's CRCs would go stale; {ADVICE}"
+        ),
+        _ => {}
+    }
+    let writable = |part: &super::Part| match (part.file(), part.fallback) {
+        (Some(file), _) => Ok(DiskFile::new(file.clone())),
+        (None, Some(why)) => bail!(ReadOnly, "writes could not be saved, because {why}; {ADVICE}"),
+        (None, None) => bail!(ReadOnly, "shared bytes cannot be updated; open them copy-on-write"),
+    };
+    store.parts.iter().map(writable).collect()
+}
+
+impl Drop for StoreMut {
+    fn drop(&mut self) {
+        if self.writes_back() {
+            let _reported_only_by_close = self.regions.write_back(&self.files);
+        }
+    }
+}
+
+impl fmt::Debug for StoreMut {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.inventory().describe("StoreMut", f)
+    }
+}

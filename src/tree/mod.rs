@@ -1,0 +1,1 @@
+//! Nested values with tensor leaves.
