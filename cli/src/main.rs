@@ -1,3 +1,7 @@
 //! The `tensorfile` command.
 
-fn main() {}
+use std::process::ExitCode;
+
+fn main() -> ExitCode {
+    tensorfile_cli::run(std::env::args_os()).into()
+}

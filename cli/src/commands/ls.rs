@@ -1,0 +1,133 @@
+use std::borrow::Cow;
+use std::io::{self, Write};
+use std::path::PathBuf;
+
+use clap::Args;
+use serde::Serialize;
+use tensorfile::ops::{self, TensorInfo};
+use tensorfile::{ByteOrder, Metadata, Store};
+
+use crate::input::Opening;
+use crate::outcome::{Outcome, Status};
+use crate::table::Column::{Left, Right};
+use crate::table::write_table;
+use crate::text::{Inert, abbreviated, counted, size, write_json};
+
+#[derive(Args)]
+pub struct Ls {
+    /// A file, a model's folder, a dataset, or - for standard input
+    path: PathBuf,
+    /// Print JSON, with the metadata in full
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    opening: Opening,
+}
+
+impl Ls {
+    pub fn run(self, out: &mut impl Write) -> Outcome {
+        let store = self.opening.open(&self.path)?;
+        let tensors = ops::list(&store)?;
+        Status::Fine.after(match self.json {
+            true => write_json(out, &Listing::new(&store, &tensors)),
+            false => write_tables(out, &store, &tensors),
+        })
+    }
+}
+
+fn write_tables(out: &mut impl Write, store: &Store, tensors: &[TensorInfo]) -> io::Result<()> {
+    let distinct = tensors.iter().filter(|tensor| tensor.tied_to.is_none());
+    let (elements, bytes) = distinct.fold((0u64, 0u64), |(elements, bytes), tensor| {
+        let len = tensor.shape.iter().product::<usize>() as u64;
+        (elements.saturating_add(len), bytes.saturating_add(tensor.byte_len))
+    });
+    let (count, elements) = (counted(tensors.len() as u64, "tensor"), counted(elements, "element"));
+    writeln!(out, "{}: {count}, {elements}, {}", store.format(), size(bytes))?;
+    if let Some(fallback) = store.fallback() {
+        writeln!(out, "not mapped: {fallback}")?;
+    }
+
+    if !store.metadata().is_empty() {
+        writeln!(out)?;
+        let rows = store.metadata().iter().map(|(key, value)| [key.into(), abbreviated(value)]);
+        write_table(out, [Left("key"), Left("value")], rows)?;
+    }
+    if !tensors.is_empty() {
+        writeln!(out)?;
+        let columns = [Left("name"), Left("dtype"), Left("shape"), Right("size"), Left("")];
+        write_table(out, columns, tensors.iter().map(row))?;
+    }
+    store
+        .unreadable()
+        .try_for_each(|(_, why)| writeln!(out, "unreadable: {}", Inert(&why.to_string())))
+}
+
+fn row(tensor: &TensorInfo) -> [String; 5] {
+    let notes = [
+        tensor.tied_to.map(|first| format!("tied to {first}")),
+        tensor.compressed.then(|| "compressed".to_owned()),
+        (!tensor.contiguous).then(|| "strided".to_owned()),
+        (tensor.byte_order == ByteOrder::Big).then(|| "big-endian".to_owned()),
+    ];
+    let notes = notes.into_iter().flatten().collect::<Vec<_>>().join(", ");
+    let TensorInfo { name, dtype, shape, byte_len, .. } = *tensor;
+    [name.to_owned(), dtype.to_string(), format!("{shape:?}"), size(byte_len), notes]
+}
+
+#[derive(Serialize)]
+struct Listing<'a> {
+    format: &'static str,
+    metadata: &'a Metadata,
+    tensors: Vec<Listed<'a>>,
+    unreadable: Vec<Unreadable<'a>>,
+    fallback: Option<String>,
+}
+
+#[derive(Serialize)]
+struct Listed<'a> {
+    name: &'a str,
+    dtype: String,
+    shape: &'a [usize],
+    bytes: u64,
+    file: Option<Cow<'a, str>>,
+    offset: Option<u64>,
+    byte_order: &'static str,
+    contiguous: bool,
+    compressed: bool,
+    crc32: Option<u32>,
+    tied_to: Option<&'a str>,
+}
+
+#[derive(Serialize)]
+struct Unreadable<'a> {
+    name: &'a str,
+    reason: String,
+}
+
+impl<'a> Listing<'a> {
+    fn new(store: &'a Store, tensors: &[TensorInfo<'a>]) -> Self {
+        let listed = |tensor: &TensorInfo<'a>| Listed {
+            name: tensor.name,
+            dtype: tensor.dtype.to_string(),
+            shape: tensor.shape,
+            bytes: tensor.byte_len,
+            file: tensor.file.map(|path| path.to_string_lossy()),
+            offset: tensor.offset,
+            byte_order: if tensor.byte_order == ByteOrder::Big { "big" } else { "little" },
+            contiguous: tensor.contiguous,
+            compressed: tensor.compressed,
+            crc32: tensor.crc32,
+            tied_to: tensor.tied_to,
+        };
+        let unreadable = store.unreadable();
+        Self {
+            format: store.format().name(),
+            metadata: store.metadata(),
+            tensors: tensors.iter().map(listed).collect(),
+            unreadable: unreadable
+                .map(|(name, why)| Unreadable { name, reason: why.to_string() })
+                .collect(),
+            fallback: store.fallback().map(|fallback| fallback.to_string()),
+        }
+    }
+}

@@ -1,0 +1,45 @@
+//! One module a command: its arguments, and how it prints its results.
+
+mod cat;
+mod convert;
+mod ls;
+
+use std::io::Write;
+
+use clap::{CommandFactory, Subcommand};
+
+use crate::Arguments;
+use crate::outcome::{Outcome, Status};
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// List the tensors and the metadata
+    Ls(ls::Ls),
+    /// Write a tensor's elements to standard output, row-major and little-endian
+    Cat(cat::Cat),
+    /// Write the tensors to another format, dtype or set of shards
+    Convert(convert::Convert),
+    /// Print a completion script for a shell
+    Completions { shell: clap_complete::Shell },
+}
+
+impl Command {
+    pub fn run(self, out: &mut impl Write) -> Outcome {
+        match self {
+            Self::Ls(command) => command.run(out),
+            Self::Cat(command) => command.run(out),
+            Self::Convert(command) => command.run(),
+            Self::Completions { shell } => {
+                // The generator panics if it cannot write.
+                let mut script = Vec::new();
+                clap_complete::generate(
+                    shell,
+                    &mut Arguments::command(),
+                    "tensorfile",
+                    &mut script,
+                );
+                Status::Fine.after(out.write_all(&script))
+            }
+        }
+    }
+}

@@ -1,0 +1,128 @@
+//! Opening what the user named, and choosing a tensor from it.
+
+use std::ffi::OsString;
+use std::io::{self, IsTerminal};
+use std::path::Path;
+
+use clap::Args;
+use tensorfile::{
+    ByteOrder, DType, Fallback, Headerless, Limits, OpenOptions, Source, Store, Subscript, Tensor,
+};
+
+use crate::outcome::{Failure, Outcome, warn};
+use crate::parse::{self, Limit, Shape};
+
+/// The flags of every command that opens a file.
+#[derive(Args)]
+#[command(next_help_heading = "Opening")]
+pub struct Opening {
+    /// Change a limit: header_bytes, tensors, rank, nesting, inflated_bytes or broadcast_elements
+    #[arg(long, value_name = "NAME=N", value_parser = parse::limit)]
+    limit: Vec<Limit>,
+    /// Wait for a file that is locked, instead of failing
+    #[arg(long)]
+    wait: bool,
+    /// Read the file instead of mapping it
+    #[arg(long)]
+    no_mmap: bool,
+    /// A file name for standard input, for formats such as .fvecs that only a name can tell
+    #[arg(long, value_name = "NAME")]
+    stdin_name: Option<OsString>,
+    /// Take the file to be bare elements of this dtype, with no header
+    #[arg(long, value_name = "T")]
+    raw_dtype: Option<DType>,
+    /// Their shape, such as 1000,128 [default: one axis, to the end of the file]
+    #[arg(long, value_name = "SHAPE", requires = "raw_dtype", value_parser = parse::shape)]
+    raw_shape: Option<Shape>,
+    /// The bytes to skip before them
+    #[arg(long, value_name = "N", requires = "raw_dtype", value_parser = parse::size)]
+    raw_offset: Option<u64>,
+    /// Their byte order, little or big [default: little]
+    #[arg(long, value_name = "ORDER", requires = "raw_dtype", value_parser = parse::byte_order)]
+    raw_byte_order: Option<ByteOrder>,
+}
+
+impl Opening {
+    /// Opens a file, a model, or standard input.
+    pub fn open(&self, path: &Path) -> Outcome<Store> {
+        let source = if is_stdin(path) { self.stdin()? } else { path.into() };
+        let store = match self.no_mmap {
+            true => self.options().open_unmapped(source)?,
+            // SAFETY: a command cannot know what other programs do. The manual asks the user to
+            // keep them from changing the file, or else to pass `--no-mmap`.
+            false => unsafe { self.options().open(source)? },
+        };
+        if store.fallback() == Some(Fallback::InterruptedEdit) {
+            warn(format_args!("an edit of {} was interrupted; run `repair`", path.display()));
+        }
+        Ok(store)
+    }
+
+    pub fn options(&self) -> OpenOptions {
+        let mut limits = Limits::default();
+        self.limit.iter().for_each(|limit| limit.apply(&mut limits));
+        let options = OpenOptions::new().limits(limits).wait_for_lock(self.wait);
+        let Some(dtype) = self.raw_dtype else { return options };
+        let elements = Headerless::new(dtype)
+            .offset(self.raw_offset.unwrap_or(0))
+            .byte_order(self.raw_byte_order.unwrap_or(ByteOrder::Little));
+        options.headerless(match &self.raw_shape {
+            Some(Shape(shape)) => elements.shape(shape),
+            None => elements,
+        })
+    }
+
+    fn stdin(&self) -> Outcome<Source<'static>> {
+        if io::stdin().is_terminal() {
+            return Err(Failure::new("`-` is standard input, which is a terminal; pipe a file in"));
+        }
+        let source = redirected_file().map_or_else(|| Source::reader(io::stdin()), Source::file);
+        Ok(match &self.stdin_name {
+            Some(name) => source.named(name),
+            None => source,
+        })
+    }
+}
+
+pub fn is_stdin(path: &Path) -> bool {
+    path.as_os_str() == "-"
+}
+
+/// The file behind `< FILE`, which need not be read into memory, unless some of it is consumed.
+#[cfg(unix)]
+fn redirected_file() -> Option<std::fs::File> {
+    use std::io::Seek;
+    use std::os::fd::AsFd;
+
+    let mut file = std::fs::File::from(io::stdin().as_fd().try_clone_to_owned().ok()?);
+    (file.stream_position().ok()? == 0).then_some(file)
+}
+
+#[cfg(not(unix))]
+fn redirected_file() -> Option<std::fs::File> {
+    None
+}
+
+/// The arguments that pick one tensor, or a part of one.
+#[derive(Args)]
+pub struct Choice {
+    /// The tensor; needless if there is only one
+    pub name: Option<String>,
+    /// A part of the tensor, in NumPy's syntax, such as 0,2:10:2,...
+    #[arg(long, value_name = "S", allow_hyphen_values = true)]
+    pub slice: Option<String>,
+}
+
+impl Choice {
+    pub fn take<'a>(&'a self, store: &'a Store) -> Outcome<(&'a str, Tensor)> {
+        let name = match &self.name {
+            Some(name) => name,
+            None => tensorfile::ops::only_name(store)?,
+        };
+        let tensor = store.tensor(name)?;
+        match &self.slice {
+            Some(slice) => Ok((name, tensor.subscript(&Subscript::parse_all(slice)?)?)),
+            None => Ok((name, tensor)),
+        }
+    }
+}

@@ -1,0 +1,51 @@
+//! The `tensorfile` command as a function, so that the Python package can install it too.
+//!
+//! It parses arguments and prints results. The work is done by [`tensorfile::ops`].
+
+mod commands;
+mod input;
+mod outcome;
+mod parse;
+mod progress;
+mod table;
+mod text;
+
+use std::ffi::OsString;
+use std::io::{self, BufWriter, Write};
+
+use clap::Parser;
+
+use crate::commands::Command;
+use crate::outcome::{Outcome, Status};
+
+/// Lists, shows, converts, edits and checks tensor files: safetensors, npy, npz, GGUF, PyTorch
+/// checkpoints and dataset files.
+#[derive(Parser)]
+#[command(name = "tensorfile", bin_name = "tensorfile", version)]
+#[command(after_help = "Exit status: 0 fine, 1 differences or damage found, 2 error.")]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+}
+
+/// Runs the command on this process's standard streams, and returns its exit status: 0 if all is
+/// well, 1 if differences or damage were found, 2 after an error.
+///
+/// The first of `args` is the program's name, as in [`std::env::args_os`]. Files are mapped, so
+/// another program that truncates one meanwhile can end the process with `SIGBUS`.
+pub fn run(args: impl IntoIterator<Item = OsString>) -> u8 {
+    let status = match Arguments::try_parse_from(args) {
+        Ok(arguments) => execute(arguments.command).unwrap_or_else(|failure| failure.report()),
+        Err(usage) => {
+            let _nowhere_to_say_so = usage.print();
+            if usage.use_stderr() { Status::Failed } else { Status::Fine }
+        }
+    };
+    status as u8
+}
+
+fn execute(command: Command) -> Outcome {
+    let mut out = BufWriter::with_capacity(64 << 10, io::stdout().lock());
+    let status = command.run(&mut out)?;
+    status.after(out.flush())
+}
