@@ -1,1 +1,67 @@
 //! Saving and loading trees.
+
+use std::path::Path;
+
+use super::{SaveOptions, Store};
+use crate::dtype::DType;
+use crate::error::Result;
+use crate::format::{Format, Limits};
+use crate::tensor::Tensor;
+use crate::tree::{Key, Tree, saved};
+
+impl SaveOptions {
+    /// Like [`save`](Self::save), for a [tree](crate::tree). Its tensors go under their
+    /// [dotted names](Tree::named_tensors), where any reader finds them, and its structure and plain
+    /// values go in the metadata, where [`Store::tree`] does.
+    ///
+    /// Formats other than safetensors take only a single tensor, or a map from text to tensors.
+    pub fn save_tree(&self, path: impl AsRef<Path>, tree: &Tree<'_>) -> Result<()> {
+        let path = path.as_ref();
+        let tensors = tree.named_tensors().map_err(|error| error.in_file(path))?;
+        let format = self.format.or_else(|| Format::for_path(path)).unwrap_or(Format::Safetensors);
+        // Even a flat map needs its shape in safetensors, which stores tensors widest first.
+        let needs_shape = format == Format::Safetensors || !is_flat(tree);
+        let tree = needs_shape.then(|| saved::describe(tree)).transpose()?;
+        Self { tree, ..self.clone() }.save(path, tensors)
+    }
+}
+
+impl Store {
+    /// The [tree](crate::tree) that was saved, or if none was, a map from each name to its tensor.
+    /// It reads no more than [`tensor`](Self::tensor) does.
+    ///
+    /// Every tensor of the store is in it once, at a path that spells its name. So one that an edit
+    /// has added or renamed is in the deepest map that its name leads to. One that an edit has
+    /// removed is gone from its map, and is `None` in a list or a tuple.
+    ///
+    /// # Errors
+    ///
+    /// [`Conflict`](crate::ErrorKind::Conflict) if an added tensor would replace something else, or
+    /// there is no map to hold it.
+    pub fn tree(&self) -> Result<Tree<'static>> {
+        self.arrange(self.tensors()?)
+    }
+
+    /// Like [`tree`](Self::tree), with the tensors copied as [`load`](Self::load) copies them.
+    pub fn load_tree(&self, float_dtype: Option<DType>) -> Result<Tree<'static>> {
+        self.arrange(self.load(float_dtype)?)
+    }
+
+    fn arrange(&self, tensors: Vec<(&str, Tensor)>) -> Result<Tree<'static>> {
+        match &self.catalog().tree {
+            Some(json) => saved::restore(json, tensors, &Limits::default())
+                .map_err(|error| error.in_file(self.path())),
+            None => Ok(tensors.into_iter().collect()),
+        }
+    }
+}
+
+/// Whether the names of its tensors say all that there is to say of `tree`.
+fn is_flat(tree: &Tree<'_>) -> bool {
+    match tree {
+        Tree::Map(map) => map
+            .iter()
+            .all(|(key, value)| matches!(key, Key::Text(_)) && value.as_tensor().is_some()),
+        _ => tree.as_tensor().is_some(),
+    }
+}

@@ -1,0 +1,226 @@
+//! A tree's saved shape: its structure and plain values as JSON, with names for its tensors.
+
+use std::collections::HashMap;
+
+use serde_json::{Value, json};
+
+use super::path::Path;
+use super::{Int, Key, Map, Tree};
+use crate::error::{Error, Quoted, Result, bail, error};
+use crate::format::Limits;
+use crate::format::limits::within;
+use crate::tensor::Tensor;
+
+const VERSION: u64 = 1;
+
+/// The JSON that [`restore`] rebuilds `tree` from, given its named tensors.
+pub(crate) fn describe(tree: &Tree<'_>) -> Result<String> {
+    Ok(format!(r#"{{"version":{VERSION},"tree":{}}}"#, encode(&mut Path::default(), tree)?))
+}
+
+fn encode<'t>(path: &mut Path<'t>, node: &'t Tree<'_>) -> Result<Value> {
+    let tag = match node {
+        Tree::None => return Ok(Value::Null),
+        Tree::Bool(value) => return Ok(json!(value)),
+        Tree::Int(value) => return Ok(encode_int(*value)),
+        Tree::Float(value) => return Ok(encode_float(*value)),
+        Tree::Text(text) => return Ok(json!(text)),
+        Tree::Bytes(bytes) => return Ok(json!(["bytes", to_hex(bytes)])),
+        Tree::Tensor(_) | Tree::Shared(_) => return Ok(json!(["tensor", path.dotted()])),
+        Tree::List(_) => "list",
+        Tree::Tuple(_) => "tuple",
+        Tree::Map(_) => "map",
+    };
+    let mut parts = vec![json!(tag)];
+    path.each_child(node, |path, key, child| {
+        parts.extend(key.map(encode_key));
+        parts.push(encode(path, child)?);
+        Ok(())
+    })?;
+    Ok(Value::Array(parts))
+}
+
+fn encode_key(key: &Key) -> Value {
+    match key {
+        Key::None => Value::Null,
+        Key::Bool(value) => json!(value),
+        Key::Int(value) => encode_int(*value),
+        Key::Float(value) => encode_float(*value),
+        Key::Text(text) => json!(text),
+        Key::Bytes(bytes) => json!(["bytes", to_hex(bytes)]),
+    }
+}
+
+fn encode_int(value: Int) -> Value {
+    value.get::<i64>().map_or_else(|| json!(["int", value.to_string()]), Value::from)
+}
+
+fn encode_float(value: f64) -> Value {
+    if value.is_finite() { json!(value) } else { json!(["float", to_hex(&value.to_be_bytes())]) }
+}
+
+fn to_hex(bytes: &[u8]) -> String {
+    let digit = |nibble: u8| char::from(b"0123456789abcdef"[usize::from(nibble)]);
+    bytes.iter().flat_map(|byte| [digit(byte >> 4), digit(byte & 15)]).collect()
+}
+
+fn from_hex(text: &str) -> Option<Vec<u8>> {
+    let nibble = |digit: u8| char::from(digit).to_digit(16).map(|value| value as u8);
+    let (pairs, []) = text.as_bytes().as_chunks() else { return None };
+    pairs.iter().map(|&[high, low]| Some(nibble(high)? << 4 | nibble(low)?)).collect()
+}
+
+/// Puts each of `tensors` in the tree that `json` describes, though they may have been edited since.
+pub(crate) fn restore(
+    json: &str,
+    tensors: Vec<(&str, Tensor)>,
+    limits: &Limits,
+) -> Result<Tree<'static>> {
+    // The parser refuses to nest deeper than 128, which bounds the recursion here too.
+    let saved: Value = serde_json::from_str(json).map_err(malformed)?;
+    match saved["version"].as_u64() {
+        Some(VERSION) => {}
+        Some(version) if version > VERSION => bail!(
+            Unsupported,
+            "the saved tree is of version {version}, but this release reads only up to version \
+             {VERSION}; upgrade tensorfile"
+        ),
+        _ => return Err(malformed("it has no version")),
+    }
+    let root = saved.get("tree").ok_or_else(|| malformed("it has no tree"))?;
+    let names: Vec<&str> = tensors.iter().map(|&(name, _)| name).collect();
+    let unplaced = tensors.into_iter().map(|(name, tensor)| (name, Some(tensor))).collect();
+    let mut decoder = Decoder { unplaced, limits };
+    // A tree that was one tensor, since renamed or removed, has no structure left to keep.
+    let mut tree = decoder.decode(root, 0)?.unwrap_or_else(|| Map::new().into());
+    for name in names {
+        if let Some(tensor) = decoder.unplaced.remove(name).flatten() {
+            graft(&mut tree, name, tensor)?;
+        }
+    }
+    Ok(tree)
+}
+
+struct Decoder<'s> {
+    /// `None` once the tensor has its place.
+    unplaced: HashMap<&'s str, Option<Tensor>>,
+    limits: &'s Limits,
+}
+
+impl Decoder<'_> {
+    /// `None` for a tensor that the store no longer has.
+    fn decode(&mut self, node: &Value, depth: usize) -> Result<Option<Tree<'static>>> {
+        let Some((Value::String(tag), parts)) = node.as_array().and_then(|a| a.split_first())
+        else {
+            return decode_plain(node).map(|key| Some(leaf_like(key)));
+        };
+        if matches!(&**tag, "list" | "tuple" | "map") {
+            let limits = self.limits;
+            within!(limits.nesting, depth + 1, "levels of nesting")?;
+        }
+        Ok(Some(match (&**tag, parts) {
+            ("tensor", [Value::String(name)]) => match self.unplaced.get_mut(&**name) {
+                Some(tensor) => Tree::from(tensor.take().ok_or_else(|| {
+                    malformed(format_args!("it has the tensor {} twice", Quoted(name)))
+                })?),
+                None => return Ok(None),
+            },
+            ("list", items) => Tree::list(self.decode_items(items, depth + 1)?),
+            ("tuple", items) => Tree::tuple(self.decode_items(items, depth + 1)?),
+            ("map", parts) => self.decode_map(parts, depth + 1)?.into(),
+            _ => leaf_like(decode_plain(node)?),
+        }))
+    }
+
+    /// A removed tensor leaves `None` behind, so that what follows it keeps its position.
+    fn decode_items(&mut self, items: &[Value], depth: usize) -> Result<Vec<Tree<'static>>> {
+        items.iter().map(|item| Ok(self.decode(item, depth)?.unwrap_or_default())).collect()
+    }
+
+    fn decode_map(&mut self, parts: &[Value], depth: usize) -> Result<Map<'static>> {
+        let (entries, []) = parts.as_chunks() else {
+            return Err(malformed("a map has a key without a value"));
+        };
+        let mut map = Map::new();
+        for [key, value] in entries {
+            let key = decode_plain(key)?;
+            if map.get(&key).is_some() {
+                return Err(malformed(format_args!("a map has the key {key:?} twice")));
+            }
+            if let Some(value) = self.decode(value, depth)? {
+                map.insert(key, value);
+            }
+        }
+        Ok(map)
+    }
+}
+
+/// Reads a plain value. They are the same whether they are keys or leaves.
+fn decode_plain(node: &Value) -> Result<Key> {
+    let plain = match node {
+        Value::Null => Some(Key::None),
+        Value::Bool(value) => Some(Key::Bool(*value)),
+        Value::Number(number) if number.is_f64() => number.as_f64().map(Key::Float),
+        Value::Number(number) => number.as_i128().map(Key::from),
+        Value::String(text) => Some(Key::Text(text.clone())),
+        Value::Array(parts) => match &parts[..] {
+            [Value::String(tag), Value::String(text)] => match &**tag {
+                "int" => text.parse().ok().map(Key::Int),
+                "float" => from_hex(text)
+                    .and_then(|bytes| Some(f64::from_be_bytes(bytes.try_into().ok()?).into())),
+                "bytes" => from_hex(text).map(Key::Bytes),
+                _ => None,
+            },
+            _ => None,
+        },
+        Value::Object(_) => None,
+    };
+    plain.ok_or_else(|| malformed(format_args!("{} is no value", Quoted(&node.to_string()))))
+}
+
+fn leaf_like(plain: Key) -> Tree<'static> {
+    match plain {
+        Key::None => Tree::None,
+        Key::Bool(value) => value.into(),
+        Key::Int(value) => value.into(),
+        Key::Float(value) => value.into(),
+        Key::Text(text) => text.into(),
+        Key::Bytes(bytes) => bytes.into(),
+    }
+}
+
+/// Puts a tensor that the shape does not mention in the deepest map that its name leads to, under
+/// the rest of that name. Its path then spells its name, like that of every other tensor.
+fn graft(root: &mut Tree<'static>, name: &str, tensor: Tensor) -> Result<()> {
+    let (mut node, mut rest, mut positions, mut home) = (&*root, name, Vec::new(), None);
+    loop {
+        if let Tree::Map(_) = node {
+            home = Some((positions.len(), rest));
+        }
+        let Some((step, after)) = rest.split_once('.') else { break };
+        let number = step.parse::<Int>().ok().filter(|number| number.to_string() == step);
+        let position = node.position(&step.into()).or_else(|| node.position(&number?.into()));
+        let Some((position, child)) = position.and_then(|at| Some((at, node.child(at)?))) else {
+            break;
+        };
+        positions.push(position);
+        (node, rest) = (child, after);
+    }
+    let no_place = |why: &str| {
+        let advice = "rename or remove it, or read the tensors by name";
+        error!(Conflict, "it was added after the tree was saved, and {why}; {advice}")
+            .in_tensor(name)
+    };
+    let (depth, key) = home.ok_or_else(|| no_place("the tree has no map to hold it"))?;
+    let home = positions[..depth].iter().try_fold(root, |node, &at| node.children_mut().nth(at));
+    let Some(Tree::Map(map)) = home else { unreachable!("the way to the map was just followed") };
+    match map.insert(key, tensor) {
+        Some(_) => Err(no_place("the tree has something else under that name")),
+        None => Ok(()),
+    }
+}
+
+#[cold]
+fn malformed(why: impl std::fmt::Display) -> Error {
+    error!(Malformed, "the saved tree is not valid: {why}")
+}

@@ -1,0 +1,26 @@
+//! The wire format of Python's `portal` package, which `docs/trees.md` describes.
+
+mod element_type;
+mod msgpack;
+mod pack;
+mod unpack;
+
+pub use pack::{Packed, Piece};
+pub use unpack::UnpackOptions;
+
+/// The bytes of the count of buffers, and of each one's size.
+const WORD: usize = 8;
+
+/// The buffer of a leaf that has nothing to send.
+const FILLER: &[u8] = &[0];
+
+/// The word that starts each leaf's spec.
+mod kind {
+    pub const NONE: &str = "none";
+    pub const TEXT: &str = "utf8";
+    pub const BYTES: &str = "bytes";
+    pub const ARRAY: &str = "array";
+    pub const SHARED: &str = "sharray";
+    /// Ours: an integer too wide for NumPy, in decimal.
+    pub const WIDE_INT: &str = "tensorfile.int";
+}
