@@ -169,6 +169,12 @@ impl Error {
         self
     }
 
+    /// Puts what the failure means for the user before its cause.
+    pub(crate) fn noting(mut self, consequence: &str) -> Self {
+        self.0.message = format!("{consequence}, but {}", self.0.message);
+        self
+    }
+
     /// The cause alone, without the file and the tensor.
     pub(crate) fn message(&self) -> &str {
         &self.0.message

@@ -148,12 +148,6 @@ impl OpenFile {
         Self::new(self.file.try_clone().while_trying("duplicate the file's handle")?, self.path())
     }
 
-    /// The same file, taken to end at `len`.
-    pub fn with_len(mut self, len: u64) -> Self {
-        self.origin.len = len;
-        self
-    }
-
     pub fn handle(&self) -> &File {
         &self.file
     }

@@ -113,6 +113,13 @@ impl Staged {
         folder_of(&self.0.target)
     }
 
+    /// Takes the mode and owner of the file at `path`, which it succeeds under another name.
+    pub fn inherit_access(&self, path: &Path) {
+        if let Some(old) = fs::metadata(path).ok().filter(fs::Metadata::is_file) {
+            inherit_access(self.0.file.file().handle(), &old);
+        }
+    }
+
     /// Renames the file into place and syncs the folder, if `check` passes under the folder's lock.
     pub fn commit_if(self, check: impl FnOnce() -> Result<()>) -> Result<()> {
         let folder = self.folder().to_owned();

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::ffi::{OsStr, OsString};
 use std::path::Path;
 
+use super::recover::{self, Interruption};
 use super::source::Place;
 use super::{Headerless, Inventory, OpenOptions, Part, Source, Store, locate};
 use crate::error::{Error, ErrorKind, Quoted, Result, bail, error};
@@ -12,7 +13,9 @@ use crate::format::{
     self, Catalog, Companions, Entry, Format, Input, Parsed, ShardIndex, TensorSpec, gguf,
     strip_suffix,
 };
-use crate::storage::{Access, Buffer, FolderLock, MapPermit, OpenFile, Origin, folder_of};
+use crate::storage::{
+    Access, Buffer, DiskFile, FolderLock, MapPermit, OpenFile, Origin, folder_of,
+};
 
 /// Beyond this many files, mappings let their descriptors go.
 const FEW_FILES: usize = 16;
@@ -82,8 +85,9 @@ impl Opener<'_> {
     }
 
     fn finish(&self, mut opened: Opened) -> Result<Store> {
+        let parsed = self.parse(&mut opened)?;
         let (mut index, origin) = (None, opened.origin.clone());
-        let joined = match self.parse(&mut opened)? {
+        let joined = match parsed {
             Ok(mut catalog) => match std::mem::take(&mut catalog.companions) {
                 Companions::None => self.alone(catalog, opened),
                 Companions::Headerless(name, spec) => self.with_headerless(
@@ -110,6 +114,39 @@ impl Opener<'_> {
 
     /// The file's catalog, or else the index that it is.
     fn parse(&self, opened: &mut Opened) -> Result<Result<Catalog, ShardIndex>> {
+        if self.options.headerless.is_none()
+            && let Some(interruption) =
+                Interruption::find(opened.part.buffer.reader()?, &self.options.limits)?
+            && !self.mend(opened, |file| interruption.resolve(file))?
+        {
+            opened.part = interruption.read_past(opened.part.buffer.clone());
+        }
+        let parsed = self.parse_whole_version(opened)?;
+        if let (Ok(catalog), Access::Update) = (&parsed, self.access)
+            && let Some(end) = recover::start_of_zero_tail(catalog, opened.part.buffer.reader()?)?
+        {
+            self.mend(opened, |file| recover::cut(file, end))?;
+        }
+        Ok(parsed)
+    }
+
+    /// Lets `change` mend the file if it is open for update, and says whether it is.
+    fn mend(
+        &self,
+        opened: &mut Opened,
+        change: impl FnOnce(&DiskFile) -> Result<()>,
+    ) -> Result<bool> {
+        let (Some(file), Access::Update) = (opened.part.file(), self.access) else {
+            return Ok(false);
+        };
+        change(&DiskFile::new(file.clone()))?;
+        let mended = file.duplicate()?;
+        opened.origin = Some(mended.origin().clone());
+        opened.part = Part::from_file(mended)?;
+        Ok(true)
+    }
+
+    fn parse_whole_version(&self, opened: &mut Opened) -> Result<Result<Catalog, ShardIndex>> {
         let limits = &self.options.limits;
         let unzipped_name = opened.name.as_deref().and_then(|name| strip_suffix(name, ".gz"));
         let file_name = unzipped_name.or(opened.name.as_deref());

@@ -2,6 +2,7 @@
 
 mod assemble;
 mod decode;
+mod edit;
 mod file_tensor;
 mod inventory;
 mod locate;
@@ -10,7 +11,9 @@ mod options;
 mod part;
 mod progress;
 mod raw;
+mod recover;
 mod regions;
+pub(crate) mod repair;
 pub(crate) mod save;
 mod source;
 mod update;
@@ -19,6 +22,7 @@ use std::collections::{HashMap, HashSet};
 use std::fmt;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+pub use edit::Edit;
 pub use file_tensor::FileTensor;
 pub(crate) use inventory::Inventory;
 use inventory::listing_methods;

@@ -1,6 +1,7 @@
 //! safetensors: the length of a JSON header, the header, then tensors with no gaps between them.
 
 pub(crate) mod extras;
+pub(crate) mod journal;
 mod read;
 mod write;
 
@@ -8,6 +9,8 @@ pub(crate) use read::{is_likely, parse};
 pub(crate) use write::{Header, Slot, check_holds, plan};
 
 use crate::dtype::DType;
+use crate::error::Result;
+use crate::storage::ReadAt;
 
 /// The bytes that give the header's length.
 pub(crate) const PREFIX_LEN: u64 = 8;
@@ -42,3 +45,8 @@ const DTYPES: [(&str, DType); 22] = [
     ("F6_E2M3", DType::F6E2M3),
     ("F6_E3M2", DType::F6E3M2),
 ];
+
+/// Where the header ends, in a file that has been parsed.
+pub(crate) fn data_start(source: &dyn ReadAt) -> Result<u64> {
+    Ok(PREFIX_LEN.saturating_add(u64::from_le_bytes(source.read_array(0)?)))
+}

@@ -192,7 +192,7 @@ impl SaveOptions {
         batch.write(&path, format, plan, &meter)?.commit_if(|| Ok(()))
     }
 
-    fn format_for(&self, path: &Path) -> Result<Format> {
+    pub(crate) fn format_for(&self, path: &Path) -> Result<Format> {
         let extension = path.extension().unwrap_or_default();
         match self.format.or_else(|| Format::for_path(path)) {
             Some(format) => Ok(format),

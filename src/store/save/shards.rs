@@ -27,7 +27,7 @@ const LIST_SUFFIX: &str = ".shards";
 const LIST_VERSION: u64 = 1;
 
 /// The file that `path` means when it may be a folder, which is made if need be.
-pub(super) fn model_path(path: &Path) -> Result<PathBuf> {
+pub(crate) fn model_path(path: &Path) -> Result<PathBuf> {
     if Format::for_path(path).is_some() && !path.is_dir() {
         return Ok(path.to_owned());
     }
@@ -78,9 +78,7 @@ pub(super) fn save(
     });
     let plans = plans.collect::<Result<Vec<_>>>()?;
 
-    // Whoever looks for the model finds a plain file of its name before the index.
-    let single = strip_suffix(index_path.file_name().unwrap_or_default(), INDEX_SUFFIX);
-    let single = index_path.with_file_name(single.unwrap_or_default());
+    let single = plain_file_of(index_path);
     Replacement::target_of(&single)?;
 
     let mut commit = ShardCommit::begin(index_path, (0..batches.len()).collect(), batches.len())?;
@@ -93,6 +91,12 @@ pub(super) fn save(
         commit.add(number, staged)?;
     }
     commit.finish(&index.to_json(total_size), Some(&single), || Ok(()))
+}
+
+/// The file that an index stands for. Whoever looks for the model finds that first, if it exists.
+pub(crate) fn plain_file_of(index_path: &Path) -> PathBuf {
+    let name = index_path.file_name().and_then(|name| strip_suffix(name, INDEX_SUFFIX));
+    index_path.with_file_name(name.unwrap_or_default())
 }
 
 /// Fills shards in the order given. There is always at least one.
@@ -180,6 +184,9 @@ impl ShardCommit {
         if path.symlink_metadata().is_ok() {
             return Err(error!(Conflict, "another writer is saving the same model").in_file(&*path));
         }
+        let forerunner =
+            self.old.get(number).or(self.old.first()).map(|name| self.folder().join(name));
+        shard.inherit_access(&forerunner.unwrap_or_else(|| plain_file_of(&self.index_path)));
         shard.install_as(&path, &lock)?;
         let position = self.position(number);
         self.new[position].2 = true;
@@ -291,7 +298,7 @@ pub(crate) fn sweep(list_path: &Path, names: &[String], _: &FolderLock) -> Resul
 }
 
 /// The shards that an index names. Other JSON names none.
-fn shards_of(index_path: &Path) -> Result<Vec<String>> {
+pub(crate) fn shards_of(index_path: &Path) -> Result<Vec<String>> {
     let file = match fs::File::open(index_path) {
         Err(cause) if cause.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
         file => OpenFile::new(file.while_trying("open the index")?, Some(index_path))?,

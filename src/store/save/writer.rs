@@ -9,11 +9,12 @@ use std::sync::Arc;
 use crc32fast::Hasher;
 
 use super::SaveOptions;
+use crate::dtype::ByteOrder;
 use crate::error::{Error, Result, bail};
 use crate::format::{Format, Plan, TensorSpec};
 use crate::kernel;
-use crate::storage::{DiskFile, OpenFile, Replacement, Staged};
-use crate::store::Meter;
+use crate::storage::{DiskFile, Replacement, Staged};
+use crate::store::{Meter, Part};
 use crate::tensor::TensorRef;
 
 /// Writes smaller than this are gathered before they go to the file.
@@ -113,79 +114,78 @@ impl Writer {
 
     pub(crate) fn append(&mut self, index: usize, part: &TensorRef<'_>) -> Result<()> {
         let dtype = self.specs[index].dtype;
-        self.guarded(index, dtype.byte_len(part.len()), |writer| {
-            let Self { plan, out, meter, gathered, .. } = writer;
-            let (written, hasher) = &mut writer.written[index];
+        let appended = self.check_fits(index, part).and_then(|()| {
+            self.broken = true;
             part.for_each_chunk(dtype, |chunk| {
-                if plan.needs_checksums {
+                self.put(index, self.written[index].0, chunk)?;
+                let (written, hasher) = &mut self.written[index];
+                *written += chunk.len() as u64;
+                if self.plan.needs_checksums {
                     hasher.combine(&kernel::crc32(chunk));
                 }
-                gathered.write(out.file(), plan.offsets[index] + *written, chunk)?;
-                *written += chunk.len() as u64;
-                meter.advance(chunk.len() as u64)
-            })
-        })
+                Ok(())
+            })?;
+            self.broken = false;
+            Ok(())
+        });
+        appended.map_err(|error| self.out.blame(error.in_tensor(&self.specs[index].name)))
     }
 
-    /// Appends bytes of another file, which the kernel copies, given their checksum.
-    pub(crate) fn append_copy(
+    /// Writes bytes at an offset of a tensor, for a caller that keeps its own account.
+    pub(crate) fn put(&mut self, index: usize, offset: u64, bytes: &[u8]) -> Result<()> {
+        let written =
+            self.gathered.write(self.out.file(), self.plan.offsets[index] + offset, bytes);
+        written.map_err(|error| self.out.blame(error))?;
+        self.meter.advance(bytes.len() as u64)
+    }
+
+    /// Like [`put`](Self::put), for a range of another file. The kernel copies it where it can.
+    pub(crate) fn put_copy(
         &mut self,
         index: usize,
-        source: &OpenFile,
+        offset: u64,
+        from: &Part,
         range: Range<u64>,
-        crc32: u32,
     ) -> Result<()> {
-        const STEP: u64 = 8 * WRITE_BEHIND_BYTES;
-        let len = range.end - range.start;
-        self.guarded(index, Ok(len), |writer| {
-            let (written, hasher) = &mut writer.written[index];
-            hasher.combine(&Hasher::new_with_initial_len(crc32, len));
-            range.clone().step_by(STEP as usize).try_for_each(|start| {
-                let (len, offset) =
-                    (STEP.min(range.end - start), writer.plan.offsets[index] + *written);
-                writer.out.file().copy_from(source, start..start + len, offset)?;
-                writer.gathered.note_written(writer.out.file(), len);
-                *written += len;
-                writer.meter.advance(len)
-            })
+        const STEP: u64 = 4 * WRITE_BEHIND_BYTES;
+        let file = self.out.file();
+        range.clone().step_by(STEP as usize).try_for_each(|start| {
+            let (len, to) = (
+                STEP.min(range.end - start),
+                self.plan.offsets[index] + offset + (start - range.start),
+            );
+            let copied = match from.file() {
+                Some(source) => file.copy_from(source, start..start + len, to),
+                None => file.write_from(from.buffer.reader()?, start..start + len, to),
+            };
+            copied.map_err(|error| self.out.blame(error))?;
+            self.gathered.note_written(file, len);
+            self.meter.advance(len)
         })
     }
 
     /// Completes and syncs the file, leaving only the rename.
     pub(crate) fn stage(mut self) -> Result<Staged> {
-        let flushed = self.check_complete().and_then(|()| self.gathered.flush(self.out.file()));
-        flushed.map_err(|error| self.out.blame(error))?;
+        self.check_complete().map_err(|error| self.out.blame(error))?;
         let checksums: Vec<u32> =
             self.written.drain(..).map(|(_, hasher)| hasher.finalize()).collect();
         self.stage_with(&checksums)
     }
 
     /// Like [`stage`](Self::stage), when the tensors reached the file some other way.
-    pub(super) fn stage_with(self, checksums: &[u32]) -> Result<Staged> {
+    pub(crate) fn stage_with(mut self, checksums: &[u32]) -> Result<Staged> {
+        self.gathered.flush(self.out.file()).map_err(|error| self.out.blame(error))?;
         for (offset, bytes) in (self.plan.frame)(checksums) {
             self.out.file().write_at(offset, &bytes).map_err(|error| self.out.blame(error))?;
         }
         self.out.stage()
     }
 
-    fn guarded(
-        &mut self,
-        index: usize,
-        len: Result<u64>,
-        write: impl FnOnce(&mut Self) -> Result<()>,
-    ) -> Result<()> {
-        let outcome = self.check_room(index, len).and_then(|()| {
-            self.broken = true;
-            write(self)?;
-            self.broken = false;
-            Ok(())
-        });
-        outcome.map_err(|error| self.out.blame(error.in_tensor(&self.specs[index].name)))
-    }
-
-    fn check_room(&self, index: usize, len: Result<u64>) -> Result<()> {
+    fn check_fits(&self, index: usize, part: &TensorRef<'_>) -> Result<()> {
         self.check_unbroken()?;
-        let (spec, len) = (&self.specs[index], len?);
+        let spec = &self.specs[index];
+        part.conversion(spec.dtype, ByteOrder::Little)?;
+        let len = spec.dtype.byte_len(part.len())?;
         let room = spec.byte_len()? - self.written[index].0;
         if len > room {
             let (given, room) = (elements_in(spec, len), elements_in(spec, room));

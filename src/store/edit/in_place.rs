@@ -1,0 +1,239 @@
+//! Committing an edit through a journal in the file itself.
+
+use std::cmp::Reverse;
+use std::collections::{HashMap, HashSet};
+use std::ops::Range;
+
+use crc32fast::Hasher;
+
+use super::pending::{Pending, Piece};
+use super::{Edit, tie};
+use crate::error::{Result, bail};
+use crate::format::safetensors::journal::{Journal, Trailer};
+use crate::format::safetensors::{self, Header, PREFIX_LEN, Slot};
+use crate::format::{Format, TensorSpec};
+use crate::kernel;
+use crate::storage::{DiskFile, ReadAt};
+use crate::store::save::check_specs;
+use crate::store::{Meter, SaveOptions, Store, recover};
+
+/// safetensors allows no holes, so closing one moves what follows. This much is always cheap.
+const CHEAP_MOVE: u64 = 64 << 20;
+
+const INSTEAD: &str = "edit it by replacement instead";
+
+/// The source's file, if it is one that can be edited in place.
+pub(super) fn writer(source: &Store) -> Result<DiskFile> {
+    match (source.format(), &source.inventory().index) {
+        (Format::Safetensors, None) => match source.parts()[0].file() {
+            Some(file) => Ok(DiskFile::new(file.clone())),
+            None => bail!(Unsupported, "a gzipped file cannot be edited in place"),
+        },
+        (Format::Safetensors, _) => {
+            bail!(Unsupported, "a model in shards cannot be edited in place; {INSTEAD}")
+        }
+        (format, _) => {
+            bail!(Unsupported, "only safetensors can be edited in place, not {format}; {INSTEAD}")
+        }
+    }
+}
+
+pub(super) fn commit(edit: Edit<'_>, file: &DiskFile) -> Result<()> {
+    let (keeps_checksums, adds_checksums) = (edit.keeps_checksums(), edit.adds_checksums);
+    let Edit { source, tensors, metadata, progress, .. } = edit;
+    let (old_len, data_start) = (file.file().len(), safetensors::data_start(&**file.file())?);
+
+    let (tensors, aliases) = tie(tensors.into_iter().flatten());
+    let specs: Vec<TensorSpec> = tensors.iter().map(|tensor| tensor.spec.clone()).collect();
+    check_specs(&specs, aliases.len())?;
+    let aliases =
+        aliases.into_iter().map(|(name, target)| (name, specs[target].name.clone())).collect();
+    let mut placed = place(&source, tensors, data_start);
+    let new_len = placed.last().map_or(data_start, |last| last.start + last.tensor.len());
+    refuse_long_moves(&source, &placed, old_len.saturating_sub(new_len))?;
+
+    for Placed { tensor, needs_crc32, .. } in &mut placed {
+        *needs_crc32 = adds_checksums || (keeps_checksums && tensor.verbatim(&source).is_none());
+    }
+    let options =
+        SaveOptions { metadata, tree: source.catalog().tree.clone(), ..SaveOptions::new() };
+    let slots = placed.iter().map(|placed| placed.slot(&source, data_start)).collect();
+    let mut header = Header::new(slots, aliases, &options.metadata_for(Format::Safetensors)?)?;
+    let room = data_start - PREFIX_LEN;
+    if let Err(needed) = header.encode(room) {
+        bail!(
+            Unsupported,
+            "the new header needs {needed} bytes, but the file has room for {room}; {INSTEAD}"
+        );
+    }
+
+    let mut extents: Vec<_> = placed.iter().flat_map(|placed| placed.extents(&source)).collect();
+    extents.push(0..data_start);
+    let trailer = Trailer::new(old_len, new_len, &extents);
+    let meter = progress.start(extents.iter().map(|extent| extent.end - extent.start).sum());
+    let journaled = begin(file, &trailer, &extents).and_then(|()| {
+        let mut payload = Payload { file, next: trailer.start, hasher: Hasher::new(), meter };
+        for (placed, slot) in placed.iter_mut().zip(&mut header.slots) {
+            slot.crc32 = placed.write(&source, &mut payload)?;
+        }
+        payload.push(&header.encode(room).expect("checksums have a fixed width"))?;
+        file.write_at(payload.next, &trailer.seal(payload.hasher, &extents))?;
+        file.sync()
+    });
+    if let Err(error) = journaled {
+        let _left_for_the_next_writer = recover::cut(file, old_len);
+        return Err(error);
+    }
+    recover::apply(file, &Journal::new(trailer, extents)?)
+        .map_err(|error| error.noting("the edit is committed and `repair` will finish it"))
+}
+
+/// Marks the tail as ours before anything else is there, and finds out now if the disk is full.
+fn begin(file: &DiskFile, trailer: &Trailer, extents: &[Range<u64>]) -> Result<()> {
+    let (offset, bytes) = trailer.encode();
+    file.write_at(offset, &bytes)?;
+    file.sync()?;
+    let journal = trailer.start..trailer.file_len();
+    extents.iter().chain([&journal]).try_for_each(|range| file.reserve(range.clone()).map(drop))
+}
+
+/// The journal's payload as it is written.
+struct Payload<'f> {
+    file: &'f DiskFile,
+    next: u64,
+    hasher: Hasher,
+    meter: Meter,
+}
+
+impl Payload<'_> {
+    fn push(&mut self, bytes: &[u8]) -> Result<()> {
+        self.hasher.combine(&kernel::crc32(bytes));
+        self.file.write_at(self.next, bytes)?;
+        self.next += bytes.len() as u64;
+        self.meter.advance(bytes.len() as u64)
+    }
+
+    fn push_stored(&mut self, range: Range<u64>) -> Result<()> {
+        const CHUNK: u64 = 4 << 20;
+        let mut starts = range.clone().step_by(CHUNK as usize);
+        starts.try_for_each(|start| {
+            self.push(&self.file.file().read_vec(start, CHUNK.min(range.end - start))?)
+        })
+    }
+}
+
+/// A tensor and where in the file it will start.
+struct Placed<'a> {
+    tensor: Pending<'a>,
+    start: u64,
+    needs_crc32: bool,
+}
+
+impl Placed<'_> {
+    fn stays(&self, source: &Store) -> bool {
+        self.tensor.verbatim(source).is_some_and(|old| old.start == self.start)
+    }
+
+    fn slot(&self, source: &Store, data_start: u64) -> Slot {
+        let start = self.start - data_start;
+        let crc32 = self.tensor.old_crc32(source).or(self.needs_crc32.then_some(0));
+        Slot { spec: self.tensor.spec.clone(), bytes: start..start + self.tensor.len(), crc32 }
+    }
+
+    /// The ranges of the file that [`write`](Self::write) gives new bytes for.
+    fn extents(&self, source: &Store) -> Vec<Range<u64>> {
+        let whole = (self.tensor.len() > 0).then(|| 0..self.tensor.len());
+        let ranges =
+            if self.stays(source) { self.tensor.changed(source) } else { Vec::from_iter(whole) };
+        ranges.into_iter().map(|range| self.start + range.start..self.start + range.end).collect()
+    }
+
+    fn write(&mut self, source: &Store, payload: &mut Payload<'_>) -> Result<Option<u32>> {
+        let stays = self.stays(source);
+        let written = self.tensor.emit(source, self.needs_crc32, |_, piece| match piece {
+            Piece::New(bytes) => payload.push(bytes),
+            Piece::Kept(_) if stays => Ok(()),
+            Piece::Kept(range) => payload.push_stored(range),
+        });
+        written.map_err(|error| error.in_tensor(&self.tensor.spec.name))
+    }
+}
+
+/// Lays the tensors end to end, leaving as many as it can where they are. A new tensor takes the
+/// place of one of its size that went, and otherwise goes last.
+fn place<'a>(source: &Store, mut tensors: Vec<Pending<'a>>, data_start: u64) -> Vec<Placed<'a>> {
+    // Of tensors that began as the same bytes, an unchanged one has the first claim on them.
+    tensors.sort_by_cached_key(|tensor| {
+        (
+            tensor.verbatim(source).map(|old| (old.start, old.end)),
+            tensor.unchanged_entry().is_none(),
+        )
+    });
+    let mut claimed = HashSet::new();
+    let (settled, mut loose): (Vec<_>, Vec<_>) = tensors.into_iter().partition(|tensor| {
+        let old = tensor.verbatim(source).filter(|old| old.end - old.start == tensor.len());
+        old.is_some_and(|old| !old.is_empty() && claimed.insert(old.start))
+    });
+    let mut loose: Vec<_> = {
+        loose.sort_by_key(|tensor| Reverse(tensor.spec.dtype.size()));
+        loose.into_iter().map(Some).collect()
+    };
+    let mut by_len: HashMap<u64, Vec<usize>> = HashMap::new();
+    for (number, tensor) in loose.iter().flatten().enumerate().collect::<Vec<_>>().into_iter().rev()
+    {
+        by_len.entry(tensor.len()).or_default().push(number);
+    }
+
+    let catalog = source.catalog();
+    let mut old_slots: Vec<_> =
+        (0..catalog.len()).map(|index| catalog.entry(index).stored).collect();
+    old_slots.retain(|slot| !slot.is_empty());
+    old_slots.sort_unstable_by_key(|slot| slot.start);
+    old_slots.dedup();
+    let last_settled = claimed.iter().max().copied().unwrap_or(0);
+
+    let (mut settled, mut order) = (settled.into_iter(), Vec::new());
+    for slot in old_slots.iter().take_while(|slot| slot.start <= last_settled) {
+        let newcomer = || loose[by_len.get_mut(&(slot.end - slot.start))?.pop()?].take();
+        order.extend(
+            claimed.contains(&slot.start).then(|| settled.next()).flatten().or_else(newcomer),
+        );
+    }
+    // A tensor that has grown stays too, if all that came after it has gone.
+    let end = data_start + order.iter().map(Pending::len).sum::<u64>();
+    let starts_here = |tensor: &mut Pending<'_>| {
+        tensor.verbatim(source).is_some_and(|old| old.start == end && !old.is_empty())
+    };
+    order.extend(loose.iter_mut().find_map(|tensor| tensor.take_if(starts_here)));
+    order.extend(loose.into_iter().flatten());
+
+    let mut next = data_start;
+    let placed = order.into_iter().map(|tensor| {
+        let start = next;
+        next += tensor.len();
+        Placed { tensor, start, needs_crc32: false }
+    });
+    placed.collect()
+}
+
+/// Keeps the promise that the cost follows the change.
+fn refuse_long_moves(source: &Store, placed: &[Placed<'_>], removed: u64) -> Result<()> {
+    let (mut moved, mut changed, mut first_moved) = (0, removed, None);
+    for placed in placed {
+        let new: u64 =
+            placed.tensor.changed(source).iter().map(|range| range.end - range.start).sum();
+        changed += new;
+        if !placed.stays(source) && new < placed.tensor.len() {
+            moved += placed.tensor.len() - new;
+            first_moved = first_moved.or(Some(&placed.tensor.spec.name));
+        }
+    }
+    match first_moved {
+        Some(name) if moved > changed.max(CHEAP_MOVE) => bail!(
+            Unsupported,
+            "safetensors allows no holes, so {moved} bytes from {} on would have to move; {INSTEAD}",
+            crate::error::Quoted(name)
+        ),
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,353 @@
+//! Transactions: changes to a file that happen wholly or not at all.
+
+mod in_place;
+mod pending;
+mod replace;
+#[cfg(test)]
+mod tests;
+
+use std::borrow::Borrow;
+use std::collections::{BTreeSet, HashMap};
+use std::fmt;
+use std::path::Path;
+
+use self::pending::Pending;
+use super::assemble::Opener;
+use super::{OpenOptions, Progress, Store};
+use crate::dtype::Element;
+use crate::error::{Error, Quoted, Result, bail, error};
+use crate::format::safetensors::extras;
+use crate::format::{Format, Metadata, TensorSpec, Value};
+use crate::storage::{Access, DiskFile, OpenFile, disk};
+use crate::tensor::TensorRef;
+
+/// A transaction on a safetensors model, a GGUF, or a NumPy file.
+///
+/// Changes are only noted until [`commit`](Self::commit), which makes them all durable at once.
+/// After a crash the file is wholly old or wholly new. Dropping an edit aborts it, and a change
+/// that is refused leaves it as it was.
+///
+/// The tensors that it is given are read at the commit, some megabytes at a time. Changing one of
+/// two tied tensors unties it. Checksums stay true, and metadata that is not touched survives.
+///
+/// ```
+/// use tensorfile::{Edit, Store, Tensor};
+///
+/// # let folder = tempfile::tempdir().unwrap();
+/// # let path = folder.path().join("model.safetensors");
+/// tensorfile::save(&path, [("embed", Tensor::from_vec(vec![1f32; 4], &[2, 2])?)])?;
+///
+/// let mut edit = Edit::open_in_place(&path)?;
+/// edit.append("embed", Tensor::from_vec(vec![2f32, 3.0], &[1, 2])?)?;
+/// edit.set_metadata("vocabulary", "3")?;
+/// edit.commit()?;
+///
+/// assert_eq!(Store::open_unmapped(&path)?.tensor("embed")?.shape(), [3, 2]);
+/// # Ok::<(), tensorfile::Error>(())
+/// ```
+#[must_use = "an edit does nothing until it is committed"]
+pub struct Edit<'a> {
+    /// Unmapped.
+    source: Store,
+    /// Held open, so that no later index can be given its number and pass for it.
+    _index: Option<OpenFile>,
+    /// The file, if the edit is in place.
+    in_place: Option<DiskFile>,
+    /// A forked child must not commit what its parent began.
+    opener: u32,
+    /// The source's entries by number, then those added. `None` where one was removed.
+    tensors: Vec<Option<Pending<'a>>>,
+    by_name: HashMap<String, usize>,
+    /// Members that cannot be carried over, and have not been given up.
+    unreadable: BTreeSet<String>,
+    metadata: Metadata,
+    adds_checksums: bool,
+    progress: Progress,
+}
+
+impl OpenOptions {
+    /// Like [`Edit::open`].
+    pub fn edit<'a>(&self, path: impl AsRef<Path>) -> Result<Edit<'a>> {
+        Edit::new(self, path.as_ref(), false)
+    }
+
+    /// Like [`Edit::open_in_place`].
+    pub fn edit_in_place<'a>(&self, path: impl AsRef<Path>) -> Result<Edit<'a>> {
+        Edit::new(self, path.as_ref(), true)
+    }
+}
+
+impl<'a> Edit<'a> {
+    /// Begins an edit that commits by replacement: a new file is renamed over the old, and only
+    /// the touched shards of a model are rewritten. Readers are not disturbed.
+    ///
+    /// The commit fails with [`Conflict`](crate::ErrorKind::Conflict) if another got there first.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
+        OpenOptions::new().edit(path)
+    }
+
+    /// Begins an edit of one safetensors file that commits through a journal in the file itself,
+    /// so that its cost follows the change and not the file.
+    ///
+    /// It holds the exclusive lock, and no program that ignores locks may have the file open. The
+    /// commit is refused, with the file untouched, if the new header is longer than the old one's
+    /// room, or if much of the file would have to move.
+    pub fn open_in_place(path: impl AsRef<Path>) -> Result<Self> {
+        OpenOptions::new().edit_in_place(path)
+    }
+
+    /// The file as it was when the edit began. Its tensors can be given back to the edit.
+    pub fn original(&self) -> &Store {
+        &self.source
+    }
+
+    /// The tensors that there would be after a commit.
+    pub fn specs(&self) -> impl Iterator<Item = &TensorSpec> {
+        self.tensors.iter().flatten().map(|tensor| &tensor.spec)
+    }
+
+    /// The metadata that there would be after a commit.
+    pub fn metadata(&self) -> &Metadata {
+        &self.metadata
+    }
+
+    /// Adds a tensor, or replaces the one of that name whatever its dtype and shape.
+    pub fn set(&mut self, name: &str, tensor: impl Borrow<TensorRef<'a>>) {
+        let last_file = self.source.parts().len().saturating_sub(1);
+        let slot = *self.by_name.entry(name.to_owned()).or_insert_with(|| {
+            self.tensors.push(None);
+            self.tensors.len() - 1
+        });
+        let file = self.tensors[slot].as_ref().map_or(last_file, |old| old.file);
+        self.tensors[slot] = Some(Pending::given(name, tensor.borrow().clone(), file));
+        self.unreadable.remove(name);
+    }
+
+    /// Removes a tensor, or gives up a member that is [unreadable](Store::unreadable).
+    pub fn remove(&mut self, name: &str) -> Result<()> {
+        if !self.unreadable.remove(name) {
+            let slot = self.slot(name)?;
+            self.tensors[slot] = None;
+            self.by_name.remove(name);
+        }
+        Ok(())
+    }
+
+    /// Gives a tensor a name that no other has.
+    pub fn rename(&mut self, from: &str, to: &str) -> Result<()> {
+        let slot = self.slot(from)?;
+        if self.by_name.get(to).is_some_and(|&other| other != slot) {
+            let error =
+                error!(InvalidInput, "the name {} is taken; remove that tensor first", Quoted(to));
+            return Err(error.in_tensor(from).in_file(self.source.path()));
+        }
+        self.change(from, |tensor| {
+            to.clone_into(&mut tensor.spec.name);
+            Ok(())
+        })?;
+        self.by_name.remove(from);
+        self.by_name.insert(to.to_owned(), slot);
+        Ok(())
+    }
+
+    /// Overwrites a slice with `values`, converted to the tensor's dtype. The slice has the shape
+    /// of `values`, and its first element is at `corner`; axes that `corner` leaves out start at 0.
+    pub fn overwrite(
+        &mut self,
+        name: &str,
+        corner: &[usize],
+        values: impl Borrow<TensorRef<'a>>,
+    ) -> Result<()> {
+        self.change(name, |tensor| tensor.overwrite(corner, values.borrow()))
+    }
+
+    /// Adds `rows`, converted to the tensor's dtype, to the end of its first axis.
+    pub fn append(&mut self, name: &str, rows: impl Borrow<TensorRef<'a>>) -> Result<()> {
+        self.change(name, |tensor| tensor.append(rows.borrow()))
+    }
+
+    /// Streams a tensor through `function` during the commit, and keeps what it leaves.
+    ///
+    /// `function` is given the number of a row of the first axis, and some whole rows from there
+    /// on, converted to `T`. It sees each row once, in order. An error from it aborts the commit.
+    pub fn map<T: Element>(
+        &mut self,
+        name: &str,
+        function: impl FnMut(usize, &mut [T]) -> Result<()> + Send + 'a,
+    ) -> Result<()> {
+        self.change(name, |tensor| tensor.map(function))
+    }
+
+    /// Sets a key of the metadata.
+    pub fn set_metadata(&mut self, key: &str, value: impl Into<Value>) -> Result<()> {
+        if key.starts_with(extras::PREFIX) {
+            bail!(InvalidInput, "the metadata key {} is reserved", Quoted(key));
+        }
+        self.metadata.insert(key, value);
+        Ok(())
+    }
+
+    /// Removes a key of the metadata.
+    pub fn remove_metadata(&mut self, key: &str) -> Result<()> {
+        let unknown = |metadata: &Metadata| {
+            Error::unknown_name("metadata key", key, metadata.iter().map(|(key, _)| key))
+        };
+        self.metadata
+            .remove(key)
+            .map(drop)
+            .ok_or_else(|| unknown(&self.metadata).in_file(self.source.path()))
+    }
+
+    /// Gives a checksum to each tensor of a safetensors file that lacks one, and returns how many
+    /// do. The commit reads those through. Checksums that exist are never recomputed, since that
+    /// would hide damage.
+    pub fn add_checksums(&mut self) -> Result<usize> {
+        let format = self.source.format();
+        if format != Format::Safetensors {
+            let error =
+                error!(Unsupported, "checksums can be added only to safetensors, not {format}");
+            return Err(error.in_file(self.source.path()));
+        }
+        self.adds_checksums = true;
+        Ok(self
+            .tensors
+            .iter()
+            .flatten()
+            .filter(|tensor| tensor.old_crc32(&self.source).is_none())
+            .count())
+    }
+
+    /// Reports the bytes that the commit writes.
+    pub fn set_progress(&mut self, progress: Progress) {
+        self.progress = progress;
+    }
+
+    /// Makes every change, and blocks until they are durable. With no changes it writes nothing.
+    ///
+    /// After an error the file is wholly old, unless the disk failed once the commit was decided:
+    /// then it may be wholly new.
+    pub fn commit(mut self) -> Result<()> {
+        let path = self.source.path().map(Path::to_owned);
+        let committed = self.check_committable().and_then(|()| match self.in_place.take() {
+            _ if !self.has_changes() => Ok(()),
+            Some(file) => in_place::commit(self, &file),
+            None => replace::commit(self),
+        });
+        committed.map_err(|error| error.in_file(path.as_deref()))
+    }
+
+    /// Saves the result at `path`, as [`save`](crate::save) would, and leaves the original alone.
+    ///
+    /// The extension picks the format. A model in shards stays so if `path` is a folder or an
+    /// index, and otherwise becomes one file.
+    pub fn commit_to(self, path: impl AsRef<Path>) -> Result<()> {
+        let path = path.as_ref();
+        self.check_committable()
+            .and_then(|()| replace::commit_to(self, path))
+            .map_err(|e| e.in_file(path))
+    }
+
+    fn new(options: &OpenOptions, path: &Path, in_place: bool) -> Result<Self> {
+        let access = if in_place { Access::Update } else { Access::Read };
+        let source = Opener { options, access, permit: None }.open(path.into())?;
+        let in_place =
+            in_place.then(|| in_place::writer(&source)).transpose().map_err(|e| e.in_file(path))?;
+        Ok(Self {
+            _index: source.inventory().index.as_ref().and_then(|(origin, _)| origin.reopen()),
+            in_place,
+            opener: disk::process_id(),
+            tensors: (0..source.len()).map(|index| Some(Pending::stored(&source, index))).collect(),
+            by_name: source.names().map(str::to_owned).zip(0..).collect(),
+            unreadable: source.unreadable().map(|(name, _)| name.to_owned()).collect(),
+            metadata: source.metadata().clone(),
+            adds_checksums: false,
+            progress: Progress::default(),
+            source,
+        })
+    }
+
+    fn slot(&self, name: &str) -> Result<usize> {
+        self.by_name.get(name).copied().ok_or_else(|| {
+            Error::unknown_name("tensor", name, self.specs().map(TensorSpec::name))
+                .in_file(self.source.path())
+        })
+    }
+
+    fn change(
+        &mut self,
+        name: &str,
+        change: impl FnOnce(&mut Pending<'a>) -> Result<()>,
+    ) -> Result<()> {
+        let slot = self.slot(name)?;
+        let tensor = self.tensors[slot].as_mut().expect("a name leads to a live slot");
+        change(tensor).map_err(|error| error.in_tensor(name).in_file(self.source.path()))
+    }
+
+    fn check_committable(&self) -> Result<()> {
+        if self.opener != disk::process_id() {
+            bail!(ReadOnly, "a forked child cannot commit its parent's edit");
+        }
+        match self.source.unreadable().find(|(name, _)| self.unreadable.contains(*name)) {
+            Some((name, why)) => {
+                let message = format!(
+                    "it would be lost, so remove it first if you mean that: {}",
+                    why.message()
+                );
+                Err(Error::new(why.kind(), message).in_tensor(name).in_file(self.source.path()))
+            }
+            None => Ok(()),
+        }
+    }
+
+    /// The numbers of the source's files whose tensors would differ after a commit.
+    fn touched_files(&self) -> BTreeSet<usize> {
+        let catalog = self.source.catalog();
+        let touched = self.tensors.iter().enumerate().filter_map(|(slot, tensor)| match tensor {
+            None => (slot < catalog.len()).then(|| catalog.file(slot)),
+            Some(tensor) => {
+                let gains_checksum =
+                    self.adds_checksums && tensor.old_crc32(&self.source).is_none();
+                let is_same =
+                    tensor.unchanged_entry().is_some() && tensor.spec.name == catalog.name(slot);
+                (gains_checksum || !is_same).then_some(tensor.file)
+            }
+        });
+        touched.collect()
+    }
+
+    fn has_changes(&self) -> bool {
+        self.metadata != *self.source.metadata()
+            || self.unreadable.len() != self.source.unreadable().len()
+            || !self.touched_files().is_empty()
+    }
+
+    /// Whether new bytes get checksums: they do in a file that has any.
+    fn keeps_checksums(&self) -> bool {
+        let catalog = self.source.catalog();
+        self.adds_checksums
+            || catalog.format != Format::Safetensors
+            || (0..catalog.len()).any(|index| catalog.checksum(index).is_some())
+    }
+}
+
+impl fmt::Debug for Edit<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.source.inventory().describe("Edit", f)
+    }
+}
+
+/// Keeps one of each set of tensors that are still the same stored bytes, and makes the others
+/// aliases of it.
+fn tie<'a>(
+    tensors: impl IntoIterator<Item = Pending<'a>>,
+) -> (Vec<Pending<'a>>, Vec<(String, usize)>) {
+    let (mut kept, mut aliases, mut firsts) = (Vec::new(), Vec::new(), HashMap::new());
+    for tensor in tensors {
+        let next = kept.len();
+        match tensor.unchanged_entry().map_or(next, |entry| *firsts.entry(entry).or_insert(next)) {
+            first if first == next => kept.push(tensor),
+            first => aliases.push((tensor.spec.name, first)),
+        }
+    }
+    (kept, aliases)
+}

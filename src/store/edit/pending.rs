@@ -1,0 +1,397 @@
+//! One tensor as an edit will leave it: where it started, and the steps since.
+
+use std::ops::{Bound, Range};
+
+use crc32fast::Hasher;
+
+use crate::dtype::{ByteOrder, DType, Element};
+use crate::error::{Result, bail};
+use crate::format::{Format, Placement, TensorSpec};
+use crate::kernel::{self, Conversion, Grid};
+use crate::storage::zeroed_vec;
+use crate::store::Store;
+use crate::tensor::{Layout, TensorRef};
+
+/// How much of a tensor is worked on at a time.
+const CHUNK_BYTES: u64 = 4 << 20;
+
+/// Changed ranges closer than this are rewritten as one.
+const SMALL_GAP: u64 = 4096;
+
+/// Ranges here count the tensor's row-major, little-endian bytes.
+pub(super) struct Pending<'a> {
+    pub spec: TensorSpec,
+    /// The number of the source's file that it belongs in.
+    pub file: usize,
+    base: Base<'a>,
+    steps: Vec<Step<'a>>,
+}
+
+enum Base<'a> {
+    /// An entry of the source, never an alias.
+    Stored(usize),
+    Given(Box<TensorRef<'a>>),
+}
+
+type RowFunction<'a> = Box<dyn FnMut(u64, &mut [u8]) -> Result<()> + Send + 'a>;
+
+enum Step<'a> {
+    /// The values fill the grid's runs, which go up through the tensor.
+    Write(Grid, Box<TensorRef<'a>>),
+    /// The function rewrites whole rows, up to this length.
+    Map(u64, RowFunction<'a>),
+}
+
+/// A stretch of a pending tensor.
+pub(super) enum Piece<'b> {
+    /// This range of the source's file.
+    Kept(Range<u64>),
+    New(&'b [u8]),
+}
+
+impl<'a> Pending<'a> {
+    pub fn stored(source: &Store, index: usize) -> Self {
+        let catalog = source.catalog();
+        let base = Base::Stored(catalog.alias_target(index).unwrap_or(index));
+        Self {
+            spec: catalog.entry(index).spec(),
+            file: catalog.file(index),
+            base,
+            steps: Vec::new(),
+        }
+    }
+
+    pub fn given(name: &str, tensor: TensorRef<'a>, file: usize) -> Self {
+        Self { spec: tensor.spec(name), file, base: Base::Given(tensor.into()), steps: Vec::new() }
+    }
+
+    pub fn overwrite(&mut self, corner: &[usize], values: &TensorRef<'a>) -> Result<()> {
+        let (shape, size) = (&self.spec.shape, values.shape());
+        if size.len() != shape.len() || corner.len() > shape.len() {
+            bail!(
+                ShapeMismatch,
+                "values of shape {size:?} at {corner:?} are no slice of {shape:?}"
+            );
+        }
+        let mut slice = Layout::contiguous(self.spec.dtype, shape)?;
+        for (axis, &len) in size.iter().enumerate() {
+            let start = corner.get(axis).copied().unwrap_or(0);
+            slice = slice.slice(
+                axis,
+                (Bound::Included(start), Bound::Excluded(start.saturating_add(len))),
+                1,
+            )?;
+        }
+        self.write(slice.grid(), values)
+    }
+
+    pub fn append(&mut self, rows: &TensorRef<'a>) -> Result<()> {
+        let (shape, dtype) = (&self.spec.shape, self.spec.dtype);
+        let (Some((&had, row)), Some((&added, given))) =
+            (shape.split_first(), rows.shape().split_first())
+        else {
+            bail!(ShapeMismatch, "a scalar has no rows");
+        };
+        if row != given {
+            bail!(ShapeMismatch, "its rows have shape {row:?}, but those given have {given:?}");
+        }
+        let grown = [&[had.saturating_add(added)], row].concat();
+        Layout::contiguous(dtype, &grown)?;
+        self.write(Layout::contiguous(dtype, rows.shape())?.at(self.len()).grid(), rows)?;
+        self.spec.shape = grown;
+        Ok(())
+    }
+
+    pub fn map<T: Element>(
+        &mut self,
+        mut function: impl FnMut(usize, &mut [T]) -> Result<()> + Send + 'a,
+    ) -> Result<()> {
+        let (dtype, row_bytes) = (self.spec.dtype, self.row_bytes());
+        Conversion::new(dtype, ByteOrder::Little, T::DTYPE, ByteOrder::NATIVE)?;
+        let back = Conversion::new(T::DTYPE, ByteOrder::NATIVE, dtype, ByteOrder::Little)?;
+        let rewrite = move |start: u64, bytes: &mut [u8]| {
+            let stored =
+                TensorRef::from_buffer(bytes, dtype, 0, None)?.with_byte_order(ByteOrder::Little);
+            let mut values = stored.to_vec::<T>()?;
+            function((start / row_bytes) as usize, &mut values)?;
+            let grid = Grid::contiguous(0, size_of::<T>(), values.len());
+            kernel::read(bytemuck::cast_slice(&values), &grid, back, bytes)
+        };
+        self.steps.push(Step::Map(self.len(), Box::new(rewrite)));
+        Ok(())
+    }
+
+    pub fn len(&self) -> u64 {
+        self.spec.byte_len().expect("every shape here has had a layout")
+    }
+
+    /// The source's entry that this is, if it still is one.
+    pub fn unchanged_entry(&self) -> Option<usize> {
+        self.entry().filter(|_| self.steps.is_empty())
+    }
+
+    /// Where the source holds the bytes that this started as, if it holds them as we would write
+    /// them.
+    pub fn verbatim(&self, source: &Store) -> Option<Range<u64>> {
+        let entry = source.catalog().entry(self.entry()?);
+        let is_plain =
+            |p: &Placement| Placement { numpy_descr: None, ..p.clone() } == Placement::default();
+        let len = entry.spec().byte_len().ok()?;
+        entry.placement.is_none_or(is_plain).then(|| entry.stored.start..entry.stored.start + len)
+    }
+
+    /// The checksum of the bytes that this started as. A zip's covers more than the tensor.
+    pub fn old_crc32(&self, source: &Store) -> Option<u32> {
+        let checksum = source.catalog().checksum(self.entry()?)?;
+        self.verbatim(source)
+            .filter(|_| source.format() == Format::Safetensors)
+            .map(|_| checksum.crc32)
+    }
+
+    /// The ranges that are not the [`verbatim`](Self::verbatim) bytes: apart, and in order.
+    pub fn changed(&self, source: &Store) -> Vec<Range<u64>> {
+        let mut ranges = Vec::new();
+        if self.verbatim(source).is_none() {
+            ranges.push(0..self.len());
+        }
+        for step in &self.steps {
+            match step {
+                Step::Map(len, _) => ranges.push(0..*len),
+                Step::Write(runs, _) => {
+                    let mut each =
+                        runs.offsets().map(|start| start..start + runs.block_bytes as u64);
+                    let first = each.next();
+                    ranges.extend(first);
+                    each.for_each(|run| match ranges.last_mut() {
+                        Some(last) if run.start - last.end < SMALL_GAP => last.end = run.end,
+                        _ => ranges.push(run),
+                    });
+                }
+            }
+        }
+        ranges.retain(|range| !range.is_empty());
+        ranges.sort_unstable_by_key(|range| range.start);
+        ranges.dedup_by(|next, last| {
+            let joins = next.start < last.end + SMALL_GAP;
+            last.end = if joins { last.end.max(next.end) } else { last.end };
+            joins
+        });
+        ranges
+    }
+
+    /// Passes the whole tensor to `sink`, in order and with each piece's offset. Returns its
+    /// checksum if that follows from the old one, or if `needs_crc32`.
+    ///
+    /// Kept bytes are read only to compute a checksum that there is no other way to know.
+    pub fn emit(
+        &mut self,
+        source: &Store,
+        needs_crc32: bool,
+        mut sink: impl FnMut(u64, Piece<'_>) -> Result<()>,
+    ) -> Result<Option<u32>> {
+        let (len, kept) = (self.len(), self.verbatim(source).unwrap_or_default());
+        let mut checksum = match self.old_crc32(source) {
+            Some(crc32) => Checksum::Patched { crc32, len: kept.end - kept.start },
+            None if needs_crc32 => Checksum::Afresh(Hasher::new()),
+            None => Checksum::Unknown,
+        };
+        let base = match &self.base {
+            Base::Stored(index) => source.tensor_at(*index)?,
+            Base::Given(tensor) => (**tensor).clone(),
+        };
+        let (mut buffer, mut done) = (Vec::new(), 0);
+        for changed in self.changed(source).into_iter().chain([len..len]) {
+            if done < changed.start {
+                sink(done, Piece::Kept(kept.start + done..kept.start + changed.start))?;
+            }
+            let first = if matches!(checksum, Checksum::Afresh(_)) { done } else { changed.start };
+            for range in self.chunks(first..changed.start).chain(self.chunks(changed.clone())) {
+                let size = (range.end - range.start) as usize;
+                if buffer.len() < size {
+                    buffer = zeroed_vec(size)?;
+                }
+                let bytes = &mut buffer[..size];
+                let old_len = (base.byte_len() as u64).clamp(range.start, range.end) - range.start;
+                read_bytes(&base, self.spec.dtype, range.start, &mut bytes[..old_len as usize])?;
+                checksum.forget(range.start, &bytes[..old_len as usize]);
+                if range.start >= changed.start {
+                    self.steps
+                        .iter_mut()
+                        .try_for_each(|step| step.apply(self.spec.dtype, range.start, bytes))?;
+                    sink(range.start, Piece::New(bytes))?;
+                }
+                checksum.learn(range.start, bytes);
+            }
+            done = changed.end;
+        }
+        Ok(checksum.finish())
+    }
+
+    fn entry(&self) -> Option<usize> {
+        if let Base::Stored(index) = self.base { Some(index) } else { None }
+    }
+
+    fn write(&mut self, grid: Grid, values: &TensorRef<'a>) -> Result<()> {
+        let dtype = self.spec.dtype;
+        values.conversion(dtype, ByteOrder::Little)?;
+        // Chunks of the target would split the source's blocks.
+        let is_unpacked = values.dtype().size().is_none() && values.dtype() != dtype;
+        let values = if is_unpacked { values.to_dtype(dtype)? } else { values.clone() };
+        if values.byte_len() > 0 {
+            self.steps.push(Step::Write(grid.runs(), values.into()));
+        }
+        Ok(())
+    }
+
+    fn row_bytes(&self) -> u64 {
+        (self.len() / self.spec.shape.first().map_or(1, |&rows| rows.max(1)) as u64).max(1)
+    }
+
+    /// Cuts a range at whole blocks, or at whole rows if a function is to see them.
+    fn chunks(&self, range: Range<u64>) -> impl Iterator<Item = Range<u64>> + use<> {
+        let has_function = self.steps.iter().any(|step| matches!(step, Step::Map(..)));
+        let unit = if has_function {
+            self.row_bytes()
+        } else {
+            self.spec.dtype.block_bytes().max(1) as u64
+        };
+        let size = (CHUNK_BYTES / unit).max(1) * unit;
+        range.clone().step_by(size as usize).map(move |start| start..range.end.min(start + size))
+    }
+}
+
+impl Step<'_> {
+    /// Changes `bytes`, which are the tensor's from `start` on.
+    fn apply(&mut self, dtype: DType, start: u64, bytes: &mut [u8]) -> Result<()> {
+        let end = start + bytes.len() as u64;
+        match self {
+            Self::Map(len, _) if *len <= start => Ok(()),
+            Self::Map(len, function) => {
+                function(start, &mut bytes[..(end.min(*len) - start) as usize])
+            }
+            Self::Write(runs, values) => {
+                let (run_len, run_start) =
+                    (runs.block_bytes as u64, |run| runs.piece(run, 1).offset);
+                let mut first = 0..runs.blocks();
+                while !first.is_empty() {
+                    let middle = first.start.midpoint(first.end);
+                    first = if run_start(middle) + run_len <= start {
+                        middle + 1..first.end
+                    } else {
+                        first.start..middle
+                    };
+                }
+                for (run, at) in (first.start..runs.blocks()).map(|run| (run, run_start(run))) {
+                    if at >= end {
+                        break;
+                    }
+                    let (from, to) = (at.max(start), end.min(at + run_len));
+                    let out = &mut bytes[(from - start) as usize..(to - start) as usize];
+                    read_bytes(values, dtype, run as u64 * run_len + (from - at), out)?;
+                }
+                Ok(())
+            }
+        }
+    }
+}
+
+/// Fills `out` with the bytes that `tensor` has from `start` on, as little-endian `dtype`.
+fn read_bytes(tensor: &TensorRef<'_>, dtype: DType, start: u64, out: &mut [u8]) -> Result<()> {
+    if out.is_empty() {
+        return Ok(());
+    }
+    let elements =
+        |bytes: u64| (bytes / dtype.block_bytes() as u64) as usize * dtype.block_elements();
+    let mut parts = Vec::new();
+    rectangles(tensor, elements(start)..elements(start + out.len() as u64), &mut parts)?;
+    let mut rest = out;
+    for part in parts {
+        let out = rest
+            .split_off_mut(..dtype.byte_len(part.len())? as usize)
+            .expect("the parts fill the range");
+        match ByteOrder::NATIVE {
+            ByteOrder::Little => part.read_bytes_into(dtype, out)?,
+            ByteOrder::Big => part.write_to(dtype, out)?,
+        }
+    }
+    Ok(())
+}
+
+/// Covers a row-major range of elements with as few slices of the tensor as will do.
+fn rectangles<'t>(
+    tensor: &TensorRef<'t>,
+    range: Range<usize>,
+    parts: &mut Vec<TensorRef<'t>>,
+) -> Result<()> {
+    if let Ok(flat) = tensor.reshape(&[tensor.len()]) {
+        parts.push(flat.slice(0, range)?);
+        return Ok(());
+    }
+    let (row_len, mut at) = (tensor.len() / tensor.shape()[0], range.start);
+    while at < range.end {
+        let (row, skip, whole_rows) = (at / row_len, at % row_len, (range.end - at) / row_len);
+        if skip == 0 && whole_rows > 0 {
+            parts.push(tensor.slice(0, row..row + whole_rows)?);
+            at += whole_rows * row_len;
+        } else {
+            let len = (range.end - at).min(row_len - skip);
+            rectangles(&tensor.select(0, row)?, skip..skip + len, parts)?;
+            at += len;
+        }
+    }
+    Ok(())
+}
+
+/// A tensor's CRC-32, followed through an edit.
+enum Checksum {
+    Unknown,
+    /// It is shown every byte, in order.
+    Afresh(Hasher),
+    /// It is shown only what changes. A CRC is linear, so a range's old bytes can be taken out and
+    /// its new ones put in; and damage elsewhere in the tensor stays as plain as it was.
+    Patched {
+        crc32: u32,
+        len: u64,
+    },
+}
+
+impl Checksum {
+    fn forget(&mut self, start: u64, old: &[u8]) {
+        if let (Self::Patched { crc32, len }, false) = (self, old.is_empty()) {
+            let after = *len - start - old.len() as u64;
+            *crc32 ^= joined(kernel::crc32(old).finalize(), 0, after);
+        }
+    }
+
+    fn learn(&mut self, start: u64, new: &[u8]) {
+        match self {
+            Self::Unknown => {}
+            Self::Afresh(hasher) => hasher.combine(&kernel::crc32(new)),
+            Self::Patched { len, .. } => {
+                let (within, beyond) =
+                    new.split_at(len.saturating_sub(start).min(new.len() as u64) as usize);
+                // Putting bytes in is the same exclusive-or as taking them out.
+                self.forget(start, within);
+                if let Self::Patched { crc32, len } = self {
+                    *crc32 = joined(*crc32, kernel::crc32(beyond).finalize(), beyond.len() as u64);
+                    *len += beyond.len() as u64;
+                }
+            }
+        }
+    }
+
+    fn finish(self) -> Option<u32> {
+        match self {
+            Self::Unknown => None,
+            Self::Afresh(hasher) => Some(hasher.finalize()),
+            Self::Patched { crc32, .. } => Some(crc32),
+        }
+    }
+}
+
+/// The CRC-32 of two stretches of bytes, end to end, from the CRC-32 of each.
+fn joined(first: u32, second: u32, second_len: u64) -> u32 {
+    let mut hasher = Hasher::new_with_initial(first);
+    hasher.combine(&Hasher::new_with_initial_len(second, second_len));
+    hasher.finalize()
+}
