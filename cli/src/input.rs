@@ -45,17 +45,22 @@ pub struct Opening {
 impl Opening {
     /// Opens a file, a model, or standard input.
     pub fn open(&self, path: &Path) -> Outcome<Store> {
-        let source = if is_stdin(path) { self.stdin()? } else { path.into() };
-        let store = match self.no_mmap {
-            true => self.options().open_unmapped(source)?,
-            // SAFETY: a command cannot know what other programs do. The manual asks the user to
-            // keep them from changing the file, or else to pass `--no-mmap`.
-            false => unsafe { self.options().open(source)? },
-        };
+        let store = self.attempt(path)??;
         if store.fallback() == Some(Fallback::InterruptedEdit) {
             warn(format_args!("an edit of {} was interrupted; run `repair`", path.display()));
         }
         Ok(store)
+    }
+
+    /// Like [`open`](Self::open), but keeps the library's refusal apart, and warns of nothing.
+    pub fn attempt(&self, path: &Path) -> Outcome<tensorfile::Result<Store>> {
+        let source = if is_stdin(path) { self.stdin()? } else { path.into() };
+        Ok(match self.no_mmap {
+            true => self.options().open_unmapped(source),
+            // SAFETY: a command cannot know what other programs do. The manual asks the user to
+            // keep them from changing the file, or else to pass `--no-mmap`.
+            false => unsafe { self.options().open(source) },
+        })
     }
 
     pub fn options(&self) -> OpenOptions {

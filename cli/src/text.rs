@@ -71,6 +71,15 @@ pub fn counted(count: u64, noun: &str) -> String {
     format!("{} {noun}{}", grouped(count), if count == 1 { "" } else { "s" })
 }
 
+/// A number to six significant digits.
+pub fn rounded(number: f64) -> String {
+    let number: f64 = format!("{number:.5e}").parse().unwrap_or(number);
+    match number.abs() {
+        0.0 | 1e-4..1e9 => number.to_string(),
+        _ => format!("{number:e}"),
+    }
+}
+
 /// A metadata value, cut to suit one line of a table.
 pub fn abbreviated(value: &Value) -> String {
     const ELEMENTS: usize = 6;

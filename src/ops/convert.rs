@@ -4,16 +4,17 @@ use std::collections::HashSet;
 use std::ops::ControlFlow;
 use std::path::Path;
 use std::slice;
-use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::glob;
+use super::scan::{map_on_threads, total};
+use super::verify::Group;
 use crate::dtype::{ByteOrder, DType, DTypeKind};
 use crate::error::{Error, Quoted, Result, bail, error, suggest};
 use crate::format::safetensors::extras;
 use crate::format::{Format, Metadata, TensorSpec};
-use crate::kernel::pool;
 use crate::store::save::total_len;
-use crate::store::{Progress, SaveOptions, Store, converted_dtype};
+use crate::store::{Meter, Progress, SaveOptions, Store, converted_dtype};
 use crate::tensor::Tensor;
 
 /// The choices of a [`convert`].
@@ -113,19 +114,19 @@ pub fn convert(
     check_holds(format, &specs, &save).map_err(|error| error.in_file(target))?;
     warnings.iter().for_each(|warning| warn(warning));
 
-    let checked = if options.trust_source { Vec::new() } else { checksummed(source, &kept) };
-    let checked_bytes = checked.iter().map(|&(_, len)| len).fold(0, u64::saturating_add);
-    let meter = Arc::new(save.progress.start(total_len(&specs)?.saturating_add(checked_bytes)));
-    pool::try_for_each(checked_bytes, checked.into_iter(), |(index, _)| {
-        source.verify_at(index, &meter).map(drop)
-    })?;
+    let checked = if options.trust_source { Vec::new() } else { checksummed(source, kept) };
+    let bytes = total(checked.iter().map(|group| group.bytes).chain([total_len(&specs)?]));
+    let meter = save.progress.start(bytes);
+    map_on_threads(
+        &checked,
+        |group| group.bytes,
+        |group| source.verify_at(group.entries[0], &meter),
+    )?;
     save.progress(continuing(meter)).save(target, tensors)
 }
 
 /// Counts another job's bytes on a meter that is already running.
-fn continuing(meter: Arc<crate::store::Meter>) -> Progress {
-    use std::sync::atomic::{AtomicU64, Ordering};
-
+fn continuing(meter: Meter) -> Progress {
     let counted = AtomicU64::new(0);
     Progress::new(move |done, _| {
         let more = done.saturating_sub(counted.fetch_max(done, Ordering::Relaxed));
@@ -289,16 +290,12 @@ fn check_holds(format: Format, specs: &[TensorSpec], save: &SaveOptions) -> Resu
     }
 }
 
-/// One entry for each checksum over the kept tensors, with the bytes that it covers. Deflated
-/// members are not among them, since inflating checks those.
-fn checksummed(source: &Store, kept: &[usize]) -> Vec<(usize, u64)> {
-    let (catalog, mut seen) = (source.catalog(), HashSet::new());
-    let check = |&index: &usize| {
-        let entry = catalog.entry(index);
-        let is_deflated = entry.placement.is_some_and(|placement| placement.deflated.is_some());
-        let (checksum, len) = (catalog.checksum(index)?, entry.stored.end - entry.stored.start);
-        let is_new = seen.insert((catalog.file(index), entry.stored, checksum.crc32));
-        (is_new && !is_deflated).then_some((index, len))
+/// The checksums over the kept tensors, but for those of deflated members, which inflating checks.
+fn checksummed(source: &Store, kept: Vec<usize>) -> Vec<Group> {
+    let catalog = source.catalog();
+    let needs_checking = |&index: &usize| {
+        let deflated = catalog.entry(index).placement.and_then(|placement| placement.deflated);
+        catalog.checksum(index).is_some() && deflated.is_none()
     };
-    kept.iter().filter_map(check).collect()
+    Group::all(catalog, kept.into_iter().filter(needs_checking))
 }

@@ -2,9 +2,22 @@
 //!
 //! All of them stream, so a store may be larger than memory, and block until they are done.
 
+mod cache;
 mod convert;
+mod deviation;
+mod diff;
 mod glob;
 mod list;
+mod preview;
+mod scan;
+mod statistics;
+mod verify;
 
+pub use cache::{CacheReport, evict, residency, warm};
 pub use convert::{ConvertOptions, convert};
+pub use deviation::Deviation;
+pub use diff::{Diff, DiffOptions, TensorDiff, Verdict, diff};
 pub use list::{TensorInfo, list, only_name};
+pub use preview::preview;
+pub use statistics::{Bin, Statistics, histogram, statistics, summarize};
+pub use verify::{Integrity, TensorCheck, Verification, VerifyOptions, verify};

@@ -57,6 +57,10 @@ fn write_tables(out: &mut impl Write, store: &Store, tensors: &[TensorInfo]) -> 
         let columns = [Left("name"), Left("dtype"), Left("shape"), Right("size"), Left("")];
         write_table(out, columns, tensors.iter().map(row))?;
     }
+    write_unreadable(out, store)
+}
+
+pub fn write_unreadable(out: &mut impl Write, store: &Store) -> io::Result<()> {
     store
         .unreadable()
         .try_for_each(|(_, why)| writeln!(out, "unreadable: {}", Inert(&why.to_string())))

@@ -1,0 +1,173 @@
+//! How far the values of one tensor are from another's.
+
+use std::io::BufRead;
+
+use super::scan::{Numbers, fold_windows, magnitude, window};
+use crate::dtype::C128;
+use crate::error::{IoContext, Result};
+use crate::store::Meter;
+use crate::tensor::Tensor;
+
+/// How the values of a tensor in A differ from those in B.
+///
+/// NaN equals NaN, an infinity equals itself, and zero has no sign. Integers are subtracted exactly.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Deviation {
+    /// How many elements differ by more than the tolerance.
+    pub differing: u64,
+    /// How many of those have a NaN or an infinity on either side. They count in neither maximum.
+    pub non_finite: u64,
+    /// The row-major position of the first of those that differ.
+    pub first: Option<usize>,
+    /// The largest `|a - b|`.
+    pub max_absolute: f64,
+    /// The largest `|a - b| / |b|`, where `b` is not zero.
+    pub max_relative: f64,
+}
+
+/// Elements are close when `|a - b| <= absolute + relative * |b|`, as in NumPy.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Tolerance {
+    pub absolute: f64,
+    pub relative: f64,
+}
+
+impl Deviation {
+    /// The tensors have one shape, and both pass [`Numbers::check`].
+    pub(super) fn between(
+        a: &Tensor,
+        b: &Tensor,
+        tolerance: Tolerance,
+        meter: &Meter,
+    ) -> Result<Self> {
+        let compare = |range: std::ops::Range<usize>| {
+            let (a, b) = (window(a, range.clone())?, window(b, range.clone())?);
+            meter.advance(a.byte_len() as u64)?;
+            let mut deviation = Self::default();
+            if a.dtype() != b.dtype() || a.view_bytes()?[..] != b.view_bytes()?[..] {
+                let mut positions = range;
+                for_each_gap(Numbers::read(&a)?, Numbers::read(&b)?, |gap| {
+                    deviation.add(positions.next(), gap, tolerance);
+                });
+            }
+            Ok(deviation)
+        };
+        Ok(fold_windows(a.len(), compare, Self::merge)?.unwrap_or_default())
+    }
+
+    fn add(&mut self, position: Option<usize>, gap: Gap, tolerance: Tolerance) {
+        match gap {
+            Gap::None => return,
+            Gap::NonFinite => self.non_finite += 1,
+            Gap::Finite { distance, scale } => {
+                self.max_absolute = self.max_absolute.max(distance);
+                if scale > 0.0 {
+                    self.max_relative = self.max_relative.max(distance / scale);
+                }
+                if distance <= tolerance.absolute + tolerance.relative * scale {
+                    return;
+                }
+            }
+        }
+        self.differing += 1;
+        self.first = self.first.or(position);
+    }
+
+    fn merge(self, later: Self) -> Self {
+        Self {
+            differing: self.differing + later.differing,
+            non_finite: self.non_finite + later.non_finite,
+            first: self.first.or(later.first),
+            max_absolute: self.max_absolute.max(later.max_absolute),
+            max_relative: self.max_relative.max(later.max_relative),
+        }
+    }
+}
+
+/// What lies between two elements.
+enum Gap {
+    None,
+    NonFinite,
+    /// `|a - b|` and `|b|`.
+    Finite {
+        distance: f64,
+        scale: f64,
+    },
+}
+
+impl Gap {
+    fn of(difference: f64, b: f64) -> Self {
+        match difference {
+            0.0 => Self::None,
+            _ => Self::Finite { distance: difference.abs(), scale: b.abs() },
+        }
+    }
+
+    fn whole(a: i128, b: i128) -> Self {
+        if a == b { Self::None } else { Self::of((a - b) as f64, b as f64) }
+    }
+
+    fn real(a: f64, b: f64) -> Self {
+        match a.is_finite() && b.is_finite() {
+            true => Self::of(a - b, b),
+            false if is_same(a, b) => Self::None,
+            false => Self::NonFinite,
+        }
+    }
+
+    /// Rounding the integer first would hide differences beyond 2⁵³.
+    fn mixed(whole: i128, real: f64, b: f64) -> Self {
+        match real.abs() {
+            ..1e30 => Self::of((whole - real as i128) as f64 - real.fract(), b),
+            ..f64::INFINITY => Self::of(real, b),
+            _ => Self::NonFinite,
+        }
+    }
+
+    fn complex(a: C128, b: C128) -> Self {
+        match [a.re, a.im, b.re, b.im].iter().all(|part| part.is_finite()) {
+            true => Self::of((a.re - b.re).hypot(a.im - b.im), magnitude(b).min(f64::MAX)),
+            false if is_same(a.re, b.re) && is_same(a.im, b.im) => Self::None,
+            false => Self::NonFinite,
+        }
+    }
+}
+
+fn is_same(a: f64, b: f64) -> bool {
+    a == b || (a.is_nan() && b.is_nan())
+}
+
+fn for_each_gap(a: Numbers, b: Numbers, visit: impl FnMut(Gap)) {
+    use Numbers::{Complex, Real, Whole};
+    use std::iter::zip;
+
+    let complex = |numbers| match numbers {
+        Complex(numbers) => numbers,
+        real => Numbers::into_real(real).into_iter().map(|re| C128 { re, im: 0.0 }).collect(),
+    };
+    match (a, b) {
+        (Whole(a), Whole(b)) => zip(a, b).map(|(a, b)| Gap::whole(a, b)).for_each(visit),
+        (Real(a), Real(b)) => zip(a, b).map(|(a, b)| Gap::real(a, b)).for_each(visit),
+        (Whole(a), Real(b)) => zip(a, b).map(|(a, b)| Gap::mixed(a, b, b)).for_each(visit),
+        (Real(a), Whole(b)) => zip(a, b).map(|(a, b)| Gap::mixed(b, a, b as f64)).for_each(visit),
+        (a, b) => zip(complex(a), complex(b)).map(|(a, b)| Gap::complex(a, b)).for_each(visit),
+    }
+}
+
+/// Whether two tensors of one dtype and shape have the same bytes.
+pub(super) fn have_same_bytes(a: &Tensor, b: &Tensor, meter: &Meter) -> Result<bool> {
+    const STEP: usize = 8 << 20;
+    let (mut a, mut b) = (a.cursor(), b.cursor());
+    loop {
+        let (left, right) =
+            (a.fill_buf().while_trying("read")?, b.fill_buf().while_trying("read")?);
+        let len = left.len().min(right.len()).min(STEP);
+        if len == 0 || left[..len] != right[..len] {
+            return Ok(len == 0);
+        }
+        a.consume(len);
+        b.consume(len);
+        meter.advance(len as u64)?;
+    }
+}

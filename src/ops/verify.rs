@@ -1,0 +1,242 @@
+//! Checking a store against its checksums, and its shards against their index.
+
+use std::collections::HashMap;
+
+use super::scan::{Numbers, fold_windows, map_on_threads, total, window};
+use super::statistics::count;
+use crate::dtype::DTypeKind;
+use crate::error::{Error, ErrorKind, Result, error};
+use crate::format::Catalog;
+use crate::store::{Fallback, Meter, Progress, Store};
+
+/// The choices of a [`verify`].
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct VerifyOptions {
+    finite: bool,
+    progress: Progress,
+}
+
+impl VerifyOptions {
+    /// Checks what the files record, and leaves the values alone.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Also counts NaN and infinite values, in every tensor that can be converted to numbers.
+    pub fn finite(self, finite: bool) -> Self {
+        Self { finite, ..self }
+    }
+
+    /// Reports the bytes read.
+    pub fn progress(self, progress: Progress) -> Self {
+        Self { progress, ..self }
+    }
+}
+
+/// What a [`verify`] found.
+#[derive(Debug, Default)]
+#[non_exhaustive]
+pub struct Verification {
+    /// Every tensor in the store's order, then the members that are not among them.
+    pub tensors: Vec<TensorCheck>,
+    /// What is wrong with the files as a whole.
+    pub faults: Vec<Error>,
+}
+
+/// What is known of one tensor.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct TensorCheck {
+    /// Its name.
+    pub name: String,
+    /// Whether its bytes are those that were written.
+    pub integrity: Integrity,
+    /// How many of its values are NaN and how many infinite, if they were counted.
+    pub non_finite: Option<(u64, u64)>,
+}
+
+/// Whether a tensor's bytes are those that were written.
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum Integrity {
+    /// They match their checksum.
+    Sound,
+    /// They are all there, but nothing records what they should be.
+    NoChecksum,
+    /// They do not match their checksum, cannot be read, or are not where the index says.
+    Damaged(Error),
+    /// The member is of a kind that this crate does not read.
+    Unreadable(Error),
+}
+
+impl Integrity {
+    /// A short name in lower case, such as `no_checksum`.
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Sound => "sound",
+            Self::NoChecksum => "no_checksum",
+            Self::Damaged(_) => "damaged",
+            Self::Unreadable(_) => "unreadable",
+        }
+    }
+}
+
+impl Verification {
+    /// Takes the reason why a store would not open as a finding, if it is damage: a file that is
+    /// cut short or malformed, or a shard that is missing. Any other error is given back.
+    pub fn from_open_error(error: Error) -> Result<Self> {
+        // An index that is there blames itself for a shard that is not.
+        let lacks_a_part = error.kind() == ErrorKind::FileNotFound
+            && error.path().is_some_and(|path| path.is_file());
+        match is_damage(&error) || lacks_a_part {
+            true => Ok(Self { tensors: Vec::new(), faults: vec![error] }),
+            false => Err(error),
+        }
+    }
+
+    /// Whether nothing was found: no damage, and no NaN or infinity if those were counted.
+    /// Tensors that could not be checked do not count against it.
+    pub fn passes(&self) -> bool {
+        let passes = |tensor: &TensorCheck| {
+            !matches!(tensor.integrity, Integrity::Damaged(_))
+                && tensor.non_finite.is_none_or(|counts| counts == (0, 0))
+        };
+        self.faults.is_empty() && self.tensors.iter().all(passes)
+    }
+}
+
+/// Reads every tensor that has a checksum, on several threads, and goes on past damage. Bytes that
+/// several tensors share are read once.
+///
+/// ```
+/// use tensorfile::ops::{self, Integrity, VerifyOptions};
+/// use tensorfile::{Store, Tensor};
+///
+/// # let folder = tempfile::tempdir().unwrap();
+/// # let path = folder.path().join("model.safetensors");
+/// tensorfile::save(&path, [("w", Tensor::from_vec(vec![1f32, 2.0], &[2])?)])?;
+///
+/// let found = ops::verify(&Store::open_unmapped(&path)?, &VerifyOptions::new())?;
+/// assert!(found.passes() && matches!(found.tensors[0].integrity, Integrity::Sound));
+/// # Ok::<(), tensorfile::Error>(())
+/// ```
+pub fn verify(store: &Store, options: &VerifyOptions) -> Result<Verification> {
+    let groups = Group::all(store.catalog(), 0..store.len());
+    let scanned = |index: &usize| match options.finite {
+        true => store.inventory().layout(*index).map_or(0, |layout| layout.byte_len() as u64),
+        false => 0,
+    };
+    let bytes = |group: &Group| total(group.entries.iter().map(scanned).chain([group.bytes]));
+    let meter = options.progress.start(total(groups.iter().map(bytes)));
+    let checked = map_on_threads(&groups, bytes, |group| group.check(store, options, &meter))?;
+
+    let mut checked: Vec<_> = checked.into_iter().flatten().collect();
+    checked.sort_by_key(|&(index, _)| index);
+    let unreadable = store.unreadable().map(|(name, why)| {
+        let why = why.in_file(store.path());
+        let integrity =
+            if is_damage(&why) { Integrity::Damaged(why) } else { Integrity::Unreadable(why) };
+        TensorCheck { name: name.to_owned(), integrity, non_finite: None }
+    });
+    let tensors = checked.into_iter().map(|(_, check)| check).chain(unreadable).collect();
+    Ok(Verification { tensors, faults: interrupted_edits(store).collect() })
+}
+
+fn interrupted_edits(store: &Store) -> impl Iterator<Item = Error> {
+    let parts = store.parts().iter().enumerate();
+    parts.filter(|(_, part)| part.fallback == Some(Fallback::InterruptedEdit)).map(|(file, _)| {
+        error!(Damaged, "an edit was interrupted; other readers refuse the file until `repair`")
+            .in_file(store.inventory().file_path(file))
+    })
+}
+
+fn is_damage(error: &Error) -> bool {
+    matches!(error.kind(), ErrorKind::Damaged | ErrorKind::Truncated | ErrorKind::Malformed)
+}
+
+/// The entries that one checksum covers, or else one entry that has none.
+pub(super) struct Group {
+    pub entries: Vec<usize>,
+    /// How many bytes the checksum covers.
+    pub bytes: u64,
+}
+
+impl Group {
+    pub fn all(catalog: &Catalog, entries: impl IntoIterator<Item = usize>) -> Vec<Self> {
+        let (mut groups, mut numbers) = (Vec::new(), HashMap::new());
+        for index in entries {
+            let (entry, checksum) = (catalog.entry(index), catalog.checksum(index));
+            let Some(checksum) = checksum else {
+                groups.push(Self { entries: vec![index], bytes: 0 });
+                continue;
+            };
+            let deflated = entry.placement.and_then(|placement| placement.deflated);
+            let bytes = deflated.map_or(entry.stored.end - entry.stored.start, |member| member.len);
+            let key = (catalog.file(index), entry.stored, checksum.crc32);
+            let number = *numbers.entry(key).or_insert(groups.len());
+            match groups.get_mut(number) {
+                Some(Self { entries, .. }) => entries.push(index),
+                None => groups.push(Self { entries: vec![index], bytes }),
+            }
+        }
+        groups
+    }
+
+    fn check(
+        &self,
+        store: &Store,
+        options: &VerifyOptions,
+        meter: &Meter,
+    ) -> Result<Vec<(usize, TensorCheck)>> {
+        // Holding the bytes keeps them inflated for the tensors that follow.
+        let _held = store.checksummed_bytes(self.entries[0])?;
+        let verified = match store.verify_at(self.entries[0], meter) {
+            Err(error) if !is_damage(&error) && error.kind() != ErrorKind::Io => return Err(error),
+            verified => verified,
+        };
+        let check = |&index: &usize| {
+            let part = &store.parts()[store.catalog().file(index)];
+            let integrity = match &verified {
+                Ok(true) => Integrity::Sound,
+                // Opening checked gzip's own checksum.
+                Ok(false) if part.fallback == Some(Fallback::Compressed) => Integrity::Sound,
+                Ok(false) => Integrity::NoChecksum,
+                Err(error) => Integrity::Damaged(store.inventory().blame(index, anonymous(error))),
+            };
+            let non_finite = match options.finite && verified.is_ok() {
+                true => count_non_finite(store, index, meter)?,
+                false => None,
+            };
+            let name = store.catalog().name(index).to_owned();
+            Ok((index, TensorCheck { name, integrity, non_finite }))
+        };
+        self.entries.iter().map(check).collect()
+    }
+}
+
+/// A copy of an error that names no tensor yet.
+fn anonymous(error: &Error) -> Error {
+    match error.io_error() {
+        Some(cause) => Error::new(error.kind(), format!("{}: {cause}", error.message())),
+        None => Error::new(error.kind(), error.message()),
+    }
+}
+
+fn count_non_finite(store: &Store, index: usize, meter: &Meter) -> Result<Option<(u64, u64)>> {
+    let tensor = store.tensor_at(index)?;
+    let is_whole =
+        matches!(tensor.dtype().kind(), DTypeKind::Bool | DTypeKind::Signed | DTypeKind::Unsigned);
+    if is_whole || Numbers::check(&tensor).is_err() {
+        meter.advance(tensor.byte_len() as u64)?;
+        return Ok(is_whole.then_some((0, 0)));
+    }
+    let count = |range| {
+        let window = window(&tensor, range)?;
+        let numbers = Numbers::read(&window)?.into_real();
+        meter.advance(window.byte_len() as u64)?;
+        Ok((count(&numbers, f64::is_nan), count(&numbers, f64::is_infinite)))
+    };
+    let counts = fold_windows(tensor.len(), count, |a, b| (a.0 + b.0, a.1 + b.1))?;
+    Ok(counts.or(Some((0, 0))))
+}
