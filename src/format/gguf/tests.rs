@@ -57,7 +57,7 @@ fn every_type_and_value_reads_back() {
     };
     let spec = |dtype: DType| TensorSpec::new(dtype.name(), dtype, &[3, dtype.block_elements()]);
     let mut tensors: Vec<_> = dtypes.filter(storable).map(spec).collect();
-    tensors.insert(1, TensorSpec::new("empty", DType::F16, &[0, 4]));
+    tensors.insert(1, TensorSpec::new("empty", DType::F16, &[4, 0]));
     tensors.push(TensorSpec::new("scalar", DType::F16, &[]));
     let mut metadata = every_kind_of_value();
     metadata.insert(ALIGNMENT_KEY, "256");
@@ -178,6 +178,7 @@ fn what_llama_cpp_would_refuse_is_not_written() {
     for (tensor, complaint) in [
         (TensorSpec::new("w", DType::U8, &[1]), "cannot hold u8"),
         (TensorSpec::new("w", DType::F32, &[1; 5]), "at most 4 axes"),
+        (TensorSpec::new("w", DType::F32, &[0, 4]), "only the last axis may be empty"),
         (TensorSpec::new("w".repeat(64), DType::F32, &[1]), "at most 63 bytes"),
         (TensorSpec::new("w", DType::Q8_0, &[2, 16]), "whole q8_0 blocks"),
     ] {

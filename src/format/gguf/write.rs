@@ -129,6 +129,10 @@ fn storable_type(tensor: &TensorSpec) -> Result<u32> {
     if shape.len() > MOST_AXES {
         bail!(Unsupported, "a tensor in GGUF has at most {MOST_AXES} axes, unlike {shape:?}");
     }
+    // ggml divides by the other lengths as it checks for overflow.
+    if shape.iter().rev().skip(1).any(|&len| len == 0) {
+        bail!(Unsupported, "in GGUF only the last axis may be empty, unlike in {shape:?}");
+    }
     if !types::has_whole_rows(*dtype, shape) {
         let block = dtype.block_elements();
         bail!(Unsupported, "GGUF needs rows of whole {dtype} blocks of {block}, unlike {shape:?}");
