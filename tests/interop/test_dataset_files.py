@@ -129,7 +129,7 @@ def test_headerless_files_are_read_as_numpy_maps_them(cli, tmp_path):
     path = tmp_path / "train.bin"
     sample("u2", (1000,)).tofile(path)
     assert_holds(cli, path, {"data": np.memmap(path, "<u2", "r")}, "--raw-dtype", "uint16")
-    flags = "--raw-dtype i32 --raw-shape 20,7 --raw-offset 3 --raw-byte-order big".split()
+    flags = ["--raw-dtype=i32", "--raw-shape=20,7", "--raw-offset=3", "--raw-byte-order=big"]
     assert_holds(cli, path, {"data": np.memmap(path, ">i4", "r", 3, (20, 7))}, *flags)
     assert "1997 bytes" in cli.error("ls", path, "--raw-dtype", "u16", "--raw-offset", 3)
 

@@ -31,7 +31,22 @@ VALUES = {
     Kind.STRING: 'a "template"\n\x1b[2J 名',
 }
 
-DEQUANTIZED = ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS", "MXFP4", "BF16"]
+DEQUANTIZED = [
+    "Q4_0",
+    "Q4_1",
+    "Q5_0",
+    "Q5_1",
+    "Q8_0",
+    "Q2_K",
+    "Q3_K",
+    "Q4_K",
+    "Q5_K",
+    "Q6_K",
+    "IQ4_NL",
+    "IQ4_XS",
+    "MXFP4",
+    "BF16",
+]
 
 
 def write(path, arrays=ARRAYS, prepare=lambda writer: None, **options):
