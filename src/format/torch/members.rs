@@ -19,6 +19,9 @@ pub enum Key<'g> {
     Attribute(&'g str),
     /// An attribute that is searched for tensors, and whose plain values are of no interest.
     Private(&'g str),
+    /// A private attribute of a module, such as the list in which an LSTM repeats its weights. It
+    /// is searched only for tensors that have no name yet.
+    Internal(&'g str),
     /// A parameter, a buffer or a child of a module.
     Registered(&'g str),
 }
@@ -53,10 +56,19 @@ fn of_record(record: Record<'_>) -> Option<Members<'_>> {
     let arguments: Members<'_> = match (module, name) {
         ("_codecs", "encode") => return None,
         _ if matches!(numpy::function(record), Some("scalar")) => return None,
+        ("collections", "deque") => {
+            Box::new(args.get(0).and_then(Object::sequence).into_iter().flat_map(positions))
+        }
         ("collections", "defaultdict") => Box::new(iter::empty()),
         ("collections", "OrderedDict") => Box::new(items(listed_pairs(args))),
         ("copyreg" | "copy_reg", "_reconstructor") => Box::new(same(args.get(2))),
-        ("torch.jit._pickle", "restore_type_tag") => Box::new(same(args.get(0))),
+        ("torch.jit._pickle", "restore_type_tag") | ("torch.return_types", _) => {
+            Box::new(same(args.get(0)))
+        }
+        // A traced module is its attributes, and the imports that its code needs.
+        ("torch.fx.graph_module", "reduce_graph_module") if args.len() == 2 => {
+            attributes(args.get(0)?, false)
+        }
         // Sets, `torch.Size`, counters, enums and TorchScript's lists all wrap their one argument.
         _ if args.len() == 1 => Box::new(same(args.get(0))),
         _ => Box::new(positions(args)),
@@ -89,7 +101,7 @@ fn listed_pairs(args: Items<'_>) -> impl Iterator<Item = [Object<'_>; 2]> {
     list.map(|pair| pair.sequence().and_then(Items::first).unwrap_or([pair; 2]))
 }
 
-/// The members of an object's state, which is a dict of attributes unless its class chose otherwise.
+/// The members of an object's state: a dict of attributes, unless its class chose otherwise.
 fn attributes(state: Object<'_>, is_script: bool) -> Members<'_> {
     let is_dict = |part: Object<'_>| matches!(part.kind(), Kind::Dict(_));
     if let Kind::Dict(pairs) = state.kind() {
@@ -125,6 +137,7 @@ fn named(pairs: Items<'_>, is_script: bool) -> Members<'_> {
         let key = match key.text() {
             _ if registries.clone().any(|(at, _)| at == position) => return None,
             Some(name @ "training") if is_module => Key::Private(name),
+            Some(name) if name.starts_with('_') && is_module && !is_script => Key::Internal(name),
             Some(name) if name.starts_with('_') => Key::Private(name),
             Some(name) => Key::Attribute(name),
             None => Key::Item(key, position),

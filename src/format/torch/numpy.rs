@@ -73,6 +73,11 @@ pub fn scalar(record: Record<'_>) -> Option<Value> {
     })
 }
 
+/// The name of a dtype of numbers, such as `float32`.
+pub fn dtype_name(descr: Record<'_>) -> Option<String> {
+    dtype(descr.args.get(0)?.text()?)?.numpy_name().map(str::to_owned)
+}
+
 /// The name of what made `record`, if that is in NumPy, whose inner modules have moved about.
 pub fn function(record: Record<'_>) -> Option<&str> {
     let (module, name) = record.callee.global()?;

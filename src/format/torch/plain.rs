@@ -2,7 +2,7 @@
 
 use super::members::{Key, members};
 use super::numpy;
-use super::pickle::{Kind, Object, Record};
+use super::pickle::{Items, Kind, Object, Record};
 use super::walk::Budget;
 use crate::error::Result;
 use crate::format::{Array, Value};
@@ -44,6 +44,7 @@ fn scalar(object: Object<'_>) -> Option<Value> {
 
 fn as_text(record: Record<'_>) -> Option<String> {
     let separator = match record.callee.global()? {
+        ("numpy", "dtype") => return numpy::dtype_name(record),
         ("torch", "device") => return device(record),
         ("pathlib" | "pathlib._local", "PosixPath" | "PurePosixPath") => '/',
         ("pathlib" | "pathlib._local", "WindowsPath" | "PureWindowsPath") => '\\',
@@ -83,7 +84,11 @@ pub fn key(key: Object<'_>, budget: &mut Budget<'_>) -> Result<Option<String>> {
 /// A list whose items are all numbers of one type, or all truths.
 fn array(object: Object<'_>, budget: &mut Budget<'_>) -> Result<Option<Array>> {
     let is_number = |first: &Value| first.as_str().is_none();
-    let Some(items) = object.sequence() else { return Ok(None) };
+    let items = match object.kind() {
+        Kind::Sequence(items) => items,
+        Kind::Record(record) if is_only_items(record) => record.items,
+        _ => return Ok(None),
+    };
     let Some(first) = items.get(0).and_then(scalar).filter(is_number) else { return Ok(None) };
     let mut packed = Vec::new();
     for item in items.iter() {
@@ -156,7 +161,7 @@ impl Json<'_, '_> {
                 self.text.push(',');
             }
             let has_key = match key {
-                Key::Position(_) => !is_dict,
+                Key::Position(at) => !is_dict && at == position,
                 Key::Item(key, _) => is_dict && self.write_key(key)?,
                 _ => false,
             };
@@ -181,10 +186,20 @@ impl Json<'_, '_> {
     }
 }
 
+/// Whether a record is a subclass of list, or a deque, whose arguments are at most its capacity.
+fn is_only_items(record: Record<'_>) -> bool {
+    let is_deque = record.callee.global() == Some(("collections", "deque"))
+        && record.args.get(0).and_then(Object::sequence).is_some_and(Items::is_empty);
+    let is_bare = record.state.is_none() && record.pairs.is_empty();
+    is_bare && record.callee.global().is_some() && (is_deque || record.args.is_empty())
+}
+
 /// Whether a record is no more than its arguments and items. One that rebuilds a tensor is more.
 fn is_plain(record: Record<'_>) -> bool {
     let rebuilds = |(module, _): (&str, &str)| {
-        ["torch._", "torch.tensor", "torch.storage", "numpy"].iter().any(|m| module.starts_with(m))
+        ["torch._", "torch.tensor", "torch.nn.parameter", "torch.storage", "numpy"]
+            .iter()
+            .any(|m| module.starts_with(m))
     };
     record.state.is_none() && !record.callee.global().is_some_and(rebuilds)
 }

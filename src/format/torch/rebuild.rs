@@ -77,6 +77,9 @@ impl Rebuilder<'_> {
                 Unsupported,
                 "it was pickled with `pickle`, not with `torch.save`, into a checkpoint of its own"
             ))),
+            (("torch.nn.parameter", "UninitializedParameter" | "UninitializedBuffer"), _) => {
+                Some(Err(error!(Unsupported, "its lazy module had not run, so it has no elements")))
+            }
             // The oldest tensors are instances of `torch.FloatTensor` and its kin.
             (("torch" | "torch.cuda", class), _) if class.ends_with("Tensor") => {
                 Some(self.call("_rebuild_tensor", record.state?.sequence()?))

@@ -88,9 +88,10 @@ impl<'a> Listing<'a> {
             open: Vec::new(),
             open_at: HashMap::new(),
             on_path: HashSet::new(),
+            listed: HashSet::new(),
             exhausted: HashSet::new(),
         };
-        let root = Place { name_len: None, is_private: false };
+        let root = Place { name_len: None, interest: Interest::Everything };
         walk.visit(root, prefix.map_or(Key::Same, Key::Private), graph.root())?;
         walk.run()
     }
@@ -149,8 +150,15 @@ fn rename(
 struct Place {
     /// How much of the walk's name is this place's. The root has no name, not even an empty one.
     name_len: Option<usize>,
-    /// Whether plain values are left out.
-    is_private: bool,
+    interest: Interest,
+}
+
+/// What is listed at a place and below it, from most to least.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+enum Interest {
+    Everything,
+    Tensors,
+    NewTensors,
 }
 
 /// An object whose members are being visited.
@@ -177,9 +185,11 @@ struct Walk<'w, 'a, 'g> {
     /// Tarjan's algorithm: objects in a cycle stay open until the first of them is left.
     open: Vec<Id>,
     open_at: HashMap<Id, usize>,
-    /// Instances that hold no tensors and have been listed, privately or not. A configuration that
-    /// every layer refers to is of interest only once.
-    exhausted: HashSet<(Id, bool)>,
+    /// The tensors that have a name.
+    listed: HashSet<Id>,
+    /// Instances in which a search found no tensor. A configuration that every layer refers to is
+    /// of interest only once.
+    exhausted: HashSet<(Id, Interest)>,
 }
 
 impl<'g> Walk<'_, '_, 'g> {
@@ -203,7 +213,10 @@ impl<'g> Walk<'_, '_, 'g> {
         match key {
             Key::Same => {}
             Key::Position(position) => _ = write!(self.name, "{position}"),
-            Key::Attribute(name) | Key::Private(name) | Key::Registered(name) => self.name += name,
+            Key::Attribute(name)
+            | Key::Private(name)
+            | Key::Internal(name)
+            | Key::Registered(name) => self.name += name,
             Key::Item(key, position) => match plain::key(key, &mut self.budget)? {
                 Some(name) => self.name += &name,
                 None => {
@@ -215,7 +228,11 @@ impl<'g> Walk<'_, '_, 'g> {
         if !matches!(key, Key::Same) {
             place.name_len = Some(self.name.len());
         }
-        place.is_private |= matches!(key, Key::Private(_));
+        place.interest = holder.interest.max(match key {
+            Key::Private(_) => Interest::Tensors,
+            Key::Internal(_) => Interest::NewTensors,
+            _ => Interest::Everything,
+        });
         self.budget.spend(Budget::STEP + self.name.len() - holder.name_len.unwrap_or(0))?;
 
         if let Some(&position) = self.open_at.get(&object.id()) {
@@ -234,16 +251,23 @@ impl<'g> Walk<'_, '_, 'g> {
     /// Lists `object` if it is a tensor or a plain value, and gives what remains to be visited.
     fn list(&mut self, place: Place, object: Object<'g>) -> Result<Option<Members<'g>>> {
         let name = if place.name_len.is_some() { &self.name } else { UNNAMED };
+        if place.interest == Interest::NewTensors && self.listed.contains(&object.id()) {
+            return Ok(None);
+        }
         if let Some(view) = rebuild::tensor(object, self.container, self.listing.limits) {
+            self.listed.insert(object.id());
             let axes = view.as_ref().map_or(0, |view| view.shape.len());
             self.budget.spend(Budget::ENTRY + name.len() + axes * 16)?;
             self.listing.add_tensor(name, view)?;
             return Ok(members::of_tensor(object));
         }
-        if self.exhausted.contains(&(object.id(), place.is_private)) {
+        if self.exhausted.contains(&(object.id(), place.interest)) {
             return Ok(None);
         }
-        let value = if place.is_private { None } else { plain::value(object, &mut self.budget)? };
+        let value = match place.interest {
+            Interest::Everything => plain::value(object, &mut self.budget)?,
+            _ => None,
+        };
         let Some(value) = value else { return Ok(members::members(object)) };
         self.budget.spend(Budget::ENTRY + 2 * name.len())?;
         self.listing.add_value(name, value);
@@ -300,7 +324,7 @@ impl<'g> Walk<'_, '_, 'g> {
         if let Some(instance) = frame.object.filter(has_state)
             && self.listing.tensors() == frame.tensors_before
         {
-            self.exhausted.insert((instance.id(), frame.place.is_private));
+            self.exhausted.insert((instance.id(), frame.place.interest));
         }
     }
 
