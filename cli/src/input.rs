@@ -6,7 +6,8 @@ use std::path::Path;
 
 use clap::Args;
 use tensorfile::{
-    ByteOrder, DType, Fallback, Headerless, Limits, OpenOptions, Source, Store, Subscript, Tensor,
+    ByteOrder, DType, Edit, Fallback, Headerless, Limits, OpenOptions, Source, Store, Subscript,
+    Tensor,
 };
 
 use crate::outcome::{Failure, Outcome, warn};
@@ -15,13 +16,34 @@ use crate::parse::{self, Limit, Shape};
 /// The flags of every command that opens a file.
 #[derive(Args)]
 #[command(next_help_heading = "Opening")]
-pub struct Opening {
+pub struct Access {
     /// Change a limit: header_bytes, tensors, rank, nesting, inflated_bytes or broadcast_elements
     #[arg(long, value_name = "NAME=N", value_parser = parse::limit)]
     limit: Vec<Limit>,
     /// Wait for a file that is locked, instead of failing
     #[arg(long)]
     wait: bool,
+}
+
+impl Access {
+    pub fn begin_edit(&self, path: &Path, in_place: bool) -> Outcome<Edit<'static>> {
+        let (options, path) = (self.options(), require_path(path)?);
+        Ok(if in_place { options.edit_in_place(path)? } else { options.edit(path)? })
+    }
+
+    fn options(&self) -> OpenOptions {
+        let mut limits = Limits::default();
+        self.limit.iter().for_each(|limit| limit.apply(&mut limits));
+        OpenOptions::new().limits(limits).wait_for_lock(self.wait)
+    }
+}
+
+/// The flags of every command that reads tensors.
+#[derive(Args)]
+#[command(next_help_heading = "Opening")]
+pub struct Opening {
+    #[command(flatten)]
+    pub access: Access,
     /// Read the file instead of mapping it
     #[arg(long)]
     no_mmap: bool,
@@ -63,10 +85,8 @@ impl Opening {
         })
     }
 
-    pub fn options(&self) -> OpenOptions {
-        let mut limits = Limits::default();
-        self.limit.iter().for_each(|limit| limit.apply(&mut limits));
-        let options = OpenOptions::new().limits(limits).wait_for_lock(self.wait);
+    fn options(&self) -> OpenOptions {
+        let options = self.access.options();
         let Some(dtype) = self.raw_dtype else { return options };
         let elements = Headerless::new(dtype)
             .offset(self.raw_offset.unwrap_or(0))
@@ -91,6 +111,14 @@ impl Opening {
 
 pub fn is_stdin(path: &Path) -> bool {
     path.as_os_str() == "-"
+}
+
+/// For what is changed or written, which a stream cannot be.
+pub fn require_path(path: &Path) -> Outcome<&Path> {
+    match is_stdin(path) {
+        true => Err(Failure::new("`-` is standard input, which can only be read; name a file")),
+        false => Ok(path),
+    }
 }
 
 /// The file behind `< FILE`, which need not be read into memory, unless some of it is consumed.

@@ -6,6 +6,7 @@ mod cache;
 mod convert;
 mod deviation;
 mod diff;
+mod edit;
 mod glob;
 mod list;
 mod preview;
@@ -17,7 +18,10 @@ pub use cache::{CacheReport, evict, residency, warm};
 pub use convert::{ConvertOptions, convert};
 pub use deviation::Deviation;
 pub use diff::{Diff, DiffOptions, TensorDiff, Verdict, diff};
+pub use edit::{checksum, parse_like, tensor_for};
 pub use list::{TensorInfo, list, only_name};
 pub use preview::preview;
 pub use statistics::{Bin, Statistics, histogram, statistics, summarize};
 pub use verify::{Integrity, TensorCheck, Verification, VerifyOptions, verify};
+
+pub use crate::store::repair::{Repair, repair};

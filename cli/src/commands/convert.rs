@@ -4,7 +4,7 @@ use clap::Args;
 use tensorfile::DType;
 use tensorfile::ops::{self, ConvertOptions};
 
-use crate::input::Opening;
+use crate::input::{Opening, require_path};
 use crate::outcome::{Outcome, Status, warn};
 use crate::{parse, progress};
 
@@ -38,6 +38,7 @@ pub struct Convert {
 
 impl Convert {
     pub fn run(self) -> Outcome {
+        require_path(&self.dst)?;
         let store = self.opening.open(&self.src)?;
         let mut options = ConvertOptions::new()
             .duplicate_tied(self.duplicate_tied)

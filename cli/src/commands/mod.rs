@@ -2,9 +2,12 @@
 
 mod cache;
 mod cat;
+mod checksum;
 mod convert;
 mod diff;
+mod edit;
 mod ls;
+mod repair;
 mod show;
 mod verify;
 
@@ -25,8 +28,14 @@ pub enum Command {
     Cat(cat::Cat),
     /// Write the tensors to another format, dtype or set of shards
     Convert(convert::Convert),
+    /// Change tensors and metadata in one transaction, in the order of the flags
+    Edit(edit::Edit),
     /// Check tensors against their checksums, and shards against their index
     Verify(verify::Verify),
+    /// Add the checksums that a safetensors model lacks
+    Checksum(checksum::Checksum),
+    /// Finish or discard interrupted writes, and remove what they left behind
+    Repair(repair::Repair),
     /// Compare the tensors of two files, whatever their formats
     Diff(diff::Diff),
     /// Show, fill or empty the file's part of the page cache
@@ -42,7 +51,10 @@ impl Command {
             Self::Show(command) => command.run(out),
             Self::Cat(command) => command.run(out),
             Self::Convert(command) => command.run(),
+            Self::Edit(command) => command.run(),
             Self::Verify(command) => command.run(out),
+            Self::Checksum(command) => command.run(out),
+            Self::Repair(command) => command.run(out),
             Self::Diff(command) => command.run(out),
             Self::Cache(command) => command.run(out),
             Self::Completions { shell } => {
