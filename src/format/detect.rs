@@ -43,6 +43,8 @@ pub(crate) fn parse(input: &Input<'_>) -> Result<Parsed> {
         (_, Some(what), _) => bail!(UnknownFormat, "this is {what}"),
         (.., Some(failure)) => tensors(failure),
         _ if ShardIndex::is_likely(head) => ShardIndex::parse(input).map(Parsed::Index),
+        // Nothing else wants it, so it is safetensors whose length is damaged.
+        _ if head.get(8..10) == Some(b"{\"") => tensors(safetensors::parse(input)),
         _ => Err(unknown(input, head)),
     }
 }
@@ -85,10 +87,13 @@ fn unknown(input: &Input<'_>, head: &[u8]) -> Error {
             head.len()
         );
     }
-    let start = head[..head.len().min(16)].escape_ascii();
+    let start = match head.iter().all(|&byte| byte == 0) {
+        true => format!("{} zeros, as an unfinished download may", head.len()),
+        false => format!("\"{}\"", head[..head.len().min(16)].escape_ascii()),
+    };
     error!(
         UnknownFormat,
-        "no known format starts with \"{start}\"; if the file is bare elements with no header, \
-         give its dtype and shape"
+        "no known format starts with {start}; if the file is bare elements with no header, give \
+         its dtype and shape"
     )
 }

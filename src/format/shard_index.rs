@@ -44,11 +44,16 @@ impl ShardIndex {
         let Some(weight_map) = others.remove("weight_map") else {
             bail!(UnknownFormat, "this is JSON, but not a shard index: it has no \"weight_map\"");
         };
-        let Pairs::<String, String>(weight_map) =
+        let Pairs::<String, String>(mut weight_map) =
             serde_json::from_str(weight_map.get()).map_err(malformed)?;
         within!(limits.tensors, weight_map.len(), "tensors")?;
         if let Some((_, shard)) = weight_map.iter().find(|(_, shard)| !stays_inside(shard)) {
             bail!(Malformed, "the shard name {} would leave the model's folder", Quoted(shard));
+        }
+        // Under two spellings a shard would be opened twice, and be locked against itself.
+        for (_, shard) in weight_map.iter_mut().filter(|(_, shard)| shard.contains('/')) {
+            let parts = shard.split('/').filter(|part| !matches!(*part, "" | "."));
+            *shard = parts.collect::<Vec<_>>().join("/");
         }
         let notes =
             others.remove("metadata").and_then(|notes| serde_json::from_str(notes.get()).ok());

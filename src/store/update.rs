@@ -3,9 +3,10 @@
 use std::collections::{BTreeSet, HashMap};
 use std::fmt;
 
+use super::decode::Recipe;
 use super::regions::{Key, Regions};
 use super::{Fallback, Inventory, OpenOptions, RawStore, Source, Store, listing_methods};
-use crate::error::{Result, bail};
+use crate::error::{Result, bail, error};
 use crate::format::Format;
 use crate::format::safetensors::extras;
 use crate::storage::{Access, Buffer, DiskFile, MapPermit, MemoryMut, RawMemory, ReadAt, Sharing};
@@ -68,7 +69,13 @@ impl StoreMut {
         OpenOptions::new().open_mut_unmapped(source)
     }
 
-    /// The tensor called `name`, with whatever has been written to it.
+    /// The tensor called `name`, with whatever has been written to it. It borrows the store:
+    ///
+    /// ```compile_fail,E0597
+    /// # let store = tensorfile::StoreMut::open_unmapped("model.safetensors")?;
+    /// let owned: tensorfile::Tensor = store.tensor("w")?;
+    /// # Ok::<(), tensorfile::Error>(())
+    /// ```
     pub fn tensor(&self, name: &str) -> Result<TensorRef<'_>> {
         let index = self.inventory().lookup(name)?;
         self.store.verify_once(index)?;
@@ -86,6 +93,26 @@ impl StoreMut {
     /// The first time for each tensor in update mode, this touches the disk. It reserves the
     /// tensor's blocks, so that a full disk is an error here and not a signal later, and durably
     /// marks its checksum unknown. If the store is not mapped, it also reads the tensor.
+    ///
+    /// Nothing else of the store can be viewed meanwhile:
+    ///
+    /// ```compile_fail,E0502
+    /// # let mut store = tensorfile::StoreMut::open_unmapped("model.safetensors")?;
+    /// let before = store.tensor("w")?.view::<f32>()?;
+    /// store.tensor_mut("w")?.view_mut::<f32>()?.fill(0.0);
+    /// println!("{before}");
+    /// # Ok::<(), tensorfile::Error>(())
+    /// ```
+    ///
+    /// Nor can the store be flushed while a view may still have something to write back:
+    ///
+    /// ```compile_fail,E0499
+    /// # let mut store = tensorfile::StoreMut::open_unmapped("model.safetensors")?;
+    /// let mut view = store.tensor_mut("w")?.view_mut::<f32>()?;
+    /// view.fill(0.0);
+    /// store.flush()?;
+    /// # Ok::<(), tensorfile::Error>(())
+    /// ```
     pub fn tensor_mut(&mut self, name: &str) -> Result<TensorMut<'_>> {
         let index = self.inventory().lookup(name)?;
         self.prepare(&[index])?;
@@ -294,6 +321,16 @@ fn writable_files(store: &Store) -> Result<Vec<DiskFile>> {
             "a PyTorch checkpoint cannot be updated, as a zip's CRCs would go stale; {ADVICE}"
         ),
         _ => {}
+    }
+    // The format is that of the first shard, and an index may join it with any other.
+    let catalog = store.catalog();
+    let is_zipped = |&index: &usize| {
+        Recipe::of(catalog, index).is_some()
+            || catalog.checksum(index).is_some_and(|checksum| checksum.flag_offset.is_none())
+    };
+    if let Some(index) = (0..catalog.len()).find(is_zipped) {
+        let error = error!(ReadOnly, "it is in a zip, which cannot be updated; {ADVICE}");
+        return Err(store.inventory.blame(index, error));
     }
     let writable = |part: &super::Part| match (part.file(), part.fallback) {
         (Some(file), _) => Ok(DiskFile::new(file.clone())),

@@ -26,7 +26,15 @@ impl Tensor {
 }
 
 impl<'a> TensorRef<'a> {
-    /// Borrows a slice of row-major elements.
+    /// Borrows a slice of row-major elements, which must outlive the tensor and its views.
+    ///
+    /// ```compile_fail,E0505
+    /// let elements = vec![1u8, 2];
+    /// let view = tensorfile::TensorRef::from_slice(&elements, &[2])?.view::<u8>()?;
+    /// drop(elements);
+    /// println!("{view}");
+    /// # Ok::<(), tensorfile::Error>(())
+    /// ```
     pub fn from_slice<T: Element>(elements: &'a [T], shape: &[usize]) -> Result<Self> {
         let layout = filled_layout::<T>(elements.len(), shape)?;
         Ok(Self::over(Memory::borrowed(bytemuck::cast_slice(elements)), layout))

@@ -22,6 +22,16 @@ use crate::storage::{Buffer, Memory, zeroed_vec};
 /// assert_eq!(elements, [0, 0, 7, 1, 0, 7]);
 /// # Ok::<(), tensorfile::Error>(())
 /// ```
+///
+/// Two views of the same tensor cannot live at once; [`split_at`](Self::split_at) it instead.
+///
+/// ```compile_fail,E0499
+/// # let mut elements = [0u16; 6];
+/// # let mut matrix = tensorfile::TensorMut::from_slice(&mut elements, &[2, 3])?;
+/// let first = matrix.reborrow().view_mut::<u16>()?;
+/// let second = matrix.reborrow().view_mut::<u16>()?;
+/// # Ok::<(), tensorfile::Error>(())
+/// ```
 pub struct TensorMut<'a> {
     bytes: &'a mut [u8],
     /// Lies wholly within `bytes`.

@@ -124,8 +124,12 @@ impl RawTensor {
         });
         let (row, stride) = self.0.provenance.blame(checked)?;
         let encoded = self.encode(&TensorRef::from_slice(values, &[values.len()])?)?;
+        // The row of an empty tensor can be too long to count in bytes.
+        if encoded.is_empty() {
+            return Ok(());
+        }
         let grid = row.grid();
-        for (&index, bytes) in rows.iter().zip(encoded.chunks(row.byte_len().max(1))) {
+        for (&index, bytes) in rows.iter().zip(encoded.chunks(row.byte_len())) {
             self.store(
                 &grid.at(grid.offset.wrapping_add_signed(index as i64 * stride as i64)),
                 bytes,

@@ -9,11 +9,11 @@ use serde::de::{
 };
 
 use super::{DTYPES, LONGEST_HEADER, METADATA_KEY, PREFIX_LEN, extras};
-use crate::dtype::DType;
+use crate::dtype::{DType, element_count};
 use crate::error::{Error, Quoted, Result, bail, error, suggest};
 use crate::format::limits::within;
 use crate::format::shard_index::Pairs;
-use crate::format::{Catalog, Entry, Format, Input};
+use crate::format::{Catalog, Entry, Format, Input, Limits};
 use crate::storage::ReadAt;
 
 /// There is no magic number, only a plausible length and then a brace.
@@ -57,6 +57,7 @@ pub(crate) fn parse(input: &Input<'_>) -> Result<Catalog> {
 struct Reader<'h> {
     catalog: Catalog,
     metadata: Option<Vec<(Text<'h>, Text<'h>)>>,
+    limits: Limits,
     file_len: u64,
     data_start: u64,
     data_end: u64,
@@ -73,33 +74,36 @@ impl<'h> Reader<'h> {
         Self {
             catalog: Catalog::new(Format::Safetensors, input),
             metadata: None,
+            limits: *input.limits,
             file_len: input.source.len(),
             data_start,
             data_end: data_start,
             in_order: true,
-            shape: Numbers { kept: Vec::new(), most: input.limits.rank.saturating_add(1) },
+            shape: Numbers { kept: Vec::new(), count: 0, most: input.limits.rank },
             failure: None,
         }
     }
 
     fn push(&mut self, name: &str, dtype: &str, [begin, end]: [u64; 2]) -> Result<()> {
         let dtype = parse_dtype(dtype)?;
+        let Numbers { kept: shape, count, .. } = &self.shape;
+        let limits = &self.limits;
+        within!(limits.rank, *count, "axes")?;
+        // An entry that contradicts itself is no sign of a half download, wherever it ends.
+        let Some(len) = end.checked_sub(begin) else {
+            bail!(Malformed, "its bytes start at {begin}, after their end at {end}");
+        };
+        let needed = element_count(shape).and_then(|elements| dtype.byte_len(elements));
+        let needed = needed.map_err(|error| error!(Malformed, "{}", error.message()))?;
+        if needed != len {
+            bail!(Malformed, "{dtype} {shape:?} takes {needed} bytes, but {len} are stored");
+        }
         let stored = self.data_start.saturating_add(begin)..self.data_start.saturating_add(end);
         self.in_order &= stored.start == self.data_end;
         self.data_end = self.data_end.max(stored.end);
-        // Read on, to learn how much is missing in all.
-        if self.data_end > self.file_len {
-            return Ok(());
-        }
-        let shape = &self.shape.kept;
-        self.catalog.push(Entry { name, dtype, shape, stored, placement: None })?;
-        let needed = dtype.byte_len(shape.iter().product())?;
-        if needed != end - begin {
-            bail!(
-                Malformed,
-                "{dtype} {shape:?} takes {needed} bytes, but {} are stored",
-                end - begin
-            );
+        // Past the end, read on, to learn how much is missing in all.
+        if self.data_end <= self.file_len {
+            self.catalog.push(Entry { name, dtype, shape, stored, placement: None })?;
         }
         Ok(())
     }
@@ -250,9 +254,10 @@ impl<'h> Visitor<'h> for Fields<'_> {
     }
 }
 
-/// A list of lengths, kept only as far as it takes to be refused as too long.
+/// A list of lengths, of which any beyond the most that are allowed are only counted.
 struct Numbers {
     kept: Vec<usize>,
+    count: u64,
     most: u64,
 }
 
@@ -273,8 +278,10 @@ impl<'h> Visitor<'h> for &mut Numbers {
 
     fn visit_seq<A: SeqAccess<'h>>(self, mut items: A) -> Result<(), A::Error> {
         self.kept.clear();
+        self.count = 0;
         while let Some(len) = items.next_element()? {
-            if (self.kept.len() as u64) < self.most {
+            self.count += 1;
+            if self.count <= self.most {
                 self.kept.push(len);
             }
         }

@@ -61,12 +61,17 @@ impl Draft {
 
     /// Like [`StoreMut::tensor`].
     pub fn tensor(&self, name: &str) -> Result<TensorRef<'_>> {
-        self.store.tensor(name)
+        self.store.tensor(name).map_err(|error| self.writer.out.blame(error))
     }
 
     /// Like [`StoreMut::tensor_mut`].
     pub fn tensor_mut(&mut self, name: &str) -> Result<TensorMut<'_>> {
-        self.store.tensor_mut(name)
+        self.store.tensor_mut(name).map_err(|error| self.writer.out.blame(error))
+    }
+
+    /// Like [`StoreMut::disjoint_mut`].
+    pub fn disjoint_mut<const N: usize>(&mut self, names: [&str; N]) -> Result<[TensorMut<'_>; N]> {
+        self.store.disjoint_mut(names).map_err(|error| self.writer.out.blame(error))
     }
 
     /// Like [`StoreMut::tensors_mut`].
@@ -74,7 +79,7 @@ impl Draft {
         &mut self,
         names: impl IntoIterator<Item: AsRef<str>>,
     ) -> Result<Vec<TensorMut<'_>>> {
-        self.store.tensors_mut(names)
+        self.store.tensors_mut(names).map_err(|error| self.writer.out.blame(error))
     }
 
     /// Why the draft is not mapped.
@@ -95,7 +100,8 @@ impl Draft {
             true => crc32_of(&store.tensor(&spec.name)?, &writer.meter),
             false => Ok(0),
         };
-        let checksums = writer.specs.iter().map(checksum).collect::<Result<Vec<_>>>()?;
+        let checksums = writer.specs.iter().map(checksum).collect::<Result<Vec<_>>>();
+        let checksums = checksums.map_err(|error| writer.out.blame(error))?;
         drop(store);
         writer.stage_with(&checksums)?.commit_if(|| Ok(()))
     }
