@@ -1,0 +1,20 @@
+//! Stores, tensors and views, through the public API.
+
+#[macro_use]
+mod support;
+
+mod allocation;
+mod bad_input;
+mod display;
+mod dtypes;
+mod file_tensor;
+mod interop;
+mod locks;
+mod model;
+mod modes;
+mod properties;
+mod raw;
+mod saving;
+mod shards;
+mod streaming;
+mod views;
