@@ -1,1 +1,42 @@
-//! The Python extension module.
+//! The extension module `tensorfile._native`: a thin front to the library.
+//!
+//! What is called often, or needs a pointer, is here. The rest of the glue is in the Python package.
+
+mod buffer;
+mod dataset;
+mod dlpack;
+mod dtype;
+mod error;
+mod gil;
+mod glue;
+mod metadata;
+mod raw_data;
+mod store;
+mod tensor;
+
+use pyo3::prelude::*;
+
+#[pymodule]
+fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add("__version__", env!("CARGO_PKG_VERSION"))?;
+    module.add_class::<buffer::Bytes>()?;
+    module.add_class::<dtype::PyDType>()?;
+    module.add_function(wrap_pyfunction!(threads, module)?)?;
+    module.add_function(wrap_pyfunction!(set_threads, module)?)?;
+    tensor::register(module)?;
+    raw_data::register(module)?;
+    store::register(module)?;
+    dataset::register(module)
+}
+
+/// How many threads large copies and conversions use.
+#[pyfunction]
+fn threads() -> usize {
+    tensorfile::threads()
+}
+
+/// Sets how many threads large copies and conversions use. Zero restores the default.
+#[pyfunction]
+fn set_threads(count: usize) {
+    tensorfile::set_threads(count);
+}

@@ -1,0 +1,71 @@
+//! The library's errors as Python's built-in exceptions.
+
+use pyo3::exceptions::{
+    PyIndexError, PyKeyError, PyMemoryError, PyOSError, PyTypeError, PyValueError,
+};
+use pyo3::prelude::*;
+use tensorfile::{Error, ErrorKind};
+
+pyo3::import_exception!(io, UnsupportedOperation);
+
+/// Returns early with an exception of the given class and a formatted message.
+macro_rules! raise {
+    ($class:ident, $($message:tt)+) => {
+        return Err(pyo3::exceptions::$class::new_err(format!($($message)+)))
+    };
+}
+
+pub(crate) use raise;
+
+/// Turns the library's result into Python's.
+pub(crate) trait OrRaise<T> {
+    fn or_raise(self) -> PyResult<T>;
+}
+
+impl<T> OrRaise<T> for tensorfile::Result<T> {
+    #[inline]
+    fn or_raise(self) -> PyResult<T> {
+        self.map_err(exception)
+    }
+}
+
+#[cold]
+pub(crate) fn exception(error: Error) -> PyErr {
+    let message = error.to_string();
+    let has_code = error.io_error().is_some_and(|cause| cause.raw_os_error().is_some());
+    match error.kind() {
+        ErrorKind::OutOfMemory => PyMemoryError::new_err(message),
+        ErrorKind::FileNotFound => os_error(&error, "ENOENT"),
+        ErrorKind::Locked => os_error(&error, "EWOULDBLOCK"),
+        ErrorKind::Conflict => os_error(&error, "ESTALE"),
+        ErrorKind::Cancelled => os_error(&error, "EINTR"),
+        ErrorKind::Io => os_error(&error, "EIO"),
+        _ if has_code => os_error(&error, "EIO"),
+        ErrorKind::ReadOnly => UnsupportedOperation::new_err(message),
+        ErrorKind::UnknownName => PyKeyError::new_err(message),
+        ErrorKind::OutOfBounds => PyIndexError::new_err(message),
+        ErrorKind::DTypeMismatch => PyTypeError::new_err(message),
+        _ => PyValueError::new_err(message),
+    }
+}
+
+/// `OSError` picks its own subclass by the number: the system's, or else the one called `fallback`.
+fn os_error(error: &Error, fallback: &str) -> PyErr {
+    // Python prints the file name itself.
+    let line = error.to_string();
+    let prefix = error.path().map(|path| format!("{}: ", path.display())).unwrap_or_default();
+    let message = line.strip_prefix(&prefix).unwrap_or(&line);
+    let code = error.io_error().and_then(std::io::Error::raw_os_error);
+    let (errno, winerror) = if cfg!(windows) { (None, code) } else { (code, None) };
+    Python::attach(|py| {
+        let build = || {
+            let errno = match errno {
+                Some(errno) => errno,
+                None => py.import("errno")?.getattr(fallback)?.extract()?,
+            };
+            let path = error.path().map(std::path::Path::as_os_str);
+            py.get_type::<PyOSError>().call1((errno, message, path, winerror))
+        };
+        build().map_or_else(|failure| failure, PyErr::from_value)
+    })
+}

@@ -1,0 +1,104 @@
+//! Letting other Python threads, and Ctrl-C, in while the library works.
+
+use std::any::Any;
+use std::ops::ControlFlow;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, mpsc};
+use std::time::Duration;
+
+use pyo3::exceptions::PyRuntimeError;
+use pyo3::prelude::*;
+use tensorfile::Progress;
+
+use crate::error::OrRaise;
+
+/// How often a waiting thread looks for signals and reports progress.
+pub(crate) const POLL: Duration = Duration::from_millis(50);
+
+/// Work on fewer bytes than this is over sooner than a contended GIL could be won back.
+const BRIEF_BYTES: usize = 64 << 10;
+
+/// Runs `work` without the GIL. Signals wait until it is done, so it should take a moment at most.
+pub(crate) fn released<T: Send>(
+    py: Python<'_>,
+    work: impl FnOnce() -> tensorfile::Result<T> + Send,
+) -> PyResult<T> {
+    py.detach(|| contained(work))
+}
+
+/// Like [`released`], but keeps the GIL for work on few `bytes`.
+pub(crate) fn released_if_large<T: Send>(
+    py: Python<'_>,
+    bytes: usize,
+    work: impl FnOnce() -> tensorfile::Result<T> + Send,
+) -> PyResult<T> {
+    if bytes < BRIEF_BYTES { contained(work) } else { released(py, work) }
+}
+
+/// Runs long `work` without the GIL, and cancels it through its [`Progress`] when a signal's handler
+/// or `report` raises. `report` is called with the bytes done and the bytes in all.
+///
+/// Python runs handlers only on the main thread, and the library may report from any of its own. So
+/// the work gets a thread, and this one watches.
+pub(crate) fn interruptible<T: Send>(
+    py: Python<'_>,
+    report: Option<&Bound<'_, PyAny>>,
+    work: impl FnOnce(Progress) -> tensorfile::Result<T> + Send,
+) -> PyResult<T> {
+    let watch = Arc::new(Watch::default());
+    let report = report.map(Bound::as_unbound);
+    let tell = |py: Python<'_>| match (report, watch.done.load(Relaxed)) {
+        (Some(report), done @ 1..) => report.call1(py, (done, watch.total.load(Relaxed))).map(drop),
+        _ => Ok(()),
+    };
+    let outcome = py.detach(|| {
+        std::thread::scope(|scope| {
+            let (running, ended) = mpsc::channel::<()>();
+            let progress = watch.clone().into_progress();
+            let worker = std::thread::Builder::new().spawn_scoped(scope, move || {
+                let _until_the_end = running;
+                catch_unwind(AssertUnwindSafe(|| work(progress)))
+            })?;
+            while ended.recv_timeout(POLL) == Err(mpsc::RecvTimeoutError::Timeout) {
+                Python::attach(|py| py.check_signals().and_then(|()| tell(py)))
+                    .inspect_err(|_| watch.cancelled.store(true, Relaxed))?;
+            }
+            worker.join().flatten().map_err(bug)?.or_raise()
+        })
+    })?;
+    tell(py)?;
+    Ok(outcome)
+}
+
+#[derive(Default)]
+struct Watch {
+    done: AtomicU64,
+    total: AtomicU64,
+    cancelled: AtomicBool,
+}
+
+impl Watch {
+    fn into_progress(self: Arc<Self>) -> Progress {
+        Progress::new(move |done, total| {
+            self.total.store(total, Relaxed);
+            self.done.fetch_max(done, Relaxed);
+            match self.cancelled.load(Relaxed) {
+                true => ControlFlow::Break(()),
+                false => ControlFlow::Continue(()),
+            }
+        })
+    }
+}
+
+/// PyO3 would raise a panic as a `BaseException`, which passes every `except Exception`.
+fn contained<T>(work: impl FnOnce() -> tensorfile::Result<T>) -> PyResult<T> {
+    catch_unwind(AssertUnwindSafe(work)).map_err(bug)?.or_raise()
+}
+
+fn bug(panic: Box<dyn Any + Send>) -> PyErr {
+    let text = panic.downcast_ref::<String>().map(String::as_str);
+    let text = text.or_else(|| panic.downcast_ref::<&str>().copied()).unwrap_or("no message");
+    PyRuntimeError::new_err(format!("this is a bug in tensorfile: {text}"))
+}

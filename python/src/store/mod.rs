@@ -1,0 +1,308 @@
+//! Open files. `tensorfile.Store` adds the mapping's methods to the class here.
+
+mod private_map;
+
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use pyo3::prelude::*;
+use pyo3::types::{PyDict, PyList, PyString};
+use tensorfile::{
+    Advice, ErrorKind, Headerless, OpenOptions, RawStore, Source, Store, StoreMut, Tensor,
+};
+
+use self::private_map::PrivateMaps;
+use crate::buffer::Loan;
+use crate::dtype::{self, DTypeArg};
+use crate::error::{OrRaise, raise};
+use crate::tensor::{PyTensor, address};
+use crate::{gil, metadata};
+
+pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add_class::<PyStore>()
+}
+
+/// What a store's tensors share with it, and keep after it is closed.
+pub(crate) enum Opened {
+    Read(Store, PrivateMaps),
+    /// Update mode or copy-on-write.
+    Write(RawStore),
+}
+
+/// Evaluates an expression that both kinds of store accept.
+macro_rules! either {
+    ($opened:expr, $store:ident => $expression:expr) => {
+        match &*$opened {
+            Opened::Read($store, _) => $expression,
+            Opened::Write($store) => $expression,
+        }
+    };
+}
+
+impl Opened {
+    fn tensor(&self, name: &str) -> tensorfile::Result<Tensor> {
+        match self {
+            Self::Read(store, _) => store.tensor(name),
+            Self::Write(store) => Ok(store.tensor(name)?.as_tensor().clone()),
+        }
+    }
+}
+
+/// The stored tensor that a Python tensor is, or is a part of.
+#[derive(Clone)]
+pub(crate) struct Member {
+    store: Arc<Opened>,
+    name: Arc<str>,
+    /// The address of the whole tensor's first element, or zero.
+    start: usize,
+}
+
+impl Member {
+    pub fn is_writable(&self) -> bool {
+        matches!(*self.store, Opened::Write(_))
+    }
+
+    /// `part`, which is in memory, as NumPy should see it. It may touch the disk.
+    pub fn export(&self, part: &Tensor) -> tensorfile::Result<Tensor> {
+        match &*self.store {
+            // The memory is the same, but its blocks get reserved and its checksum marked unknown.
+            Opened::Write(store) => store.tensor_mut(&self.name).map(|_| part.clone()),
+            Opened::Read(store, maps) => {
+                Ok(maps.for_reading(store, self, part).unwrap_or(part.clone()))
+            }
+        }
+    }
+
+    /// `part` in pages that may be written with no effect on anything else, if that can be had
+    /// without a copy and, where one `may_copy`, is the cheaper way.
+    pub fn private_view(
+        &self,
+        part: &Tensor,
+        may_copy: bool,
+    ) -> tensorfile::Result<Option<Tensor>> {
+        Ok(match &*self.store {
+            Opened::Read(store, maps) => maps.for_writing(store, self, part, may_copy),
+            Opened::Write(_) => None,
+        })
+    }
+
+    pub fn advise(&self, part: &Tensor, advice: Advice) -> tensorfile::Result<()> {
+        if let Opened::Read(store, maps) = &*self.store {
+            maps.advise(store, self, advice)?;
+        }
+        part.advise(advice)
+    }
+}
+
+#[pyclass(name = "Store", module = "tensorfile._native", frozen, subclass)]
+pub(crate) struct PyStore {
+    opened: Mutex<Option<Arc<Opened>>>,
+    /// Whether getting a tensor may read it.
+    slow: bool,
+}
+
+/// `tensorfile._store.Options`.
+#[derive(FromPyObject)]
+struct Options {
+    mode: String,
+    lock: bool,
+    wait: bool,
+    verify: bool,
+    mmap: bool,
+    dtype: Option<DTypeArg>,
+    shape: Option<Vec<usize>>,
+    offset: u64,
+    byte_order: String,
+}
+
+impl Options {
+    fn for_library(&self) -> PyResult<OpenOptions> {
+        let mut options = OpenOptions::new().verify(self.verify).copy_on_write(self.mode == "c");
+        if !self.lock {
+            // SAFETY: a change to the file can only give a mix of values, as it does in NumPy. As
+            // with `numpy.memmap`, not truncating it is left to the user.
+            options = unsafe { options.without_locks() };
+        }
+        if let Some(dtype) = &self.dtype {
+            let order = dtype::byte_order(&self.byte_order)?;
+            let bare = Headerless::new(dtype.native()?).offset(self.offset).byte_order(order);
+            options =
+                options.headerless(self.shape.iter().fold(bare, |bare, shape| bare.shape(shape)));
+        }
+        Ok(options)
+    }
+
+    fn open(&self, options: &OpenOptions, place: &Place) -> tensorfile::Result<Opened> {
+        let (source, path) = match place {
+            Place::Path(path) => (Source::from(path), self.mmap.then_some(path.as_path())),
+            Place::Bytes(bytes) => (Source::bytes(bytes.clone()), None),
+        };
+        if self.mode == "r" {
+            // SAFETY: as above.
+            let store = if self.mmap {
+                unsafe { options.open(source) }
+            } else {
+                options.open_unmapped(source)
+            }?;
+            return Ok(Opened::Read(store, PrivateMaps::new(path, options)));
+        }
+        // SAFETY: as above.
+        let store = if self.mmap {
+            unsafe { options.open_mut(source) }
+        } else {
+            options.open_mut_unmapped(source)
+        };
+        store.map(StoreMut::into_raw).map(Opened::Write)
+    }
+}
+
+enum Place {
+    Path(PathBuf),
+    Bytes(LentBytes),
+}
+
+#[derive(Clone)]
+struct LentBytes(Arc<Loan>);
+
+impl AsRef<[u8]> for LentBytes {
+    fn as_ref(&self) -> &[u8] {
+        // SAFETY: it is a loan of bytes, and `tensorfile.open` passes only immutable ones.
+        unsafe { self.0.as_slice() }
+    }
+}
+
+impl PyStore {
+    pub fn opened(&self) -> PyResult<Arc<Opened>> {
+        match &*lock(&self.opened) {
+            Some(opened) => Ok(opened.clone()),
+            None => raise!(PyValueError, "the store is closed"),
+        }
+    }
+}
+
+#[pymethods]
+impl PyStore {
+    /// `source` is a path as `str`, or a file's contents as `bytes`.
+    #[new]
+    fn new(source: &Bound<'_, PyAny>, options: Options) -> PyResult<Self> {
+        let place = match source.is_instance_of::<PyString>() {
+            true => Place::Path(source.extract()?),
+            false => Place::Bytes(LentBytes(Arc::new(Loan::bytes(source)?))),
+        };
+        let (py, for_library) = (source.py(), options.for_library()?);
+        // The system's own wait for a lock would not answer Ctrl-C.
+        let attempt = || match options.open(&for_library, &place) {
+            Err(error) if options.wait && error.kind() == ErrorKind::Locked => {
+                std::thread::sleep(gil::POLL);
+                Ok(None)
+            }
+            outcome => outcome.map(Some),
+        };
+        loop {
+            if let Some(opened) = gil::released(py, attempt)? {
+                let slow = options.verify || matches!(opened, Opened::Write(_));
+                return Ok(Self { opened: Mutex::new(Some(Arc::new(opened))), slow });
+            }
+            py.check_signals()?;
+        }
+    }
+
+    fn __getitem__(&self, name: &Bound<'_, PyAny>) -> PyResult<PyTensor> {
+        let store = self.opened()?;
+        let Ok(text) = name.extract::<&str>() else {
+            raise!(PyKeyError, "tensors are named by str, and {} is none", name.repr()?);
+        };
+        let tensor = match self.slow {
+            true => gil::released(name.py(), || store.tensor(text))?,
+            false => store.tensor(text).or_raise()?,
+        };
+        let member = Member { store, name: text.into(), start: address(&tensor).addr() };
+        Ok(PyTensor::stored(tensor, member))
+    }
+
+    fn __contains__(&self, name: &Bound<'_, PyAny>) -> PyResult<bool> {
+        let opened = self.opened()?;
+        Ok(name.extract().is_ok_and(|name| either!(opened, store => store.contains(name))))
+    }
+
+    fn __len__(&self) -> PyResult<usize> {
+        Ok(either!(self.opened()?, store => store.len()))
+    }
+
+    fn _names<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyList>> {
+        either!(self.opened()?, store => PyList::new(py, store.names()))
+    }
+
+    fn _metadata<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
+        either!(self.opened()?, store => metadata::to_dict(py, store.metadata()))
+    }
+
+    /// `None` unless the store is read-only.
+    fn _fingerprint(&self) -> PyResult<Option<u64>> {
+        Ok(match &*self.opened()? {
+            Opened::Read(store, _) => Some(store.fingerprint()),
+            Opened::Write(_) => None,
+        })
+    }
+
+    /// The format's name, such as "safetensors".
+    #[getter]
+    fn format(&self) -> PyResult<&'static str> {
+        Ok(either!(self.opened()?, store => store.format().name()))
+    }
+
+    /// Why the file is not mapped, or None if it is.
+    #[getter]
+    fn fallback(&self) -> PyResult<Option<String>> {
+        Ok(either!(self.opened()?, store => store.fallback().map(|why| why.to_string())))
+    }
+
+    /// Members that cannot be given as tensors, each with the reason.
+    #[getter]
+    fn unreadable<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
+        let (opened, reasons) = (self.opened()?, PyDict::new(py));
+        either!(opened, store => {
+            store.unreadable().try_for_each(|(name, why)| reasons.set_item(name, why.to_string()))
+        })?;
+        Ok(reasons)
+    }
+
+    /// Whether `close` has been called.
+    #[getter]
+    fn closed(&self) -> bool {
+        lock(&self.opened).is_none()
+    }
+
+    /// Whether the path of a read-only store now leads to another file, a changed one, or none.
+    fn is_stale(&self, py: Python<'_>) -> PyResult<bool> {
+        match &*self.opened()? {
+            Opened::Read(store, _) => gil::released(py, || Ok(store.is_stale())),
+            Opened::Write(_) => raise!(PyValueError, "only a store in mode 'r' can tell"),
+        }
+    }
+
+    /// In mode "r+", makes all writes so far durable.
+    fn flush(&self, py: Python<'_>) -> PyResult<()> {
+        let opened = self.opened()?;
+        gil::released(py, || flush(&opened))
+    }
+
+    /// Flushes, and lets go of the file. Tensors and arrays stay valid, and keep the file open and
+    /// any lock held until the last of them is gone.
+    fn close(&self, py: Python<'_>) -> PyResult<()> {
+        let opened = lock(&self.opened).take();
+        gil::released(py, move || opened.map_or(Ok(()), |opened| flush(&opened)))
+    }
+}
+
+fn flush(opened: &Opened) -> tensorfile::Result<()> {
+    match opened {
+        Opened::Read(..) => Ok(()),
+        Opened::Write(store) => store.flush(),
+    }
+}
+
+/// What these locks guard stays sound if a holder panics.
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

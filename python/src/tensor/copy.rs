@@ -1,0 +1,117 @@
+//! Copying elements into new memory, or into the caller's.
+
+use pyo3::prelude::*;
+use tensorfile::{ByteOrder, DType, RawTensor, Tensor, TensorRef};
+
+use super::{PyTensor, Steady, address, labelled};
+use crate::buffer::Bytes;
+use crate::dtype::PyDType;
+use crate::error::{OrRaise, raise};
+use crate::gil;
+
+/// About how much is copied between two looks for a signal.
+const STRETCH_BYTES: usize = 128 << 20;
+
+/// Copies `tensor` into new, writable, row-major memory, without the GIL and answering Ctrl-C.
+pub(crate) fn copy_of(py: Python<'_>, tensor: &Tensor, dtype: DType) -> PyResult<Tensor> {
+    let source = Steady::new(tensor);
+    fill_new(tensor, dtype, tensor.shape(), |out| read_in_stretches(py, &source.get(), dtype, out))
+}
+
+fn read_in_stretches(
+    py: Python<'_>,
+    source: &TensorRef<'_>,
+    dtype: DType,
+    out: &mut [u8],
+) -> PyResult<()> {
+    let bytes = out.len().max(source.byte_len());
+    if bytes > STRETCH_BYTES
+        && let Some(axis) = source.shape().iter().position(|&len| len > 1)
+    {
+        // A cut at a multiple of the largest block splits none.
+        let len = source.shape()[axis];
+        let middle = if len >= 512 { len / 512 * 256 } else { len / 2 };
+        if let (Ok(head), Ok(tail)) = (source.slice(axis, ..middle), source.slice(axis, middle..))
+            && let Ok(head_bytes) = dtype.byte_len(head.len())
+        {
+            let (head_out, tail_out) = out.split_at_mut(head_bytes as usize);
+            read_in_stretches(py, &head, dtype, head_out)?;
+            py.check_signals()?;
+            return read_in_stretches(py, &tail, dtype, tail_out);
+        }
+    }
+    gil::released_if_large(py, bytes, || source.read_bytes_into(dtype, out))
+}
+
+pub(super) fn gather(py: Python<'_>, tensor: &Tensor, rows: &[usize]) -> PyResult<Tensor> {
+    let dtype = tensor.dtype();
+    fill_new(tensor, dtype, &gathered_shape(tensor, rows), |out| {
+        gather_in_stretches(py, tensor, rows, dtype, out)
+    })
+}
+
+/// Converts to the dtype of `out`.
+pub(super) fn gather_into(
+    py: Python<'_>,
+    tensor: &Tensor,
+    rows: &[usize],
+    out: &PyTensor,
+) -> PyResult<()> {
+    out.check_writable_and_contiguous("out")?;
+    let (out, wanted) = (out.in_memory(py)?, gathered_shape(tensor, rows));
+    if out.shape() != wanted {
+        raise!(PyValueError, "out must have the shape {wanted:?}, but it has {:?}", out.shape());
+    }
+    if out.byte_order() != ByteOrder::NATIVE {
+        raise!(PyValueError, "out must be in this machine's byte order");
+    }
+    if tensor.as_ptr().is_some() {
+        let span = |tensor: &Tensor| Bytes::spanning(tensor.clone(), false).0.range();
+        let source = tensor
+            .dtype()
+            .size()
+            .map_or_else(|| tensor.reinterpret(DType::U8), |_| Ok(tensor.clone()));
+        let (read, written) = (span(&source.or_raise()?), span(out));
+        if read.start.max(written.start) < read.end.min(written.end) {
+            raise!(PyValueError, "out shares memory with the tensor");
+        }
+    }
+    // SAFETY: `out` is this many writable bytes, apart from the source, and given to us to fill.
+    let bytes = unsafe { std::slice::from_raw_parts_mut(address(out), out.byte_len()) };
+    gather_in_stretches(py, tensor, rows, out.dtype(), bytes)
+}
+
+fn gather_in_stretches(
+    py: Python<'_>,
+    tensor: &Tensor,
+    rows: &[usize],
+    dtype: DType,
+    out: &mut [u8],
+) -> PyResult<()> {
+    if out.len() > STRETCH_BYTES && rows.len() > 1 && out.len().is_multiple_of(rows.len()) {
+        let (head, tail) = rows.split_at(rows.len() / 2);
+        let (head_out, tail_out) = out.split_at_mut(out.len() / rows.len() * head.len());
+        gather_in_stretches(py, tensor, head, dtype, head_out)?;
+        py.check_signals()?;
+        return gather_in_stretches(py, tensor, tail, dtype, tail_out);
+    }
+    // Each row may wait for the disk, so it counts as a page at least.
+    let (source, bytes) = (Steady::new(tensor), out.len().max(rows.len().saturating_mul(4096)));
+    gil::released_if_large(py, bytes, || source.get().gather_bytes_into(rows, dtype, out))
+}
+
+fn gathered_shape(tensor: &Tensor, rows: &[usize]) -> Vec<usize> {
+    [rows.len()].iter().chain(tensor.shape().iter().skip(1)).copied().collect()
+}
+
+fn fill_new(
+    source: &Tensor,
+    dtype: DType,
+    shape: &[usize],
+    fill: impl FnOnce(&mut [u8]) -> PyResult<()>,
+) -> PyResult<Tensor> {
+    let new = RawTensor::zeros(dtype, shape).or_raise()?;
+    // SAFETY: the memory is writable, initialised and this long, and no one else has it yet.
+    fill(unsafe { std::slice::from_raw_parts_mut(new.as_ptr(), new.byte_len()) })?;
+    Ok(labelled(new.as_tensor().clone(), &PyDType::of(source).into()))
+}

@@ -1,0 +1,187 @@
+//! Handing a tensor's memory to other libraries.
+
+use pyo3::prelude::*;
+use pyo3::types::{PyCapsule, PyDict, PyTuple};
+use tensorfile::{ByteOrder, DTypeKind, Tensor};
+
+use super::{Memory, PyTensor, address, copy_of};
+use crate::buffer::{self, Bytes};
+use crate::dlpack;
+use crate::dtype::{PyDType, no_array_type};
+use crate::error::raise;
+use crate::gil;
+use crate::glue::lookup;
+
+/// A NumPy array over the elements of `tensor`, which are read first if they are not in memory.
+/// `writable` is a promise that they may be written, as those of a writable raw tensor may.
+pub(crate) fn to_numpy(
+    py: Python<'_>,
+    tensor: Tensor,
+    writable: bool,
+) -> PyResult<Bound<'_, PyAny>> {
+    let dtype = numpy_dtype(py, &tensor)?;
+    let tensor = if tensor.as_ptr().is_some() { tensor } else { read(py, &tensor)? };
+    let (shape, strides) = (PyTuple::new(py, tensor.shape())?, PyTuple::new(py, tensor.strides())?);
+    let (bytes, offset) = Bytes::spanning(tensor, writable);
+    lookup!(py, "numpy", "ndarray")?.call1((shape, dtype, bytes, offset, strides))
+}
+
+fn numpy_dtype<'py>(py: Python<'py>, tensor: &Tensor) -> PyResult<Bound<'py, PyAny>> {
+    let dtype = PyDType::of(tensor).numpy(py)?;
+    match tensor.byte_order() == ByteOrder::NATIVE {
+        true => Ok(dtype),
+        false => dtype.call_method0("newbyteorder"),
+    }
+}
+
+fn read(py: Python<'_>, tensor: &Tensor) -> PyResult<Tensor> {
+    copy_of(py, tensor, tensor.dtype())
+}
+
+/// The elements as one run of bytes, row-major and in native order, and whether that took a copy.
+#[pyfunction]
+pub(super) fn bytes_of(py: Python<'_>, tensor: &PyTensor) -> PyResult<(Bytes, bool)> {
+    let host = tensor.host()?;
+    // Asking a store for writable memory would mark its checksum unknown.
+    let writable = matches!(tensor.memory, Memory::Writable);
+    match host.is_contiguous() && host.byte_order() == ByteOrder::NATIVE && host.as_ptr().is_some()
+    {
+        true if tensor.is_writable() && !writable => {
+            Ok((Bytes::spanning(host.clone(), false).0, false))
+        }
+        true => Ok((Bytes::spanning(tensor.in_memory(py)?.clone(), writable).0, false)),
+        false => Ok((Bytes::spanning(read(py, host)?, true).0, true)),
+    }
+}
+
+/// A capsule for `torch.from_dlpack`, and whether torch must not write its memory.
+#[pyfunction]
+pub(super) fn torch_capsule<'py>(
+    py: Python<'py>,
+    tensor: &PyTensor,
+) -> PyResult<(Bound<'py, PyCapsule>, bool)> {
+    let dtype = tensor.tensor.dtype();
+    match dtype.size() {
+        _ if dlpack::has_type_for(dtype) => {}
+        Some(_) => raise!(PyTypeError, "torch has no dtype for {dtype}; use .numpy()"),
+        None => return Err(no_array_type(dtype)),
+    }
+    let handed = tensor.for_dlpack(py, None)?;
+    let capsule = dlpack::export(py, handed.tensor, tensor.dlpack_device(), 0, false)?;
+    Ok((capsule, !tensor.is_writable() && !handed.is_private))
+}
+
+/// Memory for a consumer that may write it whatever it is told.
+struct Handed {
+    tensor: Tensor,
+    /// Whether writes are seen by no one else.
+    is_private: bool,
+    is_copy: bool,
+}
+
+impl PyTensor {
+    /// The elements at an address that lasts as long as `self`, ready to be written if `self` is
+    /// writable.
+    pub fn in_memory(&self, py: Python<'_>) -> PyResult<&Tensor> {
+        let tensor = self.host()?;
+        if let Some(exported) = self.exported.get() {
+            return Ok(exported);
+        }
+        let exported = match &self.memory {
+            _ if tensor.as_ptr().is_none() => read(py, tensor)?,
+            Memory::Stored(member) => gil::released(py, || member.export(tensor))?,
+            _ => return Ok(tensor),
+        };
+        Ok(self.exported.get_or_init(|| Box::new(exported)))
+    }
+
+    pub fn to_numpy<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        // Fail before reading anything.
+        numpy_dtype(py, self.host()?)?;
+        to_numpy(py, self.in_memory(py)?.clone(), self.is_writable())
+    }
+
+    pub(super) fn dlpack_device(&self) -> [i32; 2] {
+        self.cuda().map_or([dlpack::CPU, 0], |cuda| [dlpack::CUDA, cuda.index])
+    }
+
+    pub(super) fn to_capsule<'py>(
+        &self,
+        py: Python<'py>,
+        versioned: bool,
+        copy: Option<bool>,
+    ) -> PyResult<Bound<'py, PyCapsule>> {
+        if !dlpack::has_type_for(self.tensor.dtype()) {
+            raise!(PyBufferError, "DLPack has no type for {}", self.tensor.dtype());
+        }
+        let Handed { tensor, is_private, is_copy } = self.for_dlpack(py, copy)?;
+        let read_only = !self.is_writable() && copy != Some(true);
+        if read_only && !is_private && !versioned {
+            raise!(PyBufferError, "the tensor is read-only, which DLPack before 1.0 cannot say");
+        }
+        let flag = |flag, is_set: bool| if is_set { flag } else { 0 };
+        let flags = flag(dlpack::READ_ONLY, read_only) | flag(dlpack::IS_COPY, is_copy);
+        dlpack::export(py, tensor, self.dlpack_device(), flags, versioned)
+    }
+
+    /// `copy` is as in `__dlpack__`: always, never, or where it must.
+    fn for_dlpack(&self, py: Python<'_>, copy: Option<bool>) -> PyResult<Handed> {
+        let shared =
+            |tensor: &Tensor| Handed { tensor: tensor.clone(), is_private: false, is_copy: false };
+        let why = match (dlpack::obstacle(&self.tensor), &self.memory) {
+            _ if copy == Some(true) => "a copy was asked for",
+            (Some(why), _) if self.is_writable() || self.cuda().is_some() => raise!(
+                PyBufferError,
+                "the tensor cannot be shared, as {why}, and writes to a copy would be lost; \
+                 use .copy()"
+            ),
+            (Some(why), _) => why,
+            (None, Memory::Cuda(_) | Memory::ReadOnly) => return Ok(shared(&self.tensor)),
+            (None, _) if self.is_writable() => return Ok(shared(self.in_memory(py)?)),
+            (None, _) if !is_aligned(&self.tensor) => "it is misaligned",
+            (None, Memory::Stored(member)) => {
+                match gil::released(py, || member.private_view(&self.tensor, copy.is_none()))? {
+                    Some(tensor) => return Ok(Handed { tensor, is_private: true, is_copy: false }),
+                    None => "its file cannot be mapped again",
+                }
+            }
+            (None, _) => "a write to its memory would fault",
+        };
+        if copy == Some(false) {
+            raise!(PyBufferError, "the tensor cannot be shared without a copy, as {why}");
+        }
+        Ok(Handed { tensor: read(py, self.host()?)?, is_private: true, is_copy: true })
+    }
+
+    /// `__array_interface__` or `__cuda_array_interface__`, for whichever device this is on.
+    pub(super) fn interface<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
+        let dtype = self.tensor.dtype();
+        if buffer::format_of(&self.tensor).is_none() && dtype.kind() != DTypeKind::Opaque {
+            raise!(
+                PyRuntimeError,
+                "the array interface has no type string for {}; use .numpy(), .torch() or \
+                 .to('float32')",
+                PyDType::from(dtype).name(py)?
+            );
+        }
+        let tensor = if self.cuda().is_some() { &self.tensor } else { self.in_memory(py)? };
+        let (numpy, interface) = (numpy_dtype(py, tensor)?, PyDict::new(py));
+        let is_null = self.cuda().is_some() && tensor.is_empty();
+        let first = if is_null { 0 } else { address(tensor).expose_provenance() };
+        let strides = (!tensor.is_contiguous()).then(|| PyTuple::new(py, tensor.strides()));
+        interface.set_item("data", (first, !self.is_writable()))?;
+        interface.set_item("strides", strides.transpose()?)?;
+        interface.set_item("descr", numpy.getattr("descr")?)?;
+        interface.set_item("typestr", numpy.getattr("str")?)?;
+        interface.set_item("shape", PyTuple::new(py, tensor.shape())?)?;
+        interface.set_item("version", 3)?;
+        if let Some(cuda) = self.cuda() {
+            interface.set_item("stream", cuda.stream)?;
+        }
+        Ok(interface)
+    }
+}
+
+fn is_aligned(tensor: &Tensor) -> bool {
+    address(tensor).addr().is_multiple_of(tensor.dtype().block_bytes())
+}

@@ -1,0 +1,86 @@
+//! What goes between square brackets.
+
+use pyo3::exceptions::PyOverflowError;
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::types::{PyBool, PyEllipsis, PyList, PySlice, PyTuple};
+use tensorfile::{DTypeKind, Subscript};
+
+use super::PyTensor;
+use crate::error::{OrRaise, raise};
+use crate::glue::type_name;
+
+/// `None` if `key` is not a basic index, in NumPy's sense.
+pub(super) fn subscripts(key: &Bound<'_, PyAny>) -> PyResult<Option<Vec<Subscript>>> {
+    let Ok(parts) = key.cast::<PyTuple>() else {
+        return Ok(subscript(key)?.map(|only| vec![only]));
+    };
+    let part = |part: Bound<'_, PyAny>| match subscript(&part)? {
+        Some(part) => Ok(part),
+        None => raise!(
+            PyTypeError,
+            "a {} cannot be one of several indices; those are integers, slices, None and ...",
+            type_name(&part)
+        ),
+    };
+    parts.iter().map(part).collect::<PyResult<_>>().map(Some)
+}
+
+fn subscript(part: &Bound<'_, PyAny>) -> PyResult<Option<Subscript>> {
+    let py = part.py();
+    if part.is_instance_of::<PySlice>() {
+        let bound = |name| {
+            let bound = part.getattr(name)?;
+            if bound.is_none() { Ok(None) } else { clamped(&bound).map(Some) }
+        };
+        let (start, stop) = (bound(intern!(py, "start"))?, bound(intern!(py, "stop"))?);
+        return Ok(Some(Subscript::Range {
+            start,
+            stop,
+            step: bound(intern!(py, "step"))?.unwrap_or(1),
+        }));
+    }
+    Ok(if part.is_none() {
+        Some(Subscript::NewAxis)
+    } else if part.is_instance_of::<PyEllipsis>() {
+        Some(Subscript::Ellipsis)
+    } else if part.is_instance_of::<PyBool>() || part.len().is_ok() {
+        // A torch tensor of one element would pass for an integer, and lose its axis.
+        None
+    } else {
+        clamped(part).ok().map(Subscript::Index)
+    })
+}
+
+fn clamped(number: &Bound<'_, PyAny>) -> PyResult<isize> {
+    match number.extract::<isize>() {
+        Err(error) if error.is_instance_of::<PyOverflowError>(number.py()) => {
+            Ok(if number.lt(0)? { -isize::MAX } else { isize::MAX })
+        }
+        other => other,
+    }
+}
+
+/// A list or an array of positions along an axis of `len`. Negative ones count from the end.
+pub(crate) fn row_numbers(rows: &Bound<'_, PyAny>, len: usize) -> PyResult<Vec<usize>> {
+    let numbers: Vec<i64> = match rows.cast::<PyList>() {
+        Ok(list) if !list.iter().any(|row| row.is_instance_of::<PyBool>()) => list.extract()?,
+        _ => {
+            let array = PyTensor::on_host(rows)?;
+            let integers = matches!(array.dtype().kind(), DTypeKind::Signed | DTypeKind::Unsigned);
+            if array.shape().len() != 1 || !(integers || array.is_empty()) {
+                let (dtype, shape) = (array.dtype(), array.shape());
+                raise!(PyTypeError, "rows must be integers along one axis, not {dtype} {shape:?}");
+            }
+            super::Steady::new(&array).get().to_vec().or_raise()?
+        }
+    };
+    let position = |row: i64| {
+        let from_start = if row < 0 { row + len as i64 } else { row };
+        match usize::try_from(from_start) {
+            Ok(position) if position < len => Ok(position),
+            _ => raise!(PyIndexError, "row {row} is outside the first axis, of length {len}"),
+        }
+    };
+    numbers.into_iter().map(position).collect()
+}

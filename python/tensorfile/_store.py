@@ -1,0 +1,140 @@
+"""Opening files."""
+
+import errno
+import functools
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Literal, NamedTuple, Self
+
+from . import _native
+from ._files import Readable
+from ._native import DType, Tensor
+from ._types import ByteOrder, DTypeLike, StrPath
+
+
+class Options(NamedTuple):
+    mode: str = "r"
+    lock: bool = False
+    wait: bool = False
+    verify: bool = False
+    mmap: bool = True
+    dtype: DType | None = None
+    shape: tuple[int, ...] | None = None
+    offset: int = 0
+    byte_order: str = "little"
+
+
+class Store(_native.Store, Mapping[str, Tensor]):
+    """An open file, or a model's worth of files, as a mapping of names to tensors. See `open`."""
+
+    def __init__(self, source: str | bytes, options: Options) -> None:
+        self._options = options
+        # Not `abspath`, which would resolve ".." across symbolic links.
+        self._path = os.path.join(_folder_for(source), source) if isinstance(source, str) else None
+
+    @property
+    def path(self) -> str | None:
+        """The absolute path that was opened, if it was a path."""
+        return self._path
+
+    @property
+    def mode(self) -> str:
+        """The mode that was given to `open`."""
+        return self._options.mode
+
+    @functools.cached_property
+    def metadata(self) -> dict[str, Any]:
+        """A copy of the keys and values that the file carries; `edit` changes the file's own."""
+        return self._metadata()
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __eq__(self, other: object) -> bool:
+        return self is other
+
+    def __hash__(self) -> int:
+        return id(self)
+
+    def __repr__(self) -> str:
+        contents = "closed" if self.closed else f"{self.format}, {len(self)} tensors"
+        return f"<tensorfile.Store {self.path!r}, mode {self.mode!r}, {contents}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        fingerprint = self._fingerprint()
+        if fingerprint is None or self.path is None:
+            raise TypeError("only a store opened from a path in mode 'r' can be pickled")
+        return _reopen, (self.path, tuple(self._options), fingerprint)
+
+
+Store.__module__ = "tensorfile"
+
+
+def _folder_for(path: str) -> str:
+    return "" if os.path.isabs(path) else os.getcwd()
+
+
+def _reopen(path: str, options: tuple[Any, ...], fingerprint: int) -> Store:
+    store = Store(path, Options(*options))
+    if store._fingerprint() != fingerprint:
+        raise OSError(
+            errno.ESTALE, "the file was replaced or changed after this store was opened", path
+        )
+    return store
+
+
+def open(
+    path: StrPath | bytes | Readable,
+    mode: Literal["r", "r+", "c"] = "r",
+    *,
+    lock: bool | None = None,
+    wait: bool = False,
+    verify: bool = False,
+    mmap: bool = True,
+    dtype: "DTypeLike | None" = None,
+    shape: Sequence[int] | None = None,
+    offset: int = 0,
+    byte_order: ByteOrder = "little",
+) -> Store:
+    """Opens a file of any format, a shard index or a model's folder. It reads only headers.
+
+    Args:
+        path: Or a file's contents as `bytes`, or a binary file object, which is read to its end.
+        mode: "r" reads. In "r+" writes reach the file, and in "c" they stay in memory.
+        lock: Whether to lock the file against writers, as by default only "r+" does.
+        wait: Wait for a lock that someone else holds, rather than raise `BlockingIOError`.
+        verify: Check each tensor against its checksum when it is first asked for.
+        mmap: If false, nothing is mapped, and just the bytes that are needed are read.
+        dtype: Takes the file to be bare elements, with `shape`, `offset` and `byte_order`. Its one
+            tensor is called "data".
+    """
+    if mode not in ("r", "r+", "c"):
+        raise ValueError(f"mode must be 'r', 'r+' or 'c', not {mode!r}; `save` makes new files")
+    if dtype is None and (shape is not None or offset or byte_order != "little"):
+        raise ValueError("shape, offset and byte_order describe bare elements, and need a dtype")
+    options = Options(
+        mode,
+        lock=(mode == "r+" or wait) if lock is None else lock,
+        wait=wait,
+        verify=verify,
+        mmap=mmap,
+        dtype=None if dtype is None else DType(dtype),
+        shape=None if shape is None else tuple(shape),
+        offset=offset,
+        byte_order="big" if str(dtype).startswith(">") else byte_order,
+    )
+    return Store(_source(path), options)
+
+
+def _source(path: Any) -> str | bytes:
+    if isinstance(path, bytes | bytearray | memoryview):
+        return bytes(path)
+    if hasattr(path, "read"):
+        return bytes(path.read())
+    return os.fsdecode(path)

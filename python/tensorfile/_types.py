@@ -1,0 +1,21 @@
+"""Names for the types of arguments."""
+
+import os
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+
+if TYPE_CHECKING:
+    import numpy.typing
+    import torch
+
+    from ._native import DType
+
+StrPath: TypeAlias = str | os.PathLike[str]
+DTypeLike: TypeAlias = "str | DType | numpy.typing.DTypeLike | torch.dtype"
+Device: TypeAlias = "str | int | torch.device"
+ByteOrder: TypeAlias = Literal["little", "big", "native"]
+Framework: TypeAlias = Literal["numpy", "torch", "tensorfile"]
+Progress: TypeAlias = Callable[[int, int], object]
+"""Called now and then with the bytes done and the bytes in all. If it raises, the work stops."""
+Tree: TypeAlias = Any
+"""Mappings, lists and tuples, nested, around arrays and plain values."""

@@ -1,0 +1,3 @@
+"""Append-only datasets."""
+
+__all__: list[str] = []
