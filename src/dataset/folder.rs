@@ -1,0 +1,208 @@
+//! A dataset's folder: its manifest, its lock and its parts.
+
+use std::ffi::OsString;
+use std::fs::{self, File};
+use std::io;
+use std::path::{Path, PathBuf};
+
+use super::manifest::{FORMAT, Manifest, id_text, is_plain};
+use crate::error::{Error, ErrorKind, IoContext, Quoted, Result, bail, error};
+use crate::format::Limits;
+use crate::format::limits::within;
+use crate::format::shard_index::decode_text;
+use crate::storage::{
+    Access, DiskFile, Locking, OpenFile, Origin, ReadAt, Replacement, disk, folder_of, lock,
+    read_stream,
+};
+
+const MANIFEST: &str = "dataset.json";
+const LOCK: &str = "appender.lock";
+const PART_PREFIX: &str = "part-";
+
+/// A shared lock keeps update mode out of a column's file. On Windows it would stop appending too.
+pub(super) const COLUMN_LOCKING: Locking = if cfg!(windows) { Locking::Skip } else { Locking::Try };
+
+/// Whether `path` is a dataset's folder, or the `dataset.json` in one, even if that is damaged.
+/// Reads the start of that file.
+pub fn is_dataset(path: impl AsRef<Path>) -> bool {
+    let folder = root(path.as_ref());
+    // Other programs use the manifest's name too.
+    folder.join(LOCK).is_file() || manifest_mentions(folder, FORMAT, 1 << 20)
+}
+
+/// The folder that `path` means.
+pub(super) fn root(path: &Path) -> &Path {
+    if path.ends_with(MANIFEST) && !path.is_dir() { folder_of(path) } else { path }
+}
+
+pub(super) fn absolute(path: &Path) -> Result<PathBuf> {
+    std::path::absolute(path).while_trying("resolve the path").map_err(|error| error.in_file(path))
+}
+
+/// Opens one of a dataset's files for reading.
+pub(super) fn open_file(path: &Path, locking: Locking) -> Result<OpenFile> {
+    // Opening a pipe would wait for ever.
+    if fs::metadata(path).is_ok_and(|metadata| !metadata.is_file()) {
+        return Err(error!(Malformed, "it should be a regular file").in_file(path));
+    }
+    OpenFile::open(path, Access::Read, locking)
+}
+
+pub(super) fn read_manifest(folder: &Path, limits: &Limits) -> Result<(Manifest, Origin)> {
+    let path = folder.join(MANIFEST);
+    let file = open_file(&path, Locking::Skip)?;
+    let read = || {
+        within!(limits.header_bytes, file.len(), "bytes of manifest")?;
+        Manifest::parse(&file.read_vec(0, file.len())?, limits)
+    };
+    Ok((read().map_err(|error| error.in_file(&*path))?, file.origin().clone()))
+}
+
+pub(super) fn has_manifest(folder: &Path) -> bool {
+    folder.join(MANIFEST).exists()
+}
+
+/// Writes a manifest beside the present one, to be committed in its place.
+pub(super) fn draft_manifest(folder: &Path, manifest: &Manifest) -> Result<Replacement> {
+    let text = manifest.to_text()?;
+    let draft = Replacement::begin(&folder.join(MANIFEST))?;
+    draft.file().write_at(0, text.as_bytes()).map_err(|error| draft.blame(error))?;
+    Ok(draft)
+}
+
+/// Makes `folder` a dataset. Of several processes that try, one succeeds.
+pub(super) fn create(folder: &Path, manifest: &Manifest) -> Result<()> {
+    let is_vacant = || {
+        let mut names = [MANIFEST].into_iter().chain(manifest.files.iter().map(|file| &*file.name));
+        let Some(name) = names.find(|name| folder.join(name).symlink_metadata().is_ok()) else {
+            return Ok(());
+        };
+        let error = error!(Io, "cannot create a dataset in a folder that has {}", Quoted(name));
+        Err(error.caused_by(io::ErrorKind::AlreadyExists.into()).in_file(folder))
+    };
+    is_vacant()?;
+    create_with_ancestors(folder)?;
+    draft_manifest(folder, manifest)?.stage()?.commit_if(is_vacant)
+}
+
+pub(super) fn already_exists(error: &Error) -> bool {
+    error.io_error().is_some_and(|cause| cause.kind() == io::ErrorKind::AlreadyExists)
+}
+
+fn create_with_ancestors(folder: &Path) -> Result<()> {
+    if !folder.is_dir() {
+        folder.parent().map_or(Ok(()), create_with_ancestors)?;
+        disk::create_folder(folder).or_else(|error| folder.is_dir().then_some(()).ok_or(error))?;
+        disk::sync_folder(folder_of(folder))?;
+    }
+    Ok(())
+}
+
+/// Fails if the dataset in `folder` is no longer the one that has `id`.
+pub(super) fn expect_id(folder: &Path, id: u128, limits: &Limits) -> Result<()> {
+    if manifest_mentions(folder, &id_text(id), 128) {
+        return Ok(());
+    }
+    match read_manifest(folder, limits) {
+        Ok((manifest, _)) if manifest.id == id => Ok(()),
+        Err(error) if error.kind() != ErrorKind::FileNotFound => Err(error),
+        _ => Err(replaced(folder)),
+    }
+}
+
+pub(super) fn replaced(path: &Path) -> Error {
+    error!(Conflict, "the dataset has been replaced or removed since it was opened").in_file(path)
+}
+
+fn manifest_mentions(folder: &Path, text: &str, within_bytes: u64) -> bool {
+    let file = open_file(&folder.join(MANIFEST), Locking::Skip);
+    let head = file.and_then(|file| read_stream(file.handle(), within_bytes));
+    head.is_ok_and(|head| decode_text(&head).contains(text))
+}
+
+/// Takes the lock that whoever changes the folder's files must hold.
+pub(super) fn lock_for_appending(folder: &Path) -> Result<OpenFile> {
+    let path = folder.join(LOCK);
+    if !path.exists() {
+        Replacement::target_of(&folder.join(MANIFEST))?;
+        DiskFile::create(&path).map(drop).or_else(|e| already_exists(&e).then_some(()).ok_or(e))?;
+    }
+    OpenFile::open(&path, Access::Update, Locking::Try).map_err(|error| match error.kind() {
+        ErrorKind::Locked => error!(
+            Locked,
+            "another appender has it open, here or in another process; it stays locked while \
+             that appender or its forked workers remain, so give each writer a part of its own"
+        )
+        .in_file(folder),
+        _ => error,
+    })
+}
+
+/// Keeps appenders out while the result lives, and writes nothing.
+pub(super) fn lock_for_inspection(folder: &Path) -> Result<Option<OpenFile>> {
+    let path = folder.join(LOCK);
+    path.exists().then(|| open_file(&path, Locking::Try)).transpose()
+}
+
+/// The manifests that killed writers never committed.
+pub(super) fn abandoned_drafts(folder: &Path) -> Result<Vec<PathBuf>> {
+    let names = list(folder)?.into_iter().filter(|name| Replacement::is_temporary(name));
+    let is_abandoned =
+        |path: &PathBuf| path.is_file() && File::open(path).is_ok_and(|file| lock::claim(&file));
+    Ok(names.map(|name| folder.join(name)).filter(is_abandoned).collect())
+}
+
+pub(super) fn part_folder(root: &Path, part: &str) -> Result<PathBuf> {
+    if !is_plain(part) {
+        bail!(
+            InvalidInput,
+            "a part cannot be called {}; use 1 to 100 ASCII letters, digits, `-` and `_`",
+            Quoted(part)
+        );
+    }
+    Ok(root.join(format!("{PART_PREFIX}{part}")))
+}
+
+/// The names of the parts, in the order in which they are joined.
+pub(super) fn part_names(root: &Path) -> Result<Vec<String>> {
+    let part = |name: OsString| Some(name.to_str()?.strip_prefix(PART_PREFIX)?.to_owned());
+    let mut names: Vec<String> = list(root)?.into_iter().filter_map(part).collect();
+    names.retain(|name| part_folder(root, name).is_ok_and(|folder| !folder.is_file()));
+    names.sort_by_cached_key(|name| (natural_order(name), name.clone()));
+    Ok(names)
+}
+
+/// A part's manifest, or `None` if the part is still being created.
+pub(super) fn read_part(folder: &Path, limits: &Limits) -> Result<Option<(Manifest, Origin)>> {
+    // The manifest is the first file to be made, so any other says that it should be there.
+    if !has_manifest(folder) && list(folder)?.iter().all(|name| !is_column_file(name)) {
+        return Ok(None);
+    }
+    let (manifest, origin) = read_manifest(folder, limits)?;
+    if manifest.has_parts {
+        return Err(error!(Malformed, "a part cannot have parts of its own").in_file(folder));
+    }
+    Ok(Some((manifest, origin)))
+}
+
+fn is_column_file(name: &OsString) -> bool {
+    name.as_encoded_bytes().ends_with(b".npy")
+}
+
+fn list(folder: &Path) -> Result<Vec<OsString>> {
+    let names = fs::read_dir(folder).and_then(|list| list.map(|e| Ok(e?.file_name())).collect());
+    names.while_trying("list the folder").map_err(|error| error.in_file(folder))
+}
+
+/// Sorts runs of digits by their value, so that `2` comes before `10`.
+fn natural_order(name: &str) -> Vec<u8> {
+    let runs = name.as_bytes().chunk_by(|a, b| a.is_ascii_digit() && b.is_ascii_digit());
+    let keys = runs.map(|run| match run[0].is_ascii_digit() {
+        true => {
+            let digits = &run[run.iter().take_while(|&&digit| digit == b'0').count()..];
+            [&[b'0', digits.len() as u8], digits].concat()
+        }
+        false => run.to_vec(),
+    });
+    keys.flatten().collect()
+}

@@ -1,0 +1,290 @@
+//! Where a dataset's rows come from: folders and stores, as runs of rows.
+
+use std::collections::{HashMap, HashSet};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use super::array::{Array, Home};
+use super::folder;
+use super::manifest::Manifest;
+use super::schema::{Column, ColumnKind, OFFSETS_SUFFIX, Schema};
+use crate::dtype::DType;
+use crate::error::{Quoted, Result, bail, error};
+use crate::format::{Format, Value};
+use crate::storage::{MapPermit, Origin};
+use crate::store::{OpenOptions, Store};
+use crate::tensor::Tensor;
+
+/// Before a ragged column's name, the key under which a store's metadata gives its kind.
+pub(super) const KIND_PREFIX: &str = "dataset.column.";
+
+/// One folder or store.
+#[derive(Clone)]
+pub(super) struct Source {
+    pub schema: Schema,
+    pub segments: Vec<Segment>,
+    /// The file that is opened to get here. Bytes and streams have none.
+    pub origin: Option<Origin>,
+    /// A folder's own identity, or a store's fingerprint.
+    pub id: u128,
+    pub kind: SourceKind,
+}
+
+#[derive(Clone)]
+pub(super) enum SourceKind {
+    Folder { path: PathBuf, options: OpenOptions, permit: Option<MapPermit> },
+    Store(Format),
+}
+
+/// A run of rows that lie together: a part, or all of a plain folder or a store.
+#[derive(Clone)]
+pub(super) struct Segment {
+    pub id: u128,
+    pub rows: usize,
+    /// In the order of the source's schema.
+    pub columns: Arc<[Stored]>,
+    pub part: Option<Arc<str>>,
+    pub state: Option<Arc<str>>,
+    pub manifest: Option<Origin>,
+}
+
+#[derive(Clone)]
+pub(super) struct Stored {
+    pub values: Array,
+    /// The item at which each row starts, and the one at which the last ends.
+    pub offsets: Option<Array>,
+    /// Megatron's way: the byte at which each row starts, and its length in items.
+    pub megatron: Option<[Array; 2]>,
+}
+
+impl Source {
+    pub fn open(path: &Path, options: &OpenOptions, permit: Option<MapPermit>) -> Result<Self> {
+        match folder::is_dataset(path) {
+            true => Self::from_folder(folder::absolute(folder::root(path))?, options, permit, &[]),
+            false => Self::from_store(&options.open_with(path.into(), permit)?),
+        }
+    }
+
+    /// The same source with the rows that have been committed since.
+    pub fn refreshed(&self) -> Result<Self> {
+        let SourceKind::Folder { path, options, permit } = &self.kind else {
+            return Ok(self.clone());
+        };
+        folder::expect_id(path, self.id, &options.limits)?;
+        let now = Self::from_folder(path.clone(), options, *permit, &self.segments)?;
+        let rows: HashMap<_, _> = now.segments.iter().map(|s| (s.key(), s.rows)).collect();
+        let is_kept = |old: &Segment| rows.get(&old.key()).copied().unwrap_or(0) >= old.rows;
+        if now.id != self.id || now.schema != self.schema || !self.segments.iter().all(is_kept) {
+            return Err(folder::replaced(path));
+        }
+        Ok(now)
+    }
+
+    pub fn path(&self) -> Option<&Path> {
+        match &self.kind {
+            SourceKind::Folder { path, .. } => Some(path),
+            SourceKind::Store(_) => self.origin.as_ref()?.absolute_path(),
+        }
+    }
+
+    /// Segments among `known` that have not grown keep their open files.
+    fn from_folder(
+        path: PathBuf,
+        options: &OpenOptions,
+        permit: Option<MapPermit>,
+        known: &[Segment],
+    ) -> Result<Self> {
+        let (root, origin) = folder::read_manifest(&path, &options.limits)?;
+        let known: HashMap<_, _> = known.iter().map(|s| ((s.key(), s.rows), &s.columns)).collect();
+        let segment = |folder: &Path, part: Option<&str>, manifest: &Manifest, origin| {
+            let Manifest { id, rows, state, .. } = manifest;
+            let columns = match known.get(&((*id, part), *rows)) {
+                Some(&columns) => columns.clone(),
+                None => columns(&Home::new(folder, *id, options, permit), manifest, &root.schema)?,
+            };
+            let (part, state) = (part.map(Arc::from), state.as_deref().map(Arc::from));
+            Ok(Segment { id: *id, rows: *rows, columns, part, state, manifest: Some(origin) })
+        };
+
+        let mut segments = Vec::new();
+        if root.has_parts {
+            for name in folder::part_names(&path)? {
+                let folder = folder::part_folder(&path, &name)?;
+                if let Some((manifest, origin)) = folder::read_part(&folder, &options.limits)? {
+                    let checked = root.schema.expect_same(&manifest.schema);
+                    checked.map_err(|error| error.in_file(&*folder))?;
+                    segments.push(segment(&folder, Some(&name), &manifest, origin)?);
+                }
+            }
+        } else {
+            let only: Result<Segment> = segment(&path, None, &root, origin.clone());
+            segments.push(only?);
+            // A fault in a plain folder shows at once. Checksums wait until a column is used.
+            if !options.verify {
+                segments[0].open_files(&root.schema)?;
+            }
+        }
+        let kind = SourceKind::Folder { path, options: options.clone(), permit };
+        Ok(Self { schema: root.schema, segments, origin: Some(origin), id: root.id, kind })
+    }
+
+    pub fn from_store(store: &Store) -> Result<Self> {
+        let described = match store.format() {
+            Format::Megatron => megatron_columns(store),
+            _ => tensor_columns(store),
+        };
+        let joined = described.and_then(|described| {
+            let rows = common_rows(&described)?;
+            let (columns, stored): (Vec<_>, Vec<_>) = described.into_iter().unzip();
+            Ok((Schema::new(columns)?, rows, stored.into()))
+        });
+        let (schema, rows, columns) = joined.map_err(|error| error.in_file(store.path()))?;
+        let (id, inventory) = (store.fingerprint().into(), store.inventory());
+        let index = inventory.index.as_ref().map(|(origin, _)| origin.clone());
+        Ok(Self {
+            schema,
+            segments: vec![Segment { id, rows, columns, part: None, state: None, manifest: None }],
+            origin: index.or_else(|| inventory.origins.first()?.clone()),
+            id,
+            kind: SourceKind::Store(store.format()),
+        })
+    }
+}
+
+impl Segment {
+    /// The segment as it was when it had just so many rows.
+    pub fn prefix(&self, rows: usize) -> Result<Self> {
+        if rows == self.rows {
+            return Ok(self.clone());
+        }
+        let shorten = |stored: &Stored| {
+            let Some(offsets) = &stored.offsets else {
+                return Ok(Stored::fixed(stored.values.prefix(rows)?));
+            };
+            let end = offset_at(&offsets.open()?.tensor, rows)?;
+            let items = end.filter(|&items| items <= stored.values.items()).ok_or_else(|| {
+                error!(Malformed, "row {rows} starts outside its column")
+                    .in_file(offsets.path().as_deref())
+            })?;
+            Ok(Stored::ragged(stored.values.prefix(items)?, offsets.prefix(rows + 1)?))
+        };
+        let columns = self.columns.iter().map(shorten).collect::<Result<_>>()?;
+        Ok(Self { rows, columns, state: None, ..self.clone() })
+    }
+
+    /// A part that was copied under another name has the identity of the first.
+    fn key(&self) -> (u128, Option<&str>) {
+        (self.id, self.part.as_deref())
+    }
+
+    fn open_files(&self, schema: &Schema) -> Result<()> {
+        self.columns.iter().zip(schema.columns()).try_for_each(|(stored, column)| {
+            let mut arrays = [&stored.values].into_iter().chain(&stored.offsets);
+            let opened = arrays.try_for_each(|array| array.open().map(drop));
+            opened.map_err(|error| error.in_tensor(column.name()))
+        })
+    }
+}
+
+impl Stored {
+    fn fixed(values: Array) -> Self {
+        Self { values, offsets: None, megatron: None }
+    }
+
+    fn ragged(values: Array, offsets: Array) -> Self {
+        Self { values, offsets: Some(offsets), megatron: None }
+    }
+
+    fn rows(&self) -> usize {
+        match (&self.offsets, &self.megatron) {
+            (Some(offsets), _) => offsets.items() - 1,
+            (_, Some([starts, _])) => starts.items(),
+            _ => self.values.items(),
+        }
+    }
+}
+
+/// A folder's columns, in the order that `schema` has them.
+fn columns(home: &Arc<Home>, manifest: &Manifest, schema: &Schema) -> Result<Arc<[Stored]>> {
+    let of_column: Vec<_> = manifest.files.chunk_by(|a, b| a.column == b.column).collect();
+    let stored = |column: &Column| {
+        let files = of_column[manifest.schema.position(column.name())?];
+        let values = Array::in_file(home, &files[0])?;
+        let offsets = files.get(1).map(|file| Array::in_file(home, file)).transpose()?;
+        Ok(Stored { values, offsets, megatron: None })
+    };
+    schema.columns().iter().map(stored).collect()
+}
+
+fn megatron_columns(store: &Store) -> Result<Vec<(Column, Stored)>> {
+    let (tokens, array) = (store.tensor("tokens")?, |name| Array::of(store.tensor(name)?));
+    let column = Column::ragged("tokens", tokens.dtype(), &[]);
+    let megatron = Some([array("offsets")?, array("lengths")?]);
+    let mut columns = vec![(column, Stored { megatron, ..Stored::fixed(Array::of(tokens)?) })];
+    if store.contains("modes") {
+        columns.push((Column::fixed("modes", DType::I8, &[]), Stored::fixed(array("modes")?)));
+    }
+    Ok(columns)
+}
+
+/// Takes each tensor as a column, except that `x.offsets` makes `x` ragged, as it does in a
+/// dataset that was converted.
+fn tensor_columns(store: &Store) -> Result<Vec<(Column, Stored)>> {
+    let tensors = store.tensors()?;
+    if let Some((name, _)) = tensors.iter().find(|(_, tensor)| tensor.shape().is_empty()) {
+        return Err(error!(ShapeMismatch, "a scalar has no rows to read").in_tensor(name));
+    }
+    let is_table = tensors.windows(2).all(|pair| pair[0].1.shape()[0] == pair[1].1.shape()[0]);
+    let (mut columns, mut used_as_offsets) = (Vec::new(), HashSet::new());
+    for (name, tensor) in &tensors {
+        let key = store.metadata().get(&format!("{KIND_PREFIX}{name}"));
+        let declared = key.and_then(Value::as_str).and_then(ColumnKind::named);
+        let (offsets_name, values) =
+            (format!("{name}{OFFSETS_SUFFIX}"), Array::of(tensor.clone())?);
+        let offsets = match store.contains(&offsets_name) && (declared.is_some() || !is_table) {
+            true => as_offsets(store.tensor(&offsets_name)?, values.items())?,
+            false => None,
+        };
+        let (kind, stored) = match offsets {
+            Some(offsets) => {
+                used_as_offsets.insert(offsets_name);
+                let kind = declared.filter(|&kind| kind != ColumnKind::Fixed);
+                (kind.unwrap_or(ColumnKind::Ragged), Stored::ragged(values, offsets))
+            }
+            None => (ColumnKind::Fixed, Stored::fixed(values)),
+        };
+        columns.push((Column::new(*name, kind, tensor.dtype(), &tensor.shape()[1..]), stored));
+    }
+    columns.retain(|(column, _)| !used_as_offsets.contains(column.name()));
+    Ok(columns)
+}
+
+/// The tensor, if it could be the offsets of so many items.
+fn as_offsets(tensor: Tensor, items: usize) -> Result<Option<Array>> {
+    let (DType::I64, &[len @ (1..)]) = (tensor.dtype(), tensor.shape()) else { return Ok(None) };
+    let fits = offset_at(&tensor, 0)? == Some(0) && offset_at(&tensor, len - 1)? == Some(items);
+    fits.then(|| Array::of(tensor)).transpose()
+}
+
+fn offset_at(offsets: &Tensor, row: usize) -> Result<Option<usize>> {
+    let mut offset = [0i64];
+    offsets.select(0, row)?.read_into(&mut offset)?;
+    Ok(offset[0].try_into().ok())
+}
+
+fn common_rows(columns: &[(Column, Stored)]) -> Result<usize> {
+    let Some((first, stored)) = columns.first() else {
+        bail!(InvalidInput, "there are no tensors to read as columns");
+    };
+    let rows = stored.rows();
+    match columns.iter().find(|(_, other)| other.rows() != rows) {
+        None => Ok(rows),
+        Some((column, other)) => Err(error!(
+            ShapeMismatch,
+            "it has {} rows, but {} has {rows}; columns must share their first axis",
+            other.rows(),
+            Quoted(first.name())
+        )
+        .in_tensor(column.name())),
+    }
+}
