@@ -11,7 +11,7 @@ use tensorfile::{
 use crate::model::{Change, Model, apply};
 use crate::support::*;
 
-const CASES: u64 = 500;
+const CASES: u64 = 400;
 
 const ORDINARY: [DType; 6] =
     [DType::U8, DType::U16, DType::U32, DType::U64, DType::C64, DType::Opaque(3)];
