@@ -11,6 +11,8 @@ mod npz;
 mod plan;
 pub(crate) mod safetensors;
 pub(crate) mod shard_index;
+#[cfg(test)]
+mod testing;
 mod torch;
 mod zip;
 

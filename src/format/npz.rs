@@ -103,7 +103,7 @@ pub(crate) fn plan(contents: &Contents<'_>) -> Result<Plan> {
 mod tests {
     use super::*;
     use crate::dtype::DType;
-    use crate::format::npy::testing::{elements, stored, survives_damage, with_input, written};
+    use crate::format::testing::{elements, stored, survives_damage, with_input, written};
     use crate::format::{Metadata, TensorSpec};
 
     fn open(file: &[u8]) -> Result<Catalog> {

@@ -1,6 +1,6 @@
 //! Opening: from a source to its files, their catalogs, and one catalog for them all.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::ffi::{OsStr, OsString};
 use std::path::Path;
 
@@ -232,6 +232,7 @@ impl Opener<'_> {
             }
             joined.push(opened);
         }
+        gguf::check_joined(&joined.catalog)?;
         Ok(joined)
     }
 
@@ -248,12 +249,17 @@ impl Opener<'_> {
         let all = &mut joined.catalog;
         all.reserve(index.weight_map.len());
         let numbers: HashMap<&str, usize> = shards.iter().copied().zip(0..).collect();
+        let unreadable = catalogs
+            .iter()
+            .enumerate()
+            .flat_map(|(file, catalog)| catalog.unreadable().map(move |(name, _)| (file, name)));
+        let unreadable: HashSet<(usize, &str)> = unreadable.collect();
         for (name, shard) in &index.weight_map {
             let (file, shard) = (numbers[&**shard], Quoted(shard));
             let catalog = &catalogs[file];
             match catalog.find(name) {
                 Some(entry) => drop(all.adopt(catalog, entry, file)?),
-                None if catalog.unreadable().any(|(unreadable, _)| unreadable == name) => {}
+                None if unreadable.contains(&(file, name)) => {}
                 None => {
                     return Err(error!(Malformed, "the index puts it in {shard}, which lacks it")
                         .in_tensor(name));

@@ -1,6 +1,6 @@
 use super::*;
 use crate::error::ErrorKind;
-use crate::format::npy::testing::{survives_damage, with_input};
+use crate::format::testing::{survives_damage, with_input};
 use crate::format::{Companions, Format};
 
 fn try_open(name: &str, file: &[u8]) -> Option<Result<Catalog>> {

@@ -9,7 +9,7 @@ mod types;
 mod write;
 
 pub(crate) use read::parse;
-pub(crate) use split::check_split;
+pub(crate) use split::{check_joined, check_split};
 pub(crate) use write::plan;
 
 pub(crate) const MAGIC: &[u8] = b"GGUF";

@@ -8,9 +8,10 @@ use crate::format::{Catalog, Companions, Format, Metadata, Value};
 /// Counted from 0, though file names count from 1.
 const POSITION_KEY: &str = "split.no";
 const COUNT_KEY: &str = "split.count";
+const TENSORS_KEY: &str = "split.tensors.count";
 
 /// These describe a file rather than its model, so they are not carried into a new one.
-pub(super) const KEYS: [&str; 3] = [POSITION_KEY, COUNT_KEY, "split.tensors.count"];
+pub(super) const KEYS: [&str; 3] = [POSITION_KEY, COUNT_KEY, TENSORS_KEY];
 
 /// The position of a file among its model's and their number, if there are several.
 fn place(metadata: &Metadata) -> Result<Option<(u64, u64)>> {
@@ -61,6 +62,18 @@ pub(crate) fn check_split(catalog: &Catalog, position: usize, count: usize) -> R
         "it should be part {} of {count} of a split GGUF, but is {found}",
         position + 1
     )
+}
+
+/// Checks that the splits, once joined, hold as many tensors as the first says.
+pub(crate) fn check_joined(catalog: &Catalog) -> Result<()> {
+    let found = (catalog.len() + catalog.unreadable().len()) as u64;
+    match catalog.metadata.get(TENSORS_KEY).and_then(Value::as_u64) {
+        Some(promised) if promised != found => bail!(
+            Malformed,
+            "the parts hold {found} tensors, not {promised}; do they come from different splits?"
+        ),
+        _ => Ok(()),
+    }
 }
 
 #[cfg(unix)]

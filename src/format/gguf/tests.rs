@@ -3,7 +3,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use super::*;
 use crate::dtype::{ByteOrder, DType, DTypeKind};
 use crate::error::{ErrorKind, Result};
-use crate::format::npy::testing::{elements, stored, survives_damage, with_input, written};
+use crate::format::testing::{elements, stored, survives_damage, with_input, written};
 use crate::format::{Array, Catalog, Companions, Input, Limits, Metadata, TensorSpec, Value};
 use crate::storage::ReadAt;
 

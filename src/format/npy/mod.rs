@@ -3,8 +3,6 @@
 mod descr;
 mod literal;
 #[cfg(test)]
-pub(super) mod testing;
-#[cfg(test)]
 mod tests;
 
 use std::io::Read;

@@ -1,6 +1,6 @@
-use super::testing::{elements, stored, survives_damage, with_input, written};
 use super::*;
 use crate::format::Metadata;
+use crate::format::testing::{elements, stored, survives_damage, with_input, written};
 
 fn open(file: &[u8]) -> Result<Catalog> {
     with_input("a.npy", file, parse)

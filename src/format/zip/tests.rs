@@ -1,5 +1,5 @@
 use super::*;
-use crate::format::npy::testing::{survives_damage, with_input};
+use crate::format::testing::{survives_damage, with_input};
 use crate::format::{Limits, Patch};
 
 fn zip_of(members: &[(&str, &[u8])]) -> Vec<u8> {

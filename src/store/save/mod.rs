@@ -22,8 +22,8 @@ use crate::tensor::TensorRef;
 
 /// Extensions that promise a format which we read but do not write.
 const READ_ONLY_EXTENSIONS: &[&str] = &[
-    "pt", "pth", "ckpt", "bin", "idx", "gz", "fvecs", "ivecs", "bvecs", "fbin", "ibin", "u8bin",
-    "i8bin",
+    "pt", "pth", "ckpt", "bin", "idx", "gz", "fvecs", "ivecs", "bvecs", "fbin", "f16bin", "ibin",
+    "u8bin", "i8bin",
 ];
 
 /// Saves named tensors in the format that the extension names: `.npy`, `.npz`, `.gguf`, or
