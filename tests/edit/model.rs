@@ -24,9 +24,9 @@ impl Matrix {
         Self { rows: rows.collect(), dtype, columns }
     }
 
-    fn any(random: &mut Rng) -> Self {
+    fn any(random: &mut Rng, least_rows: usize) -> Self {
         // Long rows put more than a page between the runs of a narrow slice.
-        let (rows, columns) = (random.usize(..5), [0, 1, 3, 700][random.usize(..4)]);
+        let (rows, columns) = (random.usize(least_rows..5), [0, 1, 3, 700][random.usize(..4)]);
         Self::random(random, rows, columns)
     }
 
@@ -47,13 +47,14 @@ impl Matrix {
     }
 }
 
-fn change(edit: &mut Edit<'_>, model: &mut Model, random: &mut Rng) {
+fn change(edit: &mut Edit<'_>, model: &mut Model, random: &mut Rng, least_rows: usize) {
     let fresh = format!("t{}", random.u32(..));
     let name = random.choice(model.keys()).unwrap().clone();
     let (count, matrix) = (model.len(), model.get_mut(&name).unwrap());
     match random.usize(..7) {
         0 | 1 => {
-            let (name, matrix) = (if random.bool() { fresh } else { name }, Matrix::any(random));
+            let (name, matrix) =
+                (if random.bool() { fresh } else { name }, Matrix::any(random, least_rows));
             edit.set(&name, matrix.tensor(random));
             model.insert(name, matrix);
         }
@@ -117,10 +118,13 @@ fn read(store: &Store) -> Model {
 }
 
 fn run(file_name: &str, options: &SaveOptions, open: Opening) {
+    // GGUF cannot hold a matrix with no rows.
+    let least_rows = usize::from(file_name.ends_with(".gguf"));
     for seed in 0..40 {
         let (_folder, path) = scratch(file_name);
         let random = &mut Rng::with_seed(seed);
-        let mut model: Model = (0..4).map(|i| (format!("w{i}"), Matrix::any(random))).collect();
+        let mut model: Model =
+            (0..4).map(|i| (format!("w{i}"), Matrix::any(random, least_rows))).collect();
         let mut tensors: Vec<_> =
             model.iter().map(|(name, m)| (name.clone(), m.tensor(random))).collect();
         tensors.push(("tied".into(), tensors[1].1.clone()));
@@ -129,7 +133,7 @@ fn run(file_name: &str, options: &SaveOptions, open: Opening) {
 
         for _ in 0..3 {
             let mut edit = open(&path).unwrap();
-            (0..random.usize(1..6)).for_each(|_| change(&mut edit, &mut model, random));
+            (0..random.usize(1..6)).for_each(|_| change(&mut edit, &mut model, random, least_rows));
             edit.commit().unwrap();
             let store = verified(&path);
             assert_eq!(read(&store), model, "seed {seed}");

@@ -7,14 +7,17 @@ use tensorfile::{DType, Edit, ErrorKind, Fallback, Store, StoreMut, Tensor, Tens
 
 use crate::{contents, file_names, filled, scratch, stock_names};
 
-/// Version 1 of the journal: committed and not yet applied. It turns `w = [1, 2]` into `[1, 7, 8]`.
+/// Version 1 of the journal: committed and half applied. It turns `w = [1, 2]` into `[1, 7, 8]`.
 const COMMITTED: &[u8] = include_bytes!("fixtures/journal-v1.safetensors");
 
 const TRAILER_LEN: usize = 72;
 
-/// The same file, had the start of its journal not reached the disk.
+/// The same journal on the old file, had its start not reached the disk.
 fn uncommitted() -> Vec<u8> {
-    let mut bytes = COMMITTED.to_vec();
+    let header = format!("{:4088}", r#"{"w":{"dtype":"F32","shape":[2],"data_offsets":[0,8]}}"#);
+    let values = [1f32, 2.0].map(f32::to_le_bytes);
+    let old = [&4088u64.to_le_bytes(), header.as_bytes(), values.as_flattened()].concat();
+    let mut bytes = [&old, &COMMITTED[old.len()..]].concat();
     let start =
         u64::from_le_bytes(bytes[bytes.len() - TRAILER_LEN + 16..][..8].try_into().unwrap());
     bytes[start as usize..][..512].fill(0);
@@ -72,12 +75,15 @@ fn a_newer_journal_is_refused_by_name_and_left_alone() {
 
 #[test]
 fn no_change_to_a_journal_causes_a_panic_or_a_third_version() {
-    for position in COMMITTED.len() - 600..COMMITTED.len() {
-        let mut bytes = COMMITTED.to_vec();
-        bytes[position] ^= 0x81;
-        if let Ok(store) = Store::from_bytes(bytes) {
-            let values = store.tensor("w").unwrap().to_vec::<f32>().unwrap();
-            assert!(values == [1.0, 2.0] || values == [1.0, 7.0, 8.0]);
+    for (whole, version) in
+        [(COMMITTED.to_vec(), &[1.0, 7.0, 8.0][..]), (uncommitted(), &[1.0, 2.0])]
+    {
+        for position in whole.len() - 600..whole.len() {
+            let mut bytes = whole.clone();
+            bytes[position] ^= 0x81;
+            if let Ok(store) = Store::from_bytes(bytes) {
+                assert_eq!(store.tensor("w").unwrap().to_vec::<f32>().unwrap(), version);
+            }
         }
     }
 }

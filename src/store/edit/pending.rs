@@ -237,9 +237,7 @@ impl<'a> Pending<'a> {
         // Chunks of the target would split the source's blocks.
         let is_unpacked = values.dtype().size().is_none() && values.dtype() != dtype;
         let values = if is_unpacked { values.to_dtype(dtype)? } else { values.clone() };
-        if values.byte_len() > 0 {
-            self.steps.push(Step::Write(grid.runs(), values.into()));
-        }
+        self.steps.push(Step::Write(grid.runs(), values.into()));
         Ok(())
     }
 
