@@ -155,6 +155,14 @@ impl<'a> Tree<'a> {
         }
     }
 
+    fn child_mut(&mut self, position: usize) -> Option<&mut Self> {
+        match self {
+            Self::List(items) | Self::Tuple(items) => items.get_mut(position),
+            Self::Map(map) => map.entries_mut().get_mut(position).map(|(_, value)| value),
+            _ => None,
+        }
+    }
+
     fn children(&self) -> impl DoubleEndedIterator<Item = &Self> {
         let (items, entries): (&[Self], &[(Key, Self)]) = match self {
             Self::List(items) | Self::Tuple(items) => (items, &[]),

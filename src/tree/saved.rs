@@ -89,10 +89,13 @@ pub(crate) fn restore(
     }
     let root = saved.get("tree").ok_or_else(|| malformed("it has no tree"))?;
     let names: Vec<&str> = tensors.iter().map(|&(name, _)| name).collect();
+    // A tree that was one tensor and now is not has no structure left to keep.
+    if root[0] == "tensor" && !matches!(names[..], [name] if root[1] == name) {
+        return Ok(tensors.into_iter().collect());
+    }
     let unplaced = tensors.into_iter().map(|(name, tensor)| (name, Some(tensor))).collect();
     let mut decoder = Decoder { unplaced, limits };
-    // A tree that was one tensor, since renamed or removed, has no structure left to keep.
-    let mut tree = decoder.decode(root, 0)?.unwrap_or_else(|| Map::new().into());
+    let mut tree = decoder.decode(root, 0)?.unwrap_or_default();
     for name in names {
         if let Some(tensor) = decoder.unplaced.remove(name).flatten() {
             graft(&mut tree, name, tensor)?;
@@ -212,7 +215,7 @@ fn graft(root: &mut Tree<'static>, name: &str, tensor: Tensor) -> Result<()> {
             .in_tensor(name)
     };
     let (depth, key) = home.ok_or_else(|| no_place("the tree has no map to hold it"))?;
-    let home = positions[..depth].iter().try_fold(root, |node, &at| node.children_mut().nth(at));
+    let home = positions[..depth].iter().try_fold(root, |node, &at| node.child_mut(at));
     let Some(Tree::Map(map)) = home else { unreachable!("the way to the map was just followed") };
     match map.insert(key, tensor) {
         Some(_) => Err(no_place("the tree has something else under that name")),
@@ -223,4 +226,93 @@ fn graft(root: &mut Tree<'static>, name: &str, tensor: Tensor) -> Result<()> {
 #[cold]
 fn malformed(why: impl std::fmt::Display) -> Error {
     error!(Malformed, "the saved tree is not valid: {why}")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::ErrorKind;
+
+    fn tensor(value: u8) -> Tree<'static> {
+        Tensor::from_vec(vec![value], &[1]).unwrap().into()
+    }
+
+    /// What `tree` comes back as once edits have left the store with just these tensors.
+    fn edited(tree: &Tree<'_>, tensors: &[(&str, u8)]) -> Result<Tree<'static>> {
+        let tensors =
+            tensors.iter().map(|&(name, n)| (name, tensor(n).as_tensor().unwrap().clone()));
+        restore(&describe(tree).unwrap(), tensors.collect(), &Limits::default())
+    }
+
+    #[test]
+    fn a_removed_tensor_moves_nothing_else() {
+        let tree = Tree::from([("a", tensor(1)), ("b", Tree::tuple([tensor(2), tensor(3)]))]);
+        let expected = Tree::from([("b", Tree::tuple([Tree::None, tensor(3)]))]);
+        assert_eq!(edited(&tree, &[("b.1", 3)]).unwrap(), expected);
+    }
+
+    #[test]
+    fn an_added_tensor_goes_where_its_name_leads() {
+        let empty = || Tree::from(Map::new());
+        let tree =
+            Tree::from([("state", Tree::from([(7, empty())])), ("l", Tree::list([empty()]))]);
+        let added = [("state.7.m", 1), ("state.07.m", 2), ("l.0.a.b", 3), ("l.1", 4), ("", 5)];
+        let state = [(Key::from(7), Tree::from([("m", tensor(1))])), ("07.m".into(), tensor(2))];
+        let expected = Tree::from([
+            ("state", Tree::from(state)),
+            ("l", Tree::list([Tree::from([("a.b", tensor(3))])])),
+            ("l.1", tensor(4)),
+            ("", tensor(5)),
+        ]);
+        let restored = edited(&tree, &added).unwrap();
+        assert_eq!(restored, expected);
+        let names: Vec<_> = restored.named_tensors().unwrap().into_iter().map(|t| t.0).collect();
+        assert_eq!(names, added.map(|(name, _)| name));
+    }
+
+    #[test]
+    fn an_added_tensor_never_replaces_a_value_or_goes_missing() {
+        for tree in [Tree::from([("step", 5)]), Tree::list([5]), Tree::from(5)] {
+            let error = edited(&tree, &[("step", 1)]).unwrap_err();
+            assert_eq!((error.kind(), error.tensor_name()), (ErrorKind::Conflict, Some("step")));
+        }
+    }
+
+    #[test]
+    fn a_lone_tensor_becomes_a_map_once_it_is_not_alone() {
+        assert_eq!(edited(&tensor(1), &[("data", 1)]).unwrap(), tensor(1));
+        assert_eq!(edited(&tensor(1), &[("w", 1)]).unwrap(), Tree::from([("w", tensor(1))]));
+        let both = Tree::from([("data", tensor(1)), ("w", tensor(2))]);
+        assert_eq!(edited(&tensor(1), &[("data", 1), ("w", 2)]).unwrap(), both);
+    }
+
+    #[test]
+    fn a_shape_that_breaks_the_rules_is_refused() {
+        let refused = |json: &str| {
+            let tensors = vec![("w", tensor(1).as_tensor().unwrap().clone())];
+            restore(json, tensors, &Limits::default()).unwrap_err().kind()
+        };
+        let versioned = |tree: &str| format!(r#"{{"version":1,"tree":{tree}}}"#);
+        for json in ["", "[]", r#"{"tree":1}"#, r#"{"version":0,"tree":1}"#, r#"{"version":1}"#] {
+            assert_eq!(refused(json), ErrorKind::Malformed, "{json}");
+        }
+        for tree in [
+            "{}",
+            "[]",
+            r#"["set",1]"#,
+            r#"["map","a"]"#,
+            r#"["map","a",1,"a",2]"#,
+            r#"["map",["list"],1]"#,
+            r#"["int","340282366920938463463374607431768211456"]"#,
+            r#"["float","7ff0"]"#,
+            r#"["bytes","abc"]"#,
+            r#"["bytes","+1"]"#,
+            r#"["list",["tensor","w"],["tensor","w"]]"#,
+        ] {
+            assert_eq!(refused(&versioned(tree)), ErrorKind::Malformed, "{tree}");
+        }
+        let nested = |depth| versioned(&(r#"["list","#.repeat(depth) + "0" + &"]".repeat(depth)));
+        assert_eq!(refused(&nested(101)), ErrorKind::LimitExceeded);
+        assert_eq!(refused(&nested(100_000)), ErrorKind::Malformed);
+    }
 }

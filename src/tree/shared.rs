@@ -84,7 +84,11 @@ impl Deref for SharedTensor {
 
 impl fmt::Debug for SharedTensor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "SharedTensor({:?}, {} {:?})", self.name(), self.dtype(), self.shape())
+        f.debug_struct("SharedTensor")
+            .field("name", &self.name())
+            .field("dtype", &self.dtype())
+            .field("shape", &self.shape())
+            .finish_non_exhaustive()
     }
 }
 
