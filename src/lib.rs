@@ -1,4 +1,53 @@
-//! A memory-mapped tensor store.
+//! A memory-mapped tensor store. It opens safetensors, GGUF, PyTorch, NumPy and dataset files,
+//! hands out typed views of their bytes, and changes them safely.
+//!
+//! ```
+//! use tensorfile::{Store, StoreMut, Tensor};
+//!
+//! # let folder = tempfile::tempdir().unwrap();
+//! # let path = folder.path().join("model.safetensors");
+//! tensorfile::save(&path, [("bias", Tensor::from_vec(vec![0f32; 6], &[2, 3])?)])?;
+//!
+//! // SAFETY: no other program changes this file.
+//! let mut store = unsafe { StoreMut::open(&path)? };
+//! store.tensor_mut("bias")?.view_mut::<f32>()?[[1, 2]] = 5.0;
+//! store.close()?;
+//!
+//! // SAFETY: as above.
+//! let bias = unsafe { Store::open(&path)? }.tensor("bias")?;
+//! assert_eq!(bias.select(0, 1)?.view::<f32>()?[..], [0.0, 0.0, 5.0]);
+//! # Ok::<(), tensorfile::Error>(())
+//! ```
+//!
+//! # Where to start
+//!
+//! | To | Use |
+//! | --- | --- |
+//! | read a file, a shard index or a model's folder | [`Store`], [`OpenOptions`] |
+//! | slice, view or convert elements | [`Tensor`], [`View`] |
+//! | write through the mapping | [`StoreMut`], [`ViewMut`] |
+//! | write a new file | [`save`], [`Writer`], [`Draft`] |
+//! | change a file, all or nothing | [`Edit`] |
+//! | wrap bytes, or an open file at its cursor | [`TensorRef::from_buffer`], [`FileTensor`] |
+//! | share memory with other writers | [`RawTensor`] |
+//! | append rows and read them shuffled | [`dataset`] |
+//! | save or send nested values | [`tree`] |
+//! | convert, compare or verify whole files | [`ops`] |
+//!
+//! # Safety
+//!
+//! Whatever maps a file is `unsafe`, with one contract: nothing that bypasses this crate's locks
+//! changes or truncates the bytes while they are viewed. This crate's own writers cannot break it.
+//! Each such call has a safe `_unmapped` twin that reads instead, and offers the same API.
+//!
+//! # Features
+//!
+//! | Feature | Adds |
+//! | --- | --- |
+//! | `parallel` (default) | threads for large copies; see [`set_threads`] |
+//! | `deflate` (default) | gzip files and deflated zip members |
+//! | `ndarray-0_17` | `ndarray` views of a [`View`], with no copy |
+//! | `bytes-1` | a tensor as `bytes::Bytes` |
 
 #![deny(unsafe_code)]
 
