@@ -63,7 +63,7 @@ fn a_waiting_reader_gets_the_file_that_the_path_leads_to_by_then(backing: Backin
     tensorfile::save(&newer, [("new", tensor(&B))])?;
     let (writer, (sender, receiver)) = (backing.update(&path)?, mpsc::channel());
     let (options, awaited) = (OpenOptions::new().wait_for_lock(true), path.clone());
-    std::thread::spawn(move || sender.send(backing.open_with(options, awaited)));
+    std::thread::spawn(move || sender.send(backing.open_with(options, awaited)).unwrap());
     // Longer than a reader that does not wait takes to give up.
     let early = receiver.recv_timeout(Duration::from_millis(300));
     assert_eq!(early.err(), Some(RecvTimeoutError::Timeout));

@@ -5,6 +5,8 @@ mod support;
 
 mod allocation;
 mod bad_input;
+#[cfg(feature = "deflate")]
+mod compressed;
 mod display;
 mod dtypes;
 mod file_tensor;

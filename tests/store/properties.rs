@@ -121,6 +121,24 @@ fn for_each_case(check: impl Fn(&Case, &std::path::Path, &mut Rng) -> Outcome) {
     }
 }
 
+/// The other tests would pass just as well if every case were empty or unchanged.
+#[test]
+fn the_cases_are_varied() {
+    let cases: Vec<_> = (0..CASES).map(|seed| Case::random(&mut Rng::with_seed(seed))).collect();
+    let count = |is: &dyn Fn(&Case) -> bool| cases.iter().filter(|case| is(case)).count();
+    let refused = |kind| count(&|case| case.changes.iter().any(|(_, found)| *found == Some(kind)));
+    let shuffled = |case: &Case| !case.model.places.is_sorted();
+    let counts = [
+        refused(ErrorKind::WouldCopy),
+        refused(ErrorKind::ShapeMismatch),
+        count(&|case| case.model.places.is_empty()),
+        count(&|case| case.model.shape.is_empty()),
+        count(&|case| shuffled(case) && case.order == ByteOrder::Big),
+        count(&|case| shuffled(case) && IN_BLOCKS.contains(&case.dtype)),
+    ];
+    assert!(counts.iter().all(|&count| count >= 3), "{counts:?}");
+}
+
 #[test]
 fn reads_agree_with_the_model() {
     for_each_case(|case, path, rng| {
