@@ -3,7 +3,7 @@ use std::path::Path;
 
 use tensorfile::ErrorKind::{InvalidInput, LimitExceeded, Unsupported};
 use tensorfile::tree::{Key, Tree};
-use tensorfile::{DType, SaveOptions, Store, Tensor, bf16};
+use tensorfile::{DType, Edit, SaveOptions, Store, Tensor, bf16};
 
 use crate::random::Trees;
 use crate::{assert_identical, assert_refused, nested, vector};
@@ -33,14 +33,6 @@ fn reopened(options: &SaveOptions, path: &Path, tree: &Tree<'_>) -> Store {
     Store::open_unmapped(path).unwrap()
 }
 
-/// The fixture with some text replaced by other text as long.
-fn patched(from: &str, to: &str) -> Store {
-    let at = VERSION_1.windows(from.len()).position(|text| text == from.as_bytes()).unwrap();
-    let mut bytes = VERSION_1.to_vec();
-    bytes[at..][..from.len()].copy_from_slice(to.as_bytes());
-    Store::from_bytes(bytes).unwrap()
-}
-
 #[test]
 fn version_1_still_opens() {
     assert_identical(&Store::from_bytes(VERSION_1).unwrap().tree().unwrap(), &checkpoint());
@@ -48,16 +40,40 @@ fn version_1_still_opens() {
 
 #[test]
 fn a_newer_version_is_refused_by_name_and_its_tensors_still_open() {
-    let store = patched(r#"\"version\":1"#, r#"\"version\":2"#);
+    let (mut bytes, version) = (VERSION_1.to_vec(), br#"\"version\":1"#);
+    let at = bytes.windows(version.len()).position(|text| text == version).unwrap();
+    bytes[at + version.len() - 1] = b'2';
+    let store = Store::from_bytes(bytes).unwrap();
     assert_refused(store.tree(), Unsupported, "tree is of version 2");
     assert_eq!(store.tensor("state.0.step").unwrap().to_vec::<f64>().unwrap(), [7.0]);
 }
 
 #[test]
-fn a_renamed_tensor_is_found_under_its_new_name() {
-    let tree = patched(r#""model.fc.bias":"#, r#""state.0.extra":"#).tree().unwrap();
-    assert_eq!(tree["model"].get("fc.bias"), None);
-    assert_eq!(tree["state"][0]["extra"], checkpoint()["model"]["fc.bias"]);
+fn edits_of_every_kind_keep_the_tree_around_their_tensors() {
+    let [a, b, c, d] = [1f32, 2.0, 3.0, 4.0].map(|value| vector(&[value]));
+    let before = Tree::from([
+        ("pair", Tree::tuple([a, b.clone()])),
+        ("model", Tree::from([("old", c.clone())])),
+        ("step", 7.into()),
+    ]);
+    let after = Tree::from([
+        ("pair", Tree::tuple([Tree::None, b])),
+        ("model", Tree::from([("fc.new", c)])),
+        ("step", 7.into()),
+        ("added", d.clone()),
+    ]);
+    for (shard_size, in_place) in [(100, false), (100, true), (4, false)] {
+        let folder = tempfile::tempdir().unwrap();
+        SaveOptions::new().max_shard_size(shard_size).save_tree(&folder, &before).unwrap();
+        let edit = if in_place { Edit::open_in_place(&folder) } else { Edit::open(&folder) };
+        let mut edit = edit.unwrap();
+        // This empties the first shard, which is the one that holds the shape.
+        edit.remove("pair.0").unwrap();
+        edit.rename("model.old", "model.fc.new").unwrap();
+        edit.set("added", d.as_tensor().unwrap());
+        edit.commit().unwrap();
+        assert_identical(&Store::open_unmapped(folder.path()).unwrap().tree().unwrap(), &after);
+    }
 }
 
 #[test]
