@@ -72,3 +72,16 @@ pub use kernel::pool::{set_threads, threads};
 pub use storage::{Advice, Residency};
 pub use store::*;
 pub use tensor::*;
+
+/// Runs the manual's Rust examples as tests.
+#[cfg(doctest)]
+mod manual {
+    #[doc = include_str!("../README.md")]
+    struct Readme;
+    #[doc = include_str!("../docs/guide.md")]
+    struct Guide;
+    #[doc = include_str!("../docs/safety.md")]
+    struct Safety;
+    #[doc = include_str!("../docs/editing.md")]
+    struct Editing;
+}

@@ -119,7 +119,7 @@ pub(crate) struct Catalog {
     pub tree: Option<String>,
     /// Entries that are further names for earlier ones, and those earlier ones; in order.
     pub aliases: Vec<(usize, usize)>,
-    limits: Limits,
+    pub limits: Limits,
     file_len: u64,
     records: Vec<Record>,
     names: String,

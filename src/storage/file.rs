@@ -18,7 +18,7 @@ pub(crate) enum Access {
 
 /// Which file this is. Numbers recur, so this holds only while the file is open or mapped.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-struct Identity {
+pub(crate) struct Identity {
     #[cfg(unix)]
     device_and_inode: (u64, u64),
     #[cfg(not(unix))]
@@ -26,6 +26,11 @@ struct Identity {
 }
 
 impl Identity {
+    /// The file at `path`, on platforms that can tell any two files apart.
+    pub fn at(path: &Path) -> Option<Self> {
+        fs::metadata(path).ok().filter(|_| cfg!(unix)).as_ref().map(Self::of)
+    }
+
     fn of(metadata: &Metadata) -> Self {
         #[cfg(unix)]
         use std::os::unix::fs::MetadataExt;

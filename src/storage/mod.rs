@@ -20,7 +20,7 @@ use std::io::Read;
 
 pub(crate) use buffer::{Buffer, Deferred, Route};
 pub(crate) use disk::DiskFile;
-pub(crate) use file::{Access, OpenFile, Origin};
+pub(crate) use file::{Access, Identity, OpenFile, Origin};
 pub(crate) use inflate::{gunzip, inflate};
 pub(crate) use lock::{FolderLock, Locking};
 pub(crate) use mapping::{MapPermit, Sharing};

@@ -79,6 +79,9 @@ impl Replacement {
             hub_cache::refuse_if_inside(path).map_err(|error| error.in_file(path))?;
         }
         let last = link_chain(path).last().unwrap_or_default();
+        if last.is_symlink() {
+            bail!(InvalidInput, "the path is a loop of symbolic links");
+        }
         std::path::absolute(last).while_trying("resolve the path")
     }
 

@@ -14,7 +14,7 @@ use crate::format::{
     strip_suffix,
 };
 use crate::storage::{
-    Access, Buffer, DiskFile, FolderLock, MapPermit, OpenFile, Origin, folder_of,
+    Access, Buffer, DiskFile, FolderLock, Identity, Locking, MapPermit, OpenFile, Origin, folder_of,
 };
 
 /// Beyond this many files, mappings let their descriptors go.
@@ -62,7 +62,27 @@ impl Opener<'_> {
         self.finish(Opened { part, origin, name })
     }
 
+    /// Waits for a file's lock only between attempts, with the folder's lock let go: holding that
+    /// meanwhile would stop every save in the folder.
     fn open_path(&self, path: &Path, name: Option<OsString>) -> Result<Store> {
+        if self.options.locking != Locking::Wait {
+            return self.attempt_path(path, name);
+        }
+        let options = &self.options.clone().wait_for_lock(false);
+        loop {
+            let attempt = Opener { options, ..*self }.attempt_path(path, name.clone());
+            let locked = attempt.as_ref().err().filter(|error| error.kind() == ErrorKind::Locked);
+            match locked.and_then(Error::path) {
+                // Whatever else befalls the file meanwhile, the next attempt will find.
+                Some(file) if !file.is_dir() => {
+                    drop(OpenFile::open(file, self.access, Locking::Wait))
+                }
+                _ => return attempt,
+            }
+        }
+    }
+
+    fn attempt_path(&self, path: &Path, name: Option<OsString>) -> Result<Store> {
         // A model's shards are all opened under one lock, and so are all of one version.
         let (_lock, path) = if path.is_dir() {
             let folder = locate::current_snapshot(path);
@@ -202,6 +222,19 @@ impl Opener<'_> {
         }
     }
 
+    /// One file under two names would be locked against itself.
+    fn refuse_twins(&self, folder: &Path, names: &[impl AsRef<Path>]) -> Result<()> {
+        let mut seen = HashSet::new();
+        let mut paths =
+            names.iter().map(|name| folder.join(name)).filter(|_| self.access == Access::Update);
+        match paths.find(|path| Identity::at(path).is_some_and(|file| !seen.insert(file))) {
+            Some(twin) => {
+                Err(error!(Overlap, "it is the same file as another shard").in_file(&*twin))
+            }
+            None => Ok(()),
+        }
+    }
+
     fn open_companion(&self, path: &Path) -> Result<Opened> {
         match std::fs::metadata(path) {
             Err(cause) if cause.kind() == std::io::ErrorKind::NotFound => {
@@ -218,6 +251,7 @@ impl Opener<'_> {
     }
 
     fn join_splits(&self, folder: &Path, names: &[OsString]) -> Result<Joined> {
+        self.refuse_twins(folder, names)?;
         let mut joined = self.nothing(Format::Gguf);
         for (file, name) in names.iter().enumerate() {
             let path = folder.join(name);
@@ -240,6 +274,7 @@ impl Opener<'_> {
     fn join_shards(&self, folder: &Path, index: &ShardIndex) -> Result<Joined> {
         let (mut joined, mut catalogs) = (self.nothing(Format::Safetensors), Vec::new());
         let shards = index.shards();
+        self.refuse_twins(folder, &shards)?;
         for shard in &shards {
             let (catalog, opened) = self.open_member(&folder.join(shard), shards.len())?;
             joined.push(opened);

@@ -5,7 +5,7 @@ use std::path::Path;
 use super::{SaveOptions, Store};
 use crate::dtype::DType;
 use crate::error::Result;
-use crate::format::{Format, Limits};
+use crate::format::Format;
 use crate::tensor::Tensor;
 use crate::tree::{Key, Tree, saved};
 
@@ -49,7 +49,7 @@ impl Store {
 
     fn arrange(&self, tensors: Vec<(&str, Tensor)>) -> Result<Tree<'static>> {
         match &self.catalog().tree {
-            Some(json) => saved::restore(json, tensors, &Limits::default())
+            Some(json) => saved::restore(json, tensors, &self.catalog().limits)
                 .map_err(|error| error.in_file(self.path())),
             None => Ok(tensors.into_iter().collect()),
         }

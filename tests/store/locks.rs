@@ -6,7 +6,7 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
 use tensorfile::ErrorKind::Locked;
-use tensorfile::{OpenOptions, Source};
+use tensorfile::{OpenOptions, Source, StoreMut};
 
 use crate::support::*;
 
@@ -17,6 +17,34 @@ on_both_backings!(
     a_waiting_reader_gets_the_file_that_the_path_leads_to_by_then,
     another_process_holds_its_lock_until_it_is_killed,
 );
+
+#[test]
+fn a_reader_that_waits_for_a_folders_model_does_not_hold_up_saves_beside_it() -> Outcome {
+    let folder = Folder::new();
+    let writer = StoreMut::open_unmapped(folder.model())?;
+    std::thread::scope(|threads| {
+        let waiting = || OpenOptions::new().wait_for_lock(true).open_unmapped(folder.path());
+        let reader = threads.spawn(waiting);
+        // Long enough for the reader to be waiting, not a bound on anything.
+        std::thread::sleep(Duration::from_millis(300));
+        let saved = tensorfile::save(folder.join("other.npy"), [("data", tensor(&B))]);
+        drop(writer);
+        assert!(reader.join().unwrap()?.contains("w"));
+        Ok(saved?)
+    })
+}
+
+#[cfg(unix)]
+#[test]
+fn two_shard_names_for_one_file_do_not_wait_on_each_other() -> Outcome {
+    let folder = Folder::new();
+    fs::hard_link(folder.model(), folder.join("twin.safetensors"))?;
+    let index = r#"{"weight_map": {"w": "model.safetensors", "b": "twin.safetensors"}}"#;
+    let index = folder.write("model.safetensors.index.json", index);
+    let opened = OpenOptions::new().wait_for_lock(true).open_mut_unmapped(index);
+    fails(opened, tensorfile::ErrorKind::Overlap, &["twin.safetensors", "same file"]);
+    Ok(())
+}
 
 fn readers_share_and_a_writer_is_alone(backing: Backing) -> Outcome {
     let folder = Folder::new();

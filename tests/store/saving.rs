@@ -163,3 +163,14 @@ mod on_unix {
         Ok(())
     }
 }
+
+#[cfg(unix)]
+#[test]
+fn a_loop_of_links_is_not_saved_over() -> Outcome {
+    let folder = Folder::new();
+    let path = folder.join("loop.npy");
+    std::os::unix::fs::symlink("loop.npy", &path)?;
+    let saved = tensorfile::save(&path, [("data", tensor(&B))]);
+    fails(saved, tensorfile::ErrorKind::InvalidInput, &["loop of symbolic links"]);
+    Ok(())
+}
