@@ -6,8 +6,8 @@ use std::path::Path;
 
 use clap::Args;
 use tensorfile::{
-    ByteOrder, DType, Edit, Fallback, Headerless, Limits, OpenOptions, Source, Store, Subscript,
-    Tensor,
+    ByteOrder, DType, Edit, Error, ErrorKind, Fallback, Headerless, Limits, OpenOptions, Source,
+    Store, Subscript, Tensor, ops,
 };
 
 use crate::outcome::{Failure, Outcome, warn};
@@ -65,27 +65,33 @@ pub struct Opening {
 }
 
 impl Opening {
-    /// Opens a file, a model, or standard input.
+    /// Opens a file, a model, a dataset or standard input.
     pub fn open(&self, path: &Path) -> Outcome<Store> {
-        let store = self.attempt(path)??;
+        self.open_with(path, &self.options())
+    }
+
+    pub fn open_with(&self, path: &Path, options: &OpenOptions) -> Outcome<Store> {
+        let store = self.attempt(path, options)?;
         if store.fallback() == Some(Fallback::InterruptedEdit) {
             warn(format_args!("an edit of {} was interrupted; run `repair`", path.display()));
         }
         Ok(store)
     }
 
-    /// Like [`open`](Self::open), but keeps the library's refusal apart, and warns of nothing.
-    pub fn attempt(&self, path: &Path) -> Outcome<tensorfile::Result<Store>> {
-        let source = if is_stdin(path) { self.stdin()? } else { path.into() };
-        Ok(match self.no_mmap {
-            true => self.options().open_unmapped(source),
+    /// Like [`open`](Self::open), but gives the library's own error, and warns of nothing.
+    pub fn attempt(&self, path: &Path, options: &OpenOptions) -> tensorfile::Result<Store> {
+        match (is_stdin(path), self.no_mmap) {
+            (true, true) => options.open_unmapped(self.stdin()?),
+            (false, true) => ops::open_unmapped(path, options),
             // SAFETY: a command cannot know what other programs do. The manual asks the user to
             // keep them from changing the file, or else to pass `--no-mmap`.
-            false => unsafe { self.options().open(source) },
-        })
+            (true, false) => unsafe { options.open(self.stdin()?) },
+            // SAFETY: as above.
+            (false, false) => unsafe { ops::open(path, options) },
+        }
     }
 
-    fn options(&self) -> OpenOptions {
+    pub fn options(&self) -> OpenOptions {
         let options = self.access.options();
         let Some(dtype) = self.raw_dtype else { return options };
         let elements = Headerless::new(dtype)
@@ -97,9 +103,10 @@ impl Opening {
         })
     }
 
-    fn stdin(&self) -> Outcome<Source<'static>> {
+    fn stdin(&self) -> tensorfile::Result<Source<'static>> {
         if io::stdin().is_terminal() {
-            return Err(Failure::new("`-` is standard input, which is a terminal; pipe a file in"));
+            let message = "`-` is standard input, which is a terminal; pipe a file in";
+            return Err(Error::new(ErrorKind::InvalidInput, message));
         }
         let source = redirected_file().map_or_else(|| Source::reader(io::stdin()), Source::file);
         Ok(match &self.stdin_name {
@@ -150,7 +157,7 @@ impl Choice {
     pub fn take<'a>(&'a self, store: &'a Store) -> Outcome<(&'a str, Tensor)> {
         let name = match &self.name {
             Some(name) => name,
-            None => tensorfile::ops::only_name(store)?,
+            None => ops::only_name(store)?,
         };
         let tensor = store.tensor(name)?;
         match &self.slice {

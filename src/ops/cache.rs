@@ -6,6 +6,7 @@ use std::ops::Range;
 use super::scan::total;
 use crate::dtype::DType;
 use crate::error::{Result, error};
+use crate::format::Format;
 use crate::storage::{Residency, addressable};
 use crate::store::{Part, Progress, Store};
 use crate::tensor::{Layout, Provenance, Tensor};
@@ -72,12 +73,19 @@ pub fn evict(store: &Store) -> Result<()> {
 
 fn whole_files(store: &Store) -> Result<Vec<Tensor>> {
     let whole = |part: &Part| {
-        if part.buffer.pages(0..0).is_none() {
-            let reason = part.fallback.map_or("it is in memory".to_owned(), |why| why.to_string());
-            let error = error!(Unsupported, "it is not read from the page cache: {reason}");
+        let len = part.buffer.reader()?.len();
+        if len > 0 && part.buffer.pages(0..0).is_none() {
+            let reason = match part.fallback {
+                _ if store.format() == Format::Dataset => {
+                    "it has parts; name one of them".to_owned()
+                }
+                Some(fallback) => fallback.to_string(),
+                None => "it is in memory".to_owned(),
+            };
+            let error = error!(Unsupported, "it has no pages of its own: {reason}");
             return Err(error.in_file(store.path()));
         }
-        bytes_of(part, 0..part.buffer.reader()?.len())
+        bytes_of(part, 0..len)
     };
     store.parts().iter().map(whole).collect()
 }

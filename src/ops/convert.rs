@@ -64,6 +64,9 @@ impl ConvertOptions {
 
     /// Whether the source is checked against its checksums, as it is by default. Otherwise damage
     /// is copied, and gets a checksum that calls it sound.
+    ///
+    /// Offsets that span a dataset's parts are computed, and have no checksum. To have the files
+    /// behind them checked, open the dataset with [`OpenOptions::verify`](crate::OpenOptions::verify).
     pub fn verify(self, verify: bool) -> Self {
         Self { trust_source: !verify, ..self }
     }

@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 
 use super::deviation::{Deviation, Tolerance, have_same_bytes};
-use super::scan::{Numbers, map_on_threads, total};
+use super::scan::{Numbers, byte_len, map_on_threads, total};
 use crate::error::{Error, Result, bail};
 use crate::format::{Format, TensorSpec};
 use crate::store::{Meter, Progress, Store};
@@ -153,7 +153,7 @@ pub fn diff(a: &Store, b: &Store, options: &DiffOptions) -> Result<Diff> {
     }
     let pairs = pair_up(a, b);
     let bytes = |pair: &Pair<'_>| match (pair.a, pair.b) {
-        (Some(index), Some(_)) => a.inventory().layout(index).map_or(0, |l| l.byte_len() as u64),
+        (Some(index), Some(_)) => byte_len(a, index),
         _ => 0,
     };
     let meter = options.progress.start(total(pairs.iter().map(bytes)));

@@ -5,7 +5,8 @@ use std::path::Path;
 
 use crate::dtype::{ByteOrder, DType};
 use crate::error::{Quoted, Result, error};
-use crate::store::Store;
+use crate::format::Format;
+use crate::store::{Fallback, Store};
 
 /// What a tensor is and how it is stored.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -19,7 +20,7 @@ pub struct TensorInfo<'s> {
     pub shape: &'s [usize],
     /// The bytes that its elements take when laid end to end.
     pub byte_len: u64,
-    /// The file or the shard that holds it, unless that has no path.
+    /// The file or the shard that holds it, unless that has no path or it is a dataset's column.
     pub file: Option<&'s Path>,
     /// Where in that file its first element is, unless the bytes there must be decoded.
     pub offset: Option<u64>,
@@ -38,7 +39,8 @@ pub struct TensorInfo<'s> {
 /// Describes every tensor, in the store's order. Reads nothing.
 pub fn list(store: &Store) -> Result<Vec<TensorInfo<'_>>> {
     let (catalog, inventory) = (store.catalog(), store.inventory());
-    let has_file_offsets = store.fallback() != Some(crate::Fallback::Compressed);
+    // A dataset's columns are all credited to its manifest.
+    let knows_files = catalog.format != Format::Dataset;
     let mut firsts = HashMap::new();
     let describe = |index| {
         let (entry, layout) = (catalog.entry(index), inventory.layout(index)?);
@@ -47,13 +49,17 @@ pub fn list(store: &Store) -> Result<Vec<TensorInfo<'_>>> {
         let (byte_order, contiguous) = (layout.byte_order(), layout.grid().is_contiguous());
         let identity = (file, entry.stored, layout, placement.conjugated, placement.negated);
         let first = if byte_len > 0 { *firsts.entry(identity).or_insert(index) } else { index };
+        let is_indirect = matches!(
+            store.parts()[file].fallback,
+            Some(Fallback::Compressed | Fallback::InterruptedEdit)
+        );
         Ok(TensorInfo {
             name: entry.name,
             dtype: entry.dtype,
             shape: entry.shape,
             byte_len: byte_len as u64,
-            file: inventory.file_path(file),
-            offset: (has_file_offsets && !placement.needs_decoding()).then_some(offset),
+            file: inventory.file_path(file).filter(|_| knows_files),
+            offset: (knows_files && !is_indirect && !placement.needs_decoding()).then_some(offset),
             byte_order,
             contiguous,
             compressed: placement.deflated.is_some(),

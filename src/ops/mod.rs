@@ -1,4 +1,4 @@
-//! Whole jobs over stores: what the `tensorfile` command does, for programs to call.
+//! Whole jobs over stores and datasets: what the `tensorfile` command does, for programs to call.
 //!
 //! All of them stream, so a store may be larger than memory, and block until they are done.
 
@@ -9,7 +9,9 @@ mod diff;
 mod edit;
 mod glob;
 mod list;
+mod open;
 mod preview;
+mod repair;
 mod scan;
 mod statistics;
 mod verify;
@@ -20,8 +22,8 @@ pub use deviation::Deviation;
 pub use diff::{Diff, DiffOptions, TensorDiff, Verdict, diff};
 pub use edit::{checksum, parse_like, tensor_for};
 pub use list::{TensorInfo, list, only_name};
+pub use open::{open, open_unmapped};
 pub use preview::preview;
+pub use repair::{Repair, repair};
 pub use statistics::{Bin, Statistics, histogram, statistics, summarize};
-pub use verify::{Integrity, TensorCheck, Verification, VerifyOptions, verify};
-
-pub use crate::store::repair::{Repair, repair};
+pub use verify::{Integrity, TensorCheck, Verification, VerifyOptions, verify, verify_path};

@@ -7,6 +7,7 @@ use crate::dtype::{ByteOrder, C128, DType, DTypeKind};
 use crate::error::{IoContext, Result};
 use crate::kernel::pool;
 use crate::storage::{Memory, zeroed_vec};
+use crate::store::Store;
 use crate::tensor::{Layout, TensorRef};
 
 /// Elements in a window: a multiple of every dtype's block.
@@ -110,6 +111,16 @@ pub(super) fn map_on_threads<T: Sync, R: Send>(
         Ok(())
     })?;
     Ok(batches.into_iter().flat_map(|(_, results)| results).collect())
+}
+
+/// The bytes of an entry's elements, for a meter.
+pub(super) fn byte_len(store: &Store, index: usize) -> u64 {
+    store.inventory().layout(index).map_or(0, |layout| layout.byte_len() as u64)
+}
+
+/// Whether a dtype's values are integers or truths.
+pub(super) fn is_whole(dtype: DType) -> bool {
+    matches!(dtype.kind(), DTypeKind::Bool | DTypeKind::Signed | DTypeKind::Unsigned)
 }
 
 /// Adds sizes that a file chose.

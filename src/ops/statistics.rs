@@ -1,6 +1,6 @@
 //! What a tensor's values are like.
 
-use super::scan::{Numbers, fold_windows, map_on_threads, total, window};
+use super::scan::{Numbers, byte_len, fold_windows, is_whole, map_on_threads, total, window};
 use crate::dtype::{DType, DTypeKind};
 use crate::error::{ErrorKind, Result};
 use crate::format::Value;
@@ -56,9 +56,7 @@ pub fn statistics(tensor: &TensorRef<'_>, progress: &Progress) -> Result<Statist
 
 /// The [`statistics`] of every tensor, in the store's order; `None` where the dtype has none.
 pub fn summarize(store: &Store, progress: &Progress) -> Result<Vec<Option<Statistics>>> {
-    let sized = (0..store.len())
-        .map(|index| Ok((index, store.inventory().layout(index)?.byte_len() as u64)));
-    let sized = sized.collect::<Result<Vec<_>>>()?;
+    let sized: Vec<_> = (0..store.len()).map(|index| (index, byte_len(store, index))).collect();
     let meter = progress.start(total(sized.iter().map(|&(_, bytes)| bytes)));
     let one = |&(index, bytes): &(usize, u64)| match measure(&store.tensor_at(index)?, &meter) {
         Err(error) if error.kind() == ErrorKind::Unsupported => meter.advance(bytes).map(|()| None),
@@ -79,9 +77,7 @@ pub fn histogram(
     let (Some(min), Some(max), 1..) = (bound(&statistics.min), bound(&statistics.max), bins) else {
         return Ok(Vec::new());
     };
-    let is_whole =
-        matches!(tensor.dtype().kind(), DTypeKind::Bool | DTypeKind::Signed | DTypeKind::Unsigned);
-    let edge = |bin: usize| match is_whole {
+    let edge = |bin: usize| match is_whole(tensor.dtype()) {
         true => min + ((max - min + 1.0) / bins as f64).ceil() * bin as f64,
         // Weighted, since the distance from one bound to the other may overflow.
         false => min * (1.0 - bin as f64 / bins as f64) + max * (bin as f64 / bins as f64),

@@ -1,13 +1,14 @@
 //! Checking a store against its checksums, and its shards against their index.
 
 use std::collections::HashMap;
+use std::path::Path;
 
-use super::scan::{Numbers, fold_windows, map_on_threads, total, window};
+use super::scan::{Numbers, byte_len, fold_windows, is_whole, map_on_threads, total, window};
 use super::statistics::count;
-use crate::dtype::DTypeKind;
+use crate::dataset::{self, Findings, Leftover};
 use crate::error::{Error, ErrorKind, Result, error};
-use crate::format::Catalog;
-use crate::store::{Fallback, Meter, Progress, Store};
+use crate::format::{Catalog, Format, Input, Limits, Parsed, safetensors};
+use crate::store::{Fallback, Meter, OpenOptions, Progress, Store};
 
 /// The choices of a [`verify`].
 #[derive(Clone, Debug, Default)]
@@ -42,6 +43,8 @@ pub struct Verification {
     pub tensors: Vec<TensorCheck>,
     /// What is wrong with the files as a whole.
     pub faults: Vec<Error>,
+    /// What a dataset's interrupted appender left, which harms none of our readers.
+    pub notes: Vec<String>,
 }
 
 /// What is known of one tensor.
@@ -90,7 +93,7 @@ impl Verification {
         let lacks_a_part = error.kind() == ErrorKind::FileNotFound
             && error.path().is_some_and(|path| path.is_file());
         match is_damage(&error) || lacks_a_part {
-            true => Ok(Self { tensors: Vec::new(), faults: vec![error] }),
+            true => Ok(Self::of_fault(error)),
             false => Err(error),
         }
     }
@@ -103,6 +106,10 @@ impl Verification {
                 && tensor.non_finite.is_none_or(|counts| counts == (0, 0))
         };
         self.faults.is_empty() && self.tensors.iter().all(passes)
+    }
+
+    fn of_fault(fault: Error) -> Self {
+        Self { faults: vec![fault], ..Self::default() }
     }
 }
 
@@ -123,10 +130,7 @@ impl Verification {
 /// ```
 pub fn verify(store: &Store, options: &VerifyOptions) -> Result<Verification> {
     let groups = Group::all(store.catalog(), 0..store.len());
-    let scanned = |index: &usize| match options.finite {
-        true => store.inventory().layout(*index).map_or(0, |layout| layout.byte_len() as u64),
-        false => 0,
-    };
+    let scanned = |&index: &usize| if options.finite { byte_len(store, index) } else { 0 };
     let bytes = |group: &Group| total(group.entries.iter().map(scanned).chain([group.bytes]));
     let meter = options.progress.start(total(groups.iter().map(bytes)));
     let checked = map_on_threads(&groups, bytes, |group| group.check(store, options, &meter))?;
@@ -140,15 +144,120 @@ pub fn verify(store: &Store, options: &VerifyOptions) -> Result<Verification> {
         TensorCheck { name: name.to_owned(), integrity, non_finite: None }
     });
     let tensors = checked.into_iter().map(|(_, check)| check).chain(unreadable).collect();
-    Ok(Verification { tensors, faults: interrupted_edits(store).collect() })
+    let mut faults = Vec::new();
+    for file in 0..store.parts().len() {
+        let found = file_faults(store, file)?.into_iter();
+        faults.extend(found.map(|fault| fault.in_file(store.inventory().file_path(file))));
+    }
+    Ok(Verification { tensors, faults, notes: Vec::new() })
 }
 
-fn interrupted_edits(store: &Store) -> impl Iterator<Item = Error> {
-    let parts = store.parts().iter().enumerate();
-    parts.filter(|(_, part)| part.fallback == Some(Fallback::InterruptedEdit)).map(|(file, _)| {
-        error!(Damaged, "an edit was interrupted; other readers refuse the file until `repair`")
-            .in_file(store.inventory().file_path(file))
-    })
+/// Opens a path with `open`, which is [`ops::open`](super::open()) or
+/// [`open_unmapped`](super::open_unmapped), and [verifies](verify) it. Damage that keeps it from
+/// opening is a finding and not an error. A dataset is checked a file at a time, so that the
+/// findings name its parts.
+///
+/// ```no_run
+/// use tensorfile::OpenOptions;
+/// use tensorfile::ops::{self, VerifyOptions};
+///
+/// let open = |path: &_, options: &_| ops::open_unmapped(path, options);
+/// let found = ops::verify_path("model", &OpenOptions::new(), open, &VerifyOptions::new())?;
+/// # Ok::<(), tensorfile::Error>(())
+/// ```
+pub fn verify_path(
+    path: impl AsRef<Path>,
+    opening: &OpenOptions,
+    open: impl FnOnce(&Path, &OpenOptions) -> Result<Store>,
+    options: &VerifyOptions,
+) -> Result<Verification> {
+    let path = path.as_ref();
+    match open(path, opening) {
+        opened if dataset::is_dataset(path) => {
+            verify_dataset(path, opened, &opening.limits, options).or_else(|error| {
+                match error.kind() {
+                    ErrorKind::FileNotFound => Ok(Verification::of_fault(error)),
+                    _ => Verification::from_open_error(error),
+                }
+            })
+        }
+        Ok(store) => verify(&store, options),
+        Err(error) => Verification::from_open_error(error),
+    }
+}
+
+fn verify_dataset(
+    path: &Path,
+    opened: Result<Store>,
+    limits: &Limits,
+    options: &VerifyOptions,
+) -> Result<Verification> {
+    let Findings { damage, leftovers, .. } = dataset::verify(path, limits, &options.progress)?;
+    let note = |Leftover { path, kind }| format!("{path:?}: {kind}; `repair` mends that");
+    let notes = leftovers.into_iter().map(note).collect();
+    let store = match opened {
+        Ok(store) => store,
+        Err(error) if damage.is_empty() => return Err(error),
+        Err(_) => return Ok(Verification { tensors: Vec::new(), faults: damage, notes }),
+    };
+
+    let sound = |name: &str| TensorCheck {
+        name: name.to_owned(),
+        integrity: Integrity::Sound,
+        non_finite: None,
+    };
+    let (mut tensors, mut faults): (Vec<_>, _) = (store.names().map(sound).collect(), Vec::new());
+    for error in damage {
+        let column = error.tensor_name().and_then(|name| store.catalog().find(name));
+        match column.map(|index| &mut tensors[index].integrity) {
+            Some(integrity @ Integrity::Sound) => *integrity = Integrity::Damaged(error),
+            _ => faults.push(error),
+        }
+    }
+    if options.finite {
+        let meter =
+            options.progress.start(total((0..store.len()).map(|index| byte_len(&store, index))));
+        for (index, tensor) in tensors.iter_mut().enumerate() {
+            if matches!(tensor.integrity, Integrity::Sound) {
+                tensor.non_finite = count_non_finite(&store, index, &meter)?;
+            }
+        }
+    }
+    Ok(Verification { tensors, faults, notes })
+}
+
+/// What our readers overlook in one file of a safetensors model, and others may not.
+fn file_faults(store: &Store, file: usize) -> Result<Vec<Error>> {
+    let (all, part) = (store.catalog(), &store.parts()[file]);
+    if all.format != Format::Safetensors {
+        return Ok(Vec::new());
+    }
+    let (source, mut faults) = (part.buffer.reader()?, Vec::new());
+    // The joined catalog keeps only what the index chose. The header is within the caller's limits.
+    let limits =
+        &Limits { header_bytes: u64::MAX, tensors: u64::MAX, rank: u64::MAX, ..Limits::default() };
+    let parse = |_| crate::format::parse(&Input { source, file_name: None, limits });
+    let shard = store.inventory().index.as_ref().map(parse).transpose()?;
+    let own = match &shard {
+        Some(Parsed::Tensors(own)) if own.format == Format::Safetensors => own,
+        Some(_) => return Ok(faults),
+        None => all,
+    };
+
+    const UNTIL_REPAIRED: &str = "other readers refuse the file until `repair` has run";
+    let ends = (0..own.len()).map(|index| own.entry(index).stored.end);
+    let tail = source.len() - ends.fold(safetensors::data_start(source)?, u64::max);
+    if part.fallback == Some(Fallback::InterruptedEdit) {
+        faults.push(error!(Damaged, "an edit was interrupted; {UNTIL_REPAIRED}"));
+    } else if tail > 0 {
+        faults.push(error!(Damaged, "{tail} zero bytes follow the tensors; {UNTIL_REPAIRED}"));
+    }
+    let is_elsewhere = |name: &&str| all.find(name).is_some_and(|index| all.file(index) != file);
+    let disagreement = |name| {
+        error!(Malformed, "it is in this shard, but the index puts it in another").in_tensor(name)
+    };
+    faults.extend(own.names().filter(is_elsewhere).map(disagreement));
+    Ok(faults)
 }
 
 fn is_damage(error: &Error) -> bool {
@@ -225,8 +334,7 @@ fn anonymous(error: &Error) -> Error {
 
 fn count_non_finite(store: &Store, index: usize, meter: &Meter) -> Result<Option<(u64, u64)>> {
     let tensor = store.tensor_at(index)?;
-    let is_whole =
-        matches!(tensor.dtype().kind(), DTypeKind::Bool | DTypeKind::Signed | DTypeKind::Unsigned);
+    let is_whole = is_whole(tensor.dtype());
     if is_whole || Numbers::check(&tensor).is_err() {
         meter.advance(tensor.byte_len() as u64)?;
         return Ok(is_whole.then_some((0, 0)));

@@ -15,7 +15,7 @@ use crate::text::{size, write_json};
 
 #[derive(Args)]
 pub struct Cache {
-    /// A file, a model's folder or a dataset
+    /// A file, a model's folder, or a dataset or one of its parts
     path: PathBuf,
     /// Read the files into the page cache, and wait until they are there
     #[arg(long)]

@@ -2,6 +2,7 @@ use std::path::PathBuf;
 
 use clap::Args;
 use tensorfile::DType;
+use tensorfile::dataset::is_dataset;
 use tensorfile::ops::{self, ConvertOptions};
 
 use crate::input::{Opening, require_path};
@@ -39,7 +40,10 @@ pub struct Convert {
 impl Convert {
     pub fn run(self) -> Outcome {
         require_path(&self.dst)?;
-        let store = self.opening.open(&self.src)?;
+        // Offsets that span a dataset's parts have no checksum, but the files behind them do.
+        let checks_files = !self.no_verify && is_dataset(&self.src);
+        let store =
+            self.opening.open_with(&self.src, &self.opening.options().verify(checks_files))?;
         let mut options = ConvertOptions::new()
             .duplicate_tied(self.duplicate_tied)
             .verify(!self.no_verify)

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use clap::Args;
 use serde::Serialize;
 use tensorfile::ops::{self, TensorInfo};
-use tensorfile::{ByteOrder, Metadata, Store};
+use tensorfile::{ByteOrder, Format, Metadata, Store};
 
 use crate::input::Opening;
 use crate::outcome::{Outcome, Status};
@@ -43,7 +43,8 @@ fn write_tables(out: &mut impl Write, store: &Store, tensors: &[TensorInfo]) -> 
     });
     let (count, elements) = (counted(tensors.len() as u64, "tensor"), counted(elements, "element"));
     writeln!(out, "{}: {count}, {elements}, {}", store.format(), size(bytes))?;
-    if let Some(fallback) = store.fallback() {
+    // A dataset's parts are mapped one by one, even though the columns that span them are not.
+    if let Some(fallback) = store.fallback().filter(|_| store.format() != Format::Dataset) {
         writeln!(out, "not mapped: {fallback}")?;
     }
 

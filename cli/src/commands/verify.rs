@@ -27,10 +27,8 @@ pub struct Verify {
 impl Verify {
     pub fn run(self, out: &mut impl Write) -> Outcome {
         let options = VerifyOptions::new().finite(self.finite).progress(bar("verifying"));
-        let found = match self.opening.attempt(&self.path)? {
-            Ok(store) => ops::verify(&store, &options)?,
-            Err(error) => Verification::from_open_error(error)?,
-        };
+        let open = |path: &_, options: &_| self.opening.attempt(path, options);
+        let found = ops::verify_path(&self.path, &self.opening.options(), open, &options)?;
         drop(options);
         let status = if found.passes() { Status::Fine } else { Status::Found };
         status.after(match self.json {
@@ -44,6 +42,9 @@ fn write_text(out: &mut impl Write, found: &Verification, finite: bool) -> io::R
     for fault in &found.faults {
         writeln!(out, "{}", Inert(&fault.to_string()))?;
     }
+    for note in &found.notes {
+        writeln!(out, "note: {}", Inert(note))?;
+    }
     if found.tensors.is_empty() && !found.faults.is_empty() {
         return Ok(());
     }
@@ -56,7 +57,8 @@ fn write_text(out: &mut impl Write, found: &Verification, finite: bool) -> io::R
         }
     }
 
-    let tallies: [(&str, &dyn Fn(&TensorCheck) -> bool); 6] = [
+    type Applies<'a> = &'a dyn Fn(&TensorCheck) -> bool;
+    let tallies: [(&str, Applies<'_>); 6] = [
         ("sound", &|tensor| matches!(tensor.integrity, Integrity::Sound)),
         ("with no checksum", &|tensor| matches!(tensor.integrity, Integrity::NoChecksum)),
         ("damaged", &|tensor| matches!(tensor.integrity, Integrity::Damaged(_))),
@@ -86,6 +88,7 @@ fn reason(tensor: &TensorCheck) -> Option<String> {
 struct Report<'a> {
     passes: bool,
     faults: Vec<String>,
+    notes: &'a [String],
     tensors: Vec<Checked<'a>>,
 }
 
@@ -108,6 +111,7 @@ impl<'a> Report<'a> {
         Self {
             passes: found.passes(),
             faults: found.faults.iter().map(ToString::to_string).collect(),
+            notes: &found.notes,
             tensors: found.tensors.iter().map(checked).collect(),
         }
     }
