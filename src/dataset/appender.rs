@@ -9,7 +9,7 @@ use super::tail::Tail;
 use super::{Schema, folder, recovery};
 use crate::error::{Error, Result, error};
 use crate::format::Limits;
-use crate::storage::{OpenFile, addressable, disk, folder_of};
+use crate::storage::{OpenFile, addressable};
 
 /// The one writer of a dataset, or of one of its parts.
 ///
@@ -149,8 +149,8 @@ impl Appender {
     /// Makes the appended rows durable and visible, all at once, and keeps the earlier state.
     /// Blocks on the disk, for a time that does not depend on the rows committed before.
     ///
-    /// If a sync fails, the commit may or may not stand, and the appender refuses further work.
-    /// Open it again to learn which.
+    /// If a sync fails, or any step after the first sync, the commit may or may not stand, and the
+    /// appender refuses further work. Open it again to learn which.
     pub fn commit(&mut self) -> Result<()> {
         self.commit_as(self.manifest.state.clone())
     }
@@ -252,8 +252,6 @@ fn prepare_root(path: &Path, part: &str, schema: &Schema) -> Result<PathBuf> {
         false => Err(error!(InvalidInput, "the dataset has rows of its own, so it takes no parts")),
     };
     checked.map_err(|error| error.in_file(&*root))?;
-    // The writer that made the folder may not have got as far as this.
-    disk::sync_folder(folder_of(&root))?;
     Ok(part)
 }
 

@@ -120,3 +120,100 @@ impl Findings {
         Ok(())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use super::*;
+    use crate::dataset::testing::{HUGE, append, is_intact, schema};
+    use crate::dataset::{Appender, Dataset};
+    use crate::storage::simulator::scratch;
+    use crate::store::Meter;
+
+    fn write_part(root: &Path, part: &str, ids: std::ops::Range<usize>) -> Appender {
+        let mut appender = Appender::create_part(root, part, &schema()).unwrap();
+        append(&mut appender, ids).unwrap();
+        appender.commit().unwrap();
+        appender
+    }
+
+    fn change(path: PathBuf, change: impl FnOnce(&mut Vec<u8>)) {
+        let mut bytes = fs::read(&path).unwrap();
+        change(&mut bytes);
+        fs::write(path, bytes).unwrap();
+    }
+
+    fn verified(root: &Path) -> Findings {
+        verify(root, &Limits::default(), &Progress::default()).unwrap()
+    }
+
+    #[test]
+    fn each_damaged_column_is_named_and_repair_leaves_it_alone() {
+        let folder = scratch();
+        let root = folder.path();
+        (0..4).for_each(|n| drop(write_part(root, &n.to_string(), n * 3..n * 3 + 3)));
+        assert_eq!(verified(root).verified, 12);
+        change(root.join("part-0/x.npy"), |bytes| bytes[300] ^= 1);
+        change(root.join("part-0/blob.offsets.npy"), |bytes| bytes[136] ^= 1);
+        change(root.join("part-1/blob.npy"), |bytes| bytes.truncate(130));
+        change(root.join("part-1/x.npy"), |bytes| bytes.push(7));
+        fs::remove_file(root.join("part-2/x.npy")).unwrap();
+        fs::remove_file(root.join("part-3/dataset.json")).unwrap();
+
+        let found = verified(root);
+        let place = |error: &Error| error.path().unwrap().strip_prefix(root).unwrap().to_owned();
+        let damage: Vec<_> =
+            found.damage.iter().map(|e| (e.kind(), e.tensor_name(), place(e))).collect();
+        let expected = [
+            (ErrorKind::FileNotFound, None, "part-3/dataset.json".into()),
+            (ErrorKind::Damaged, Some("x"), "part-0/x.npy".into()),
+            (ErrorKind::Damaged, Some("blob"), "part-0/blob.offsets.npy".into()),
+            (ErrorKind::Truncated, Some("blob"), "part-1/blob.npy".into()),
+            (ErrorKind::FileNotFound, Some("x"), "part-2/x.npy".into()),
+        ];
+        assert_eq!((&damage[..], found.verified), (&expected[..], 5));
+
+        let repaired = repair(root, &Limits::default()).unwrap();
+        assert_eq!((repaired.damage.len(), repaired.leftovers.len()), (3, 0));
+        assert_eq!(fs::read(root.join("part-1/x.npy")).unwrap().last(), Some(&7));
+        assert_eq!(Appender::open_part(root, "1").unwrap_err().kind(), ErrorKind::Truncated);
+    }
+
+    #[test]
+    fn repair_mends_what_is_left_over_unless_an_appender_is_live() {
+        let folder = scratch();
+        let root = folder.path();
+        drop(write_part(root, "0", 0..3));
+        let mut live = write_part(root, "1", 3..5);
+        append(&mut live, HUGE..HUGE + 1).unwrap();
+        let sound = fs::read(root.join("part-0/x.npy")).unwrap();
+        change(root.join("part-0/x.npy"), |bytes| {
+            bytes[20..70].fill(0);
+            bytes.extend([1; 77]);
+        });
+        fs::write(root.join(".tensorfile-abc.tmp"), "{").unwrap();
+        assert!(is_intact(&Dataset::open_unmapped(root).unwrap()).unwrap());
+
+        for found in [verified(root), repair(root, &Limits::default()).unwrap()] {
+            let kinds: Vec<_> = found.leftovers.iter().map(|leftover| leftover.kind).collect();
+            assert_eq!(kinds, [LeftoverKind::Draft, LeftoverKind::Header, LeftoverKind::Tail(77)]);
+            assert_eq!((found.damage.len(), found.busy), (0, vec![root.join("part-1")]));
+        }
+        assert_eq!(fs::read(root.join("part-0/x.npy")).unwrap(), sound);
+        live.commit().unwrap();
+        let found = verified(root);
+        assert!(found.damage.is_empty() && found.leftovers.is_empty() && found.busy.is_empty());
+    }
+
+    #[test]
+    fn checksums_combine_across_appends_and_parts() {
+        let root = scratch();
+        drop(write_part(root.path(), "a", 0..3));
+        let mut appender = write_part(root.path(), "b", HUGE - 2..HUGE + 2);
+        append(&mut appender, HUGE..HUGE + 2).and_then(|()| appender.commit()).unwrap();
+        let store = Dataset::open_unmapped(root.path()).unwrap().to_store().unwrap();
+        let checked = [0, 1, 2].map(|index| store.verify_at(index, &Meter::silent()).unwrap());
+        assert_eq!(checked, [true, true, false], "joined offsets are computed, not stored");
+    }
+}

@@ -89,13 +89,15 @@ pub(super) fn already_exists(error: &Error) -> bool {
     error.io_error().is_some_and(|cause| cause.kind() == io::ErrorKind::AlreadyExists)
 }
 
+/// Sees that `folder` exists and is durable. The deepest folder that was there already is synced
+/// too, since whoever made it may have stopped just short of that.
 fn create_with_ancestors(folder: &Path) -> Result<()> {
+    let Some(parent) = folder.parent() else { return Ok(()) };
     if !folder.is_dir() {
-        folder.parent().map_or(Ok(()), create_with_ancestors)?;
+        create_with_ancestors(parent)?;
         disk::create_folder(folder).or_else(|error| folder.is_dir().then_some(()).ok_or(error))?;
-        disk::sync_folder(folder_of(folder))?;
     }
-    Ok(())
+    disk::sync_folder(parent)
 }
 
 /// Fails if the dataset in `folder` is no longer the one that has `id`.

@@ -1,10 +1,18 @@
 //! Append-only datasets, and one reader for rows from anywhere.
+//!
+//! An [`Appender`] adds rows to a folder of `.npy` columns, which a [`Schema`] describes, and
+//! commits them. A [`Dataset`] reads the committed rows of such folders, or those of any store:
+//! singly, in batches, in a shuffled [`Order`] or as windows over a stream of tokens.
+//!
+//! `docs/datasets.md` has the format on disk, and what a crash can leave.
 
 mod appender;
 mod array;
 mod as_store;
 mod batch;
 mod check;
+#[cfg(test)]
+mod crash_tests;
 mod folder;
 mod lane;
 mod manifest;
@@ -18,6 +26,8 @@ mod schema;
 mod source;
 mod table;
 mod tail;
+#[cfg(test)]
+mod testing;
 
 pub use appender::Appender;
 pub use batch::{Batch, Row};
@@ -30,3 +40,7 @@ pub(crate) use recovery::{Leftover, LeftoverKind};
 pub use reference::Reference;
 pub use rows::Rows;
 pub use schema::{Column, ColumnKind, Schema};
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/datasets.md")]
+struct Manual;

@@ -5,7 +5,7 @@ use crate::error::{Result, bail};
 /// Row numbers in sequence or shuffled. It keeps no table, and finds any position at once.
 ///
 /// A shuffle depends on the length, the seed and the epoch alone. It is the same on every platform
-/// and in every release; the [module's documentation](super#the-shuffle) defines it.
+/// and in every release; `docs/datasets.md` defines it.
 ///
 /// ```
 /// use tensorfile::dataset::Order;

@@ -6,8 +6,8 @@ use std::sync::Arc;
 
 use super::folder::{self, COLUMN_LOCKING};
 use super::manifest::{ColumnFile, Manifest};
-use crate::error::{Error, Result, error};
-use crate::storage::{Access, DiskFile, Locking, OpenFile, ReadAt, disk, folder_of, lock};
+use crate::error::{Result, error};
+use crate::storage::{Access, DiskFile, Locking, OpenFile, ReadAt, disk, lock};
 
 /// Something harmless to our readers that an interrupted writer left in a file.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -86,7 +86,6 @@ pub(super) fn recover(folder: &Path, manifest: &Manifest) -> Result<Vec<Leftover
     let leftovers = survey(folder, manifest)?;
     // The last writer may have died before it synced what we are about to take as committed.
     disk::sync_folder(folder)?;
-    disk::sync_folder(folder_of(folder))?;
 
     let of_file = leftovers.chunk_by(|a, b| a.path == b.path);
     let mut files = manifest.files.iter();
@@ -121,7 +120,7 @@ fn mend(path: &Path, file: &ColumnFile, kind: LeftoverKind) -> Result<()> {
 /// Opens a column's file for writing, beside its readers.
 pub(super) fn open_for_appending(path: &Path) -> Result<DiskFile> {
     let file = OpenFile::open(path, Access::Update, Locking::Skip)?;
-    lock::lock(file.handle(), Access::Read, COLUMN_LOCKING).map_err(|e: Error| e.in_file(path))?;
+    lock::lock(file.handle(), Access::Read, COLUMN_LOCKING).map_err(|error| error.in_file(path))?;
     Ok(DiskFile::new(Arc::new(file)))
 }
 

@@ -222,3 +222,26 @@ fn a_scan_lets_go_of_the_pages_behind_it() {
     }
     assert!((1..=10 << 10).contains(&most), "{most} KiB of 32 MiB were mapped at once");
 }
+
+#[cfg(target_os = "linux")]
+#[test]
+fn cold_batches_fetch_just_their_own_pages_and_those_of_the_next_few() {
+    let folder = large(2);
+    let columns = ["part-0/x.npy", "part-1/x.npy"].map(|name| {
+        tensorfile::Store::open_unmapped(&folder.path().join(name)).unwrap().tensor("data").unwrap()
+    });
+    let cached_rows =
+        || columns.iter().map(|c| c.residency().unwrap().resident_bytes / 4096).sum::<u64>();
+    columns.iter().for_each(|column| column.evict().unwrap());
+    if cached_rows() > 1000 {
+        return eprintln!("skipped: this file system keeps its files in memory");
+    }
+    let mut batches = open(&folder).batches(Order::shuffled(8192, 0, 0), 32).unwrap();
+    assert_eq!(batches.next().unwrap().unwrap().tensor("x").unwrap().shape(), [32 * 4096]);
+    // Each row straddles two pages, and the batches after this one arrive in their own time.
+    let has_read_ahead = (0..1000).any(|_| {
+        std::thread::sleep(std::time::Duration::from_millis(5));
+        cached_rows() > 2 * 32 * 2
+    });
+    assert!(has_read_ahead && cached_rows() < 4 * 32 * 2, "{} pages", cached_rows());
+}
