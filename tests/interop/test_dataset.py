@@ -114,13 +114,12 @@ def test_the_command_reads_a_dataset_that_numpy_wrote(cli, tmp_path):
     assert cli("cat", tmp_path, "x") == array[:3].tobytes()
 
 
-def test_repair_gives_numpy_back_a_column_with_a_torn_header(cli, tmp_path):
+def test_repair_shows_numpy_the_rows_that_a_lagging_header_hid(cli, tmp_path):
     folder = shutil.copytree(FIXTURES / "parts", tmp_path / "set")
     path = folder / "part-2" / "x.npy"
     sound = path.read_bytes()
-    path.write_bytes(sound[:40] + bytes(30) + sound[70:] + b"half a row")
-    with pytest.raises(ValueError):
-        mapped(path)
+    path.write_bytes(sound.replace(b"(4, 3)", b"(1, 3)") + b"half a row")
+    assert len(mapped(path)) == 1
     assert len(cli("cat", folder, "x")) == 7 * 12
     cli("repair", folder)
     assert path.read_bytes() == sound
