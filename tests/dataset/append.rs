@@ -162,8 +162,7 @@ fn strides_and_byte_order_are_undone_on_the_way_in() {
     appender.append([("x", big.transpose(0, 1).unwrap())]).unwrap();
     appender.append([("x", vec![big.select(0, 1).unwrap()])]).unwrap();
     appender.commit().unwrap();
-    let column =
-        Store::open_unmapped(&folder.path().join("x.npy")).unwrap().tensor("data").unwrap();
+    let column = Store::open_unmapped(folder.path().join("x.npy")).unwrap().tensor("data").unwrap();
     assert_eq!(column.to_vec::<u16>().unwrap(), [1, 3, 2, 4, 3, 4]);
 }
 
@@ -239,7 +238,7 @@ fn a_column_cannot_be_updated_under_its_readers() {
     let folder = scratch();
     write(folder.path(), 0..3);
     let _row = open(&folder).row(0).unwrap();
-    refusal(StoreMut::open_unmapped(&folder.path().join("x.npy")), Locked, &[]);
+    refusal(StoreMut::open_unmapped(folder.path().join("x.npy")), Locked, &[]);
 }
 
 #[test]

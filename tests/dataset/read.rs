@@ -228,7 +228,7 @@ fn a_scan_lets_go_of_the_pages_behind_it() {
 fn cold_batches_fetch_just_their_own_pages_and_those_of_the_next_few() {
     let folder = large(2);
     let columns = ["part-0/x.npy", "part-1/x.npy"].map(|name| {
-        tensorfile::Store::open_unmapped(&folder.path().join(name)).unwrap().tensor("data").unwrap()
+        tensorfile::Store::open_unmapped(folder.path().join(name)).unwrap().tensor("data").unwrap()
     });
     let cached_rows =
         || columns.iter().map(|c| c.residency().unwrap().resident_bytes / 4096).sum::<u64>();
