@@ -43,7 +43,8 @@ pub struct Verification {
     pub tensors: Vec<TensorCheck>,
     /// What is wrong with the files as a whole.
     pub faults: Vec<Error>,
-    /// What a dataset's interrupted appender left, which harms none of our readers.
+    /// Oddities that are no damage: a second copy of a tensor in another shard, or what a dataset's
+    /// interrupted appender left.
     pub notes: Vec<String>,
 }
 
@@ -144,12 +145,9 @@ pub fn verify(store: &Store, options: &VerifyOptions) -> Result<Verification> {
         TensorCheck { name: name.to_owned(), integrity, non_finite: None }
     });
     let tensors = checked.into_iter().map(|(_, check)| check).chain(unreadable).collect();
-    let mut faults = Vec::new();
-    for file in 0..store.parts().len() {
-        let found = file_faults(store, file)?.into_iter();
-        faults.extend(found.map(|fault| fault.in_file(store.inventory().file_path(file))));
-    }
-    Ok(Verification { tensors, faults, notes: Vec::new() })
+    let mut found = Verification { tensors, ..Verification::default() };
+    (0..store.parts().len()).try_for_each(|file| check_file(store, file, &mut found))?;
+    Ok(found)
 }
 
 /// Opens a path with `open`, which is [`ops::open`](super::open()) or
@@ -226,13 +224,13 @@ fn verify_dataset(
     Ok(Verification { tensors, faults, notes })
 }
 
-/// What our readers overlook in one file of a safetensors model, and others may not.
-fn file_faults(store: &Store, file: usize) -> Result<Vec<Error>> {
+/// Looks for what our readers overlook in one file of a safetensors model, and others may not.
+fn check_file(store: &Store, file: usize, found: &mut Verification) -> Result<()> {
     let (all, part) = (store.catalog(), &store.parts()[file]);
     if all.format != Format::Safetensors {
-        return Ok(Vec::new());
+        return Ok(());
     }
-    let (source, mut faults) = (part.buffer.reader()?, Vec::new());
+    let (source, path) = (part.buffer.reader()?, store.inventory().file_path(file));
     // The joined catalog keeps only what the index chose. The header is within the caller's limits.
     let limits =
         &Limits { header_bytes: u64::MAX, tensors: u64::MAX, rank: u64::MAX, ..Limits::default() };
@@ -240,24 +238,27 @@ fn file_faults(store: &Store, file: usize) -> Result<Vec<Error>> {
     let shard = store.inventory().index.as_ref().map(parse).transpose()?;
     let own = match &shard {
         Some(Parsed::Tensors(own)) if own.format == Format::Safetensors => own,
-        Some(_) => return Ok(faults),
+        Some(_) => return Ok(()),
         None => all,
     };
 
     const UNTIL_REPAIRED: &str = "other readers refuse the file until `repair` has run";
     let ends = (0..own.len()).map(|index| own.entry(index).stored.end);
     let tail = source.len() - ends.fold(safetensors::data_start(source)?, u64::max);
-    if part.fallback == Some(Fallback::InterruptedEdit) {
-        faults.push(error!(Damaged, "an edit was interrupted; {UNTIL_REPAIRED}"));
-    } else if tail > 0 {
-        faults.push(error!(Damaged, "{tail} zero bytes follow the tensors; {UNTIL_REPAIRED}"));
-    }
-    let is_elsewhere = |name: &&str| all.find(name).is_some_and(|index| all.file(index) != file);
-    let disagreement = |name| {
-        error!(Malformed, "it is in this shard, but the index puts it in another").in_tensor(name)
+    let fault = match part.fallback == Some(Fallback::InterruptedEdit) {
+        true => Some(error!(Damaged, "an edit was interrupted; {UNTIL_REPAIRED}")),
+        false => (tail > 0)
+            .then(|| error!(Damaged, "{tail} zero bytes follow the tensors; {UNTIL_REPAIRED}")),
     };
-    faults.extend(own.names().filter(is_elsewhere).map(disagreement));
-    Ok(faults)
+    found.faults.extend(fault.map(|fault| fault.in_file(path)));
+
+    let is_elsewhere = |name: &&str| all.find(name).is_some_and(|index| all.file(index) != file);
+    let note = |name| {
+        let note = error!(Malformed, "this copy is not used, since the index names another shard");
+        note.in_tensor(name).in_file(path).to_string()
+    };
+    found.notes.extend(own.names().filter(is_elsewhere).map(note));
+    Ok(())
 }
 
 fn is_damage(error: &Error) -> bool {

@@ -92,7 +92,8 @@ fn shards_must_agree_with_their_index() {
     fs::write(&index_path, index).unwrap();
     let shard = folder.path("model-00002-of-00002.safetensors");
     tensorfile::save(&shard, ["a", "c"].map(|name| (name, vector([2u8; 4])))).unwrap();
-    assert_eq!(verify(&folder, "").faults[0].tensor_name(), Some("a"));
+    let overlapping = verify(&folder, "");
+    assert!(overlapping.passes() && overlapping.notes[0].contains("tensor \"a\""));
 
     let bytes = fs::read(&shard).unwrap();
     fs::write(&shard, &bytes[..bytes.len() - 1]).unwrap();
