@@ -1,0 +1,35 @@
+"""tensorfile beside its Python peers. `scripts/bench` sets this up and names the jobs to run."""
+
+import gc
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+import convert
+import load
+import pack
+import quantized
+import rows
+import save
+import slow_mount
+import tensorfile
+import torch
+
+JOBS = {
+    "load": load.run,
+    "large": load.run_large,
+    "mount": slow_mount.run,
+    "convert": convert.run,
+    "gguf": quantized.run,
+    "rows": rows.run,
+    "save": save.run,
+    "pack": pack.run,
+}
+
+if __name__ == "__main__":
+    torch.set_num_threads(tensorfile.threads())
+    for name in sys.argv[1:] or JOBS:
+        with tempfile.TemporaryDirectory(dir=os.environ.get("BENCH_DIR")) as folder:
+            JOBS[name](Path(folder))
+            gc.collect()

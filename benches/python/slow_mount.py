@@ -1,0 +1,46 @@
+"""Loading a model from a file system that is slow to answer."""
+
+import contextlib
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import files
+import tensorfile
+from race import Peer, race
+
+
+def run(folder: Path) -> None:
+    (folder / "fast").mkdir()
+    files.write_model(folder / "fast/model.safetensors", None)
+    with mounted(folder / "fast", folder / "slow"):
+        load(folder / "slow/model.safetensors", mmap=False)
+        load(folder / "slow/model.safetensors", mmap=True)
+
+
+def load(path: Path, mmap: bool) -> None:
+    race(
+        f"cold {'mapped' if mmap else 'owned'} load at 2 ms a read, SmolLM2-135M",
+        lambda: files.scan(tensorfile.load(path, framework="torch", mmap=mmap).values()),
+        Peer({"a bare mmap scan": lambda: files.scan_bare_map(path)}, 4),
+        rounds=3,
+        warm_up=False,
+        before=lambda: files.evict(path),
+    )
+
+
+@contextlib.contextmanager
+def mounted(folder: Path, mount: Path) -> Iterator[None]:
+    mount.mkdir()
+    command = [sys.executable, str(Path(__file__).with_name("slow_fs.py")), str(folder), str(mount)]
+    with subprocess.Popen(command) as server:
+        try:
+            while not mount.is_mount():
+                if server.poll() is not None:
+                    raise RuntimeError("the slow mount needs libfuse and access to /dev/fuse")
+                time.sleep(0.05)
+            yield
+        finally:
+            server.terminate()  # libfuse unmounts on its way out.
