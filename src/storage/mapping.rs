@@ -5,6 +5,7 @@ use std::marker::PhantomData;
 use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use memmap2::{MmapOptions, MmapRaw};
 
@@ -85,13 +86,15 @@ pub(crate) struct Mapping {
     pub(super) map: MmapRaw,
     pub(super) file_offset: u64,
     pub(super) sharing: Sharing,
+    #[cfg_attr(not(target_os = "linux"), expect(dead_code))]
+    pub(super) has_wanted_huge_pages: AtomicBool,
     file: Result<Arc<OpenFile>, Origin>,
 }
 
 impl Mapping {
     fn new(map: MmapRaw, file: &Arc<OpenFile>, offset: u64, sharing: Sharing, open: bool) -> Self {
         let file = if open { Ok(file.clone()) } else { Err(file.origin().clone()) };
-        Self { map, file_offset: offset, sharing, file }
+        Self { map, file_offset: offset, sharing, has_wanted_huge_pages: false.into(), file }
     }
 
     pub(super) fn bytes(&self) -> NonNull<[u8]> {

@@ -1,5 +1,6 @@
 //! Bytes and the operating system: map, read, inflate, lock, advise, reserve, replace.
 
+mod arena;
 mod buffer;
 pub(crate) mod disk;
 mod file;

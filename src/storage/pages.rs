@@ -12,6 +12,8 @@ use crate::error::{IoContext, Result};
 pub enum Advice {
     /// Undoes the other hints.
     Normal,
+    /// All of them, in any order, so that reading in huge pages pays.
+    Whole,
     /// In order, so that reading far ahead pays.
     Sequential,
     /// Here and there, so that reading ahead is waste.
@@ -35,17 +37,38 @@ pub(crate) enum Pages<'a> {
     Unmapped(&'a OpenFile, Range<u64>),
 }
 
+pub(super) const HUGE_PAGE: usize = 2 << 20;
+
 /// The kernel cuts each read-ahead request down to the device's window, which can be this small.
 const READ_AHEAD_STEP: usize = 128 << 10;
 
 impl Pages<'_> {
     pub fn advise(&self, advice: Advice) -> Result<()> {
         let hint = match advice {
-            Advice::Normal => Hint::Normal,
+            Advice::Normal | Advice::Whole => Hint::Normal,
             Advice::Sequential => Hint::Sequential,
             Advice::Random => Hint::Random,
         };
+        #[cfg(target_os = "linux")]
+        self.fault_in_huge_pages(matches!(advice, Advice::Whole | Advice::Sequential));
         self.hint(hint).while_trying("advise the system")
+    }
+
+    /// Whether the page in the middle, or the last one, is not cached. The first may have come in
+    /// with whatever lies before it.
+    pub fn seem_cold(&self) -> bool {
+        let is_cold = |at| self.part(at..at + 1).resident_bytes().is_ok_and(|bytes| bytes == 0);
+        self.len() > 0 && (is_cold(self.len() - 1) || is_cold(self.len() / 2))
+    }
+
+    /// Gets the pages cached by large reads, several at a time, and perhaps some beside them. It may
+    /// wait for them. No advice stays behind, and failures are left for the real read to find.
+    pub fn read_in(&self) {
+        #[cfg(target_os = "linux")]
+        if self.read_in_huge_pages().is_some() {
+            return;
+        }
+        let _only_a_hint = self.prefetch();
     }
 
     /// Starts reading the pages, and does not wait for them.
@@ -152,6 +175,42 @@ impl Pages<'_> {
     }
 }
 
+/// A fault in a mapping that wants huge pages reads two of them at once, however small the device's
+/// own read-ahead is, and the cache then has far fewer pages to keep track of.
+#[cfg(target_os = "linux")]
+impl Pages<'_> {
+    fn fault_in_huge_pages(&self, wanted: bool) {
+        use memmap2::Advice::{HugePage, NoHugePage};
+        use std::sync::atomic::Ordering::Relaxed;
+
+        // Refusing huge pages is worse than never having asked, so it is only done to undo that.
+        if let Self::Mapped(mapping, range) = self
+            && !range.is_empty()
+            && (mapping.has_wanted_huge_pages.fetch_or(wanted, Relaxed) || wanted)
+        {
+            let advice = if wanted { HugePage } else { NoHugePage };
+            let _not_every_kernel_can = mapping.map.advise_range(advice, range.start, range.len());
+        }
+    }
+
+    /// Faults the pages in through a second mapping, which is never read and so needs no permit.
+    fn read_in_huge_pages(&self) -> Option<()> {
+        use memmap2::Advice::{HugePage, PopulateRead};
+
+        let map_all =
+            |file: &OpenFile| memmap2::MmapOptions::new().map_raw_read_only(file.handle());
+        let (map, start) = match self {
+            Self::Mapped(mapping, range) => {
+                (map_all(&*mapping.file()?).ok()?, mapping.file_offset + range.start as u64)
+            }
+            Self::Unmapped(file, range) => (map_all(file).ok()?, range.start),
+        };
+        (start + self.len() <= map.len() as u64).then_some(())?;
+        map.advise(HugePage).ok()?;
+        map.advise_range(PopulateRead, start as usize, self.len() as usize).ok()
+    }
+}
+
 #[cfg(not(unix))]
 impl Pages<'_> {
     fn hint(&self, _: Hint) -> std::io::Result<()> {
@@ -208,7 +267,6 @@ fn hint_file(_: &OpenFile, _: &Range<u64>, _: Hint) -> std::io::Result<()> {
 
 /// Asks for huge pages under a large new allocation: first touches cost far more than the copy.
 pub(super) fn prefer_huge<T>(allocation: &mut [T]) {
-    const HUGE_PAGE: usize = 2 << 20;
     let Range { start, end } = allocation.as_mut_ptr_range();
     let (first, last) =
         (start.addr().next_multiple_of(HUGE_PAGE), end.addr() / HUGE_PAGE * HUGE_PAGE);

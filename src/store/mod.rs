@@ -39,7 +39,7 @@ pub use update::StoreMut;
 use crate::dtype::{DType, DTypeKind};
 use crate::error::{Result, error};
 use crate::format::Catalog;
-use crate::kernel::{self, pool};
+use crate::kernel;
 use crate::tensor::{Layout, Tensor};
 
 /// A file, or a model's worth of files, open for reading as named tensors.
@@ -115,24 +115,18 @@ impl Store {
     /// Floating-point and quantized tensors become `float_dtype` if one is given. Tied tensors
     /// share their copy.
     pub fn load(&self, float_dtype: Option<DType>) -> Result<Vec<(&str, Tensor)>> {
-        let mut tensors = self.tensors()?;
-        let (mut firsts, mut tied, mut tasks) = (HashMap::new(), Vec::new(), Vec::new());
-        for (index, (_, tensor)) in tensors.iter_mut().enumerate() {
-            match tensor.tie_key().map_or(index, |key| *firsts.entry(key).or_insert(index)) {
-                first if first == index => tasks.push(tensor),
-                first => tied.push((index, first)),
+        let (mut firsts, mut sources, mut named) = (HashMap::new(), Vec::new(), Vec::new());
+        for (name, tensor) in self.tensors()? {
+            let next = sources.len();
+            let copy = tensor.tie_key().map_or(next, |key| *firsts.entry(key).or_insert(next));
+            if copy == next {
+                let dtype = converted_dtype(tensor.dtype(), float_dtype);
+                sources.push((tensor, dtype));
             }
+            named.push((name, copy));
         }
-        let bytes =
-            tasks.iter().fold(0, |sum: u64, tensor| sum.saturating_add(tensor.byte_len() as u64));
-        pool::try_for_each(bytes, tasks.into_iter(), |tensor| {
-            *tensor = tensor.to_dtype(converted_dtype(tensor.dtype(), float_dtype))?;
-            Ok(())
-        })?;
-        for (index, first) in tied {
-            tensors[index].1 = tensors[first].1.clone();
-        }
-        Ok(tensors)
+        let copies = Tensor::copies_of(&sources)?;
+        Ok(named.into_iter().map(|(name, copy)| (name, copies[copy].clone())).collect())
     }
 
     /// Why the store, or a shard of it, is not mapped. `None` if views can alias its bytes.

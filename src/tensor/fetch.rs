@@ -7,10 +7,16 @@ use super::layout::PerAxis;
 use crate::dtype::{ByteOrder, DType};
 use crate::error::Result;
 use crate::kernel::{self, Axis, Conversion, Grid, pool};
-use crate::storage::{Buffer, ReadAt, Route, addressable, zeroed_vec};
+use crate::storage::{Buffer, Pages, ReadAt, Route, addressable, zeroed_vec};
 
 /// The most that one task reads from an unmapped buffer at a time.
 const READ_BYTES: usize = 2 << 20;
+
+/// Bytes on their way to a conversion are read this many at a time, so that they stay cached.
+const STAGED_BYTES: usize = 256 << 10;
+
+/// A cold read this large is worth huge pages, which bring in up to as much again beside it.
+const BULK_BYTES: usize = 4 << 20;
 
 /// A gap this small costs less to read through than to skip with another call.
 const SMALL_GAP: u64 = 4096;
@@ -28,10 +34,58 @@ pub(super) fn read(
     if out.is_empty() {
         return Ok(());
     }
-    match buffer.route()? {
+    let route = buffer.route()?;
+    let copy = |grid: &Grid, out: &mut [u8]| match route {
         Route::Borrow(memory) => kernel::read(memory, grid, conversion, out),
         Route::Read(source) => read_unmapped(source, grid, conversion, out),
+    };
+    match cold_bulk(buffer, grid) {
+        None => copy(grid, out),
+        // One thread copies while another waits for the disk.
+        Some(_) if grid.is_contiguous() => {
+            let bytes = grid.span().end - grid.offset;
+            let tasks = pieces(grid, 2 * BULK_BYTES / grid.block_bytes, conversion, out);
+            pool::try_for_each(bytes, tasks, |(piece, out)| {
+                buffer.pages(piece.span()).inspect(Pages::read_in);
+                copy(&piece, out)
+            })
+        }
+        Some(pages) => {
+            pages.read_in();
+            copy(grid, out)
+        }
     }
+}
+
+/// The pages of `grid`, if they are many, nearly all needed, and not cached.
+pub(super) fn cold_bulk<'b>(buffer: &'b Buffer<'_>, grid: &Grid) -> Option<Pages<'b>> {
+    cold_pages(buffer, grid, BULK_BYTES as u64..u64::MAX)
+}
+
+/// Treats as bulk a grid that is too small for that, since what lies beside it will be read too.
+pub(super) fn read_in_with_neighbours(buffer: &Buffer<'_>, grid: &Grid) {
+    const WORTH_ASKING_ABOUT: u64 = 64 << 10;
+    cold_pages(buffer, grid, WORTH_ASKING_ABOUT..BULK_BYTES as u64).inspect(Pages::read_in);
+}
+
+#[inline]
+fn cold_pages<'b>(buffer: &'b Buffer<'_>, grid: &Grid, sizes: Range<u64>) -> Option<Pages<'b>> {
+    let span = grid.span();
+    let qualifies = sizes.contains(&(span.end - span.start)) && is_dense(grid);
+    qualifies.then(|| buffer.pages(span))?.filter(Pages::seem_cold)
+}
+
+/// Cuts a grid into pieces of at most `most` blocks, each with its part of the output.
+fn pieces<'o>(
+    grid: &Grid,
+    most: usize,
+    conversion: Conversion,
+    mut out: &'o mut [u8],
+) -> impl Iterator<Item = (Grid, &'o mut [u8])> {
+    grid.pieces(most).map(move |piece| {
+        let part = out.split_off_mut(..piece.blocks() * conversion.output_block_bytes());
+        (piece, part.expect("the output has room for every block"))
+    })
 }
 
 /// Copies `row`, moved by each of `rows` times `stride`, to `out`.
@@ -98,11 +152,7 @@ fn read_unmapped(
     if grid.blocks() <= most {
         return read_piece(source, grid, conversion, out);
     }
-    let (bytes, mut rest) = (out.len() as u64, out);
-    let tasks = grid.pieces(most).map(|piece| {
-        let out = rest.split_off_mut(..piece.blocks() * conversion.output_block_bytes());
-        (piece, out.expect("the output has room for every block"))
-    });
+    let (bytes, tasks) = (out.len() as u64, pieces(grid, most, conversion, out));
     pool::try_for_each(bytes, tasks, |(piece, out)| read_piece(source, &piece, conversion, out))
 }
 
@@ -117,15 +167,21 @@ fn read_piece(
     if grid.is_contiguous() && conversion.is_identity() {
         return source.read_at(span.start, out);
     }
-    if grid.blocks() == 1 || (is_dense(grid) && span.end - span.start <= 2 * READ_BYTES as u64) {
+    if grid.is_contiguous() {
+        let most = (STAGED_BYTES / grid.block_bytes).max(1);
+        let mut stage = zeroed_vec(grid.blocks().min(most) * grid.block_bytes)?;
+        return pieces(grid, most, conversion, out).try_for_each(|(piece, out)| {
+            let staged = &mut stage[..piece.blocks() * grid.block_bytes];
+            source.read_at(piece.offset, staged)?;
+            kernel::read(staged, &piece.at(0), conversion, out)
+        });
+    }
+    if is_dense(grid) && span.end - span.start <= 2 * READ_BYTES as u64 {
         let bytes = source.read_vec(span.start, span.end - span.start)?;
         return kernel::read(&bytes, &grid.at(grid.offset - span.start), conversion, out);
     }
-    let mut rest = out;
-    grid.pieces(grid.blocks().div_ceil(2)).try_for_each(|piece| {
-        let out = rest.split_off_mut(..piece.blocks() * conversion.output_block_bytes());
-        read_piece(source, &piece, conversion, out.expect("the output has room for every block"))
-    })
+    pieces(grid, grid.blocks().div_ceil(2), conversion, out)
+        .try_for_each(|(piece, out)| read_piece(source, &piece, conversion, out))
 }
 
 /// Reads the blocks in the order in which they are stored, then rearranges them in memory.

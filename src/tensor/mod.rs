@@ -13,6 +13,7 @@ mod paging;
 mod raw;
 mod read;
 mod subscript;
+mod together;
 mod view;
 
 use std::fmt;

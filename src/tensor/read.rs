@@ -95,6 +95,9 @@ impl TensorRef<'_> {
                 && conversion.is_identity()
                 && piece.is_contiguous()
             {
+                if let Some(pages) = fetch::cold_bulk(&self.buffer, &piece) {
+                    pages.read_in();
+                }
                 return visit(&memory[piece.offset as usize..][..len]);
             }
             if scratch.len() < len {
@@ -159,9 +162,14 @@ impl TensorRef<'_> {
         let layout = self.provenance.blame(Layout::contiguous(dtype, shape))?;
         let mut memory = self.provenance.blame(MemoryMut::zeroed(layout.byte_len()))?;
         read(memory.bytes_mut())?;
-        let numpy_descr = self.provenance.numpy_descr.clone();
-        let provenance = Provenance { numpy_descr, ..Provenance::default() };
-        Ok(Tensor::new(Buffer::Memory(memory.freeze()), layout, provenance))
+        Ok(Tensor::new(Buffer::Memory(memory.freeze()), layout, self.provenance.of_copy()))
+    }
+}
+
+impl Provenance {
+    /// What still holds for a copy of the elements.
+    pub(super) fn of_copy(&self) -> Self {
+        Self { numpy_descr: self.numpy_descr.clone(), ..Self::default() }
     }
 }
 

@@ -5,6 +5,7 @@ mod support;
 
 mod allocation;
 mod bad_input;
+mod bulk;
 #[cfg(feature = "deflate")]
 mod compressed;
 mod display;

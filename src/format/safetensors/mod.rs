@@ -1,5 +1,6 @@
 //! safetensors: the length of a JSON header, the header, then tensors with no gaps between them.
 
+mod compact;
 pub(crate) mod extras;
 pub(crate) mod journal;
 mod read;

@@ -8,6 +8,7 @@ use serde::de::{
     self, Deserialize, DeserializeSeed, Deserializer, IgnoredAny, MapAccess, SeqAccess, Visitor,
 };
 
+use super::compact::Compact;
 use super::{DTYPES, LONGEST_HEADER, METADATA_KEY, PREFIX_LEN, extras};
 use crate::dtype::{DType, element_count};
 use crate::error::{Error, Quoted, Result, bail, error, suggest};
@@ -42,16 +43,9 @@ pub(crate) fn parse(input: &Input<'_>) -> Result<Catalog> {
     let header =
         str::from_utf8(&header).map_err(|e| error!(Malformed, "the header is not UTF-8: {e}"))?;
 
-    let mut reader = Reader::new(input, data_start);
-    // No entry is shorter than this, so the guess is bounded by the header.
-    reader.catalog.reserve(header.trim_end().len() / 64);
-    let mut json = serde_json::Deserializer::from_str(header);
-    if let Err(cause) = json.deserialize_map(&mut reader).and_then(|()| json.end()) {
-        return Err(reader
-            .failure
-            .unwrap_or_else(|| error!(Malformed, "the header is not valid: {cause}")));
-    }
-    reader.finish(source, header)
+    let json = header.trim_end_matches(' ');
+    let reader = || Reader::new(input, data_start, json);
+    reader().read_compact(json).map_or_else(|| reader().read_any(json), Ok)?.finish(source, header)
 }
 
 struct Reader<'h> {
@@ -70,9 +64,12 @@ struct Reader<'h> {
 }
 
 impl<'h> Reader<'h> {
-    fn new(input: &Input<'_>, data_start: u64) -> Self {
+    fn new(input: &Input<'_>, data_start: u64, json: &str) -> Self {
+        let mut catalog = Catalog::new(Format::Safetensors, input);
+        // Few entries are shorter than this, and the guess is bounded by the header.
+        catalog.reserve(json.len() / 64);
         Self {
-            catalog: Catalog::new(Format::Safetensors, input),
+            catalog,
             metadata: None,
             limits: *input.limits,
             file_len: input.source.len(),
@@ -82,6 +79,33 @@ impl<'h> Reader<'h> {
             shape: Numbers { kept: Vec::new(), count: 0, most: input.limits.rank },
             failure: None,
         }
+    }
+
+    /// `None` if the header is spelled in an unusual way, or if anything is wrong with it.
+    fn read_compact(mut self, json: &'h str) -> Option<Self> {
+        let mut json = Compact(json);
+        json.skip("{")?;
+        loop {
+            match json.key()? {
+                METADATA_KEY if self.metadata.is_some() => return None,
+                METADATA_KEY => self.metadata = Some(json.value::<Pairs<_, _>>()?.0),
+                name => {
+                    let (dtype, offsets) = json.entry(&mut self.shape.kept, self.shape.most)?;
+                    self.push(name, dtype, offsets).ok()?;
+                }
+            }
+            if json.skip(",").is_none() {
+                return (json.0 == "}").then_some(self);
+            }
+        }
+    }
+
+    fn read_any(mut self, json: &'h str) -> Result<Self> {
+        let mut json = serde_json::Deserializer::from_str(json);
+        let Err(cause) = json.deserialize_map(&mut self).and_then(|()| json.end()) else {
+            return Ok(self);
+        };
+        Err(self.failure.unwrap_or_else(|| error!(Malformed, "the header is not valid: {cause}")))
     }
 
     fn push(&mut self, name: &str, dtype: &str, [begin, end]: [u64; 2]) -> Result<()> {
@@ -312,5 +336,55 @@ impl<'h> Deserialize<'h> for Text<'h> {
             }
         }
         input.deserialize_str(Borrow)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::format::Limits;
+
+    const USUAL: &str = concat!(
+        r#"{"__metadata__":{"k": "a\"b"},"layers.10.wéight":{"dtype":"F32","shape":[2,10],"#,
+        r#""data_offsets":[0,80]},"":{"dtype":"U8","shape":[],"data_offsets":[80,81]},"#,
+        r#""z":{"dtype":"BF16","shape":[0],"data_offsets":[81,81]}}"#,
+    );
+
+    /// What the quick way and the general way each make of a header.
+    fn both_ways(json: &str) -> [Option<String>; 2] {
+        let input = Input { source: &&[0; 4096][..], file_name: None, limits: &Limits::default() };
+        let describe = |Reader { catalog, metadata, data_end, in_order, .. }: Reader<'_>| {
+            let entries: Vec<_> = (0..catalog.len()).map(|index| catalog.entry(index)).collect();
+            let pairs: Vec<_> = metadata.iter().flatten().map(|(k, v)| (&k.0, &v.0)).collect();
+            format!("{entries:?} {pairs:?} {data_end} {in_order}")
+        };
+        let reader = || Reader::new(&input, 0, json);
+        [reader().read_compact(json), reader().read_any(json).ok()].map(|way| way.map(describe))
+    }
+
+    #[test]
+    fn the_quick_way_takes_the_usual_spelling() {
+        let [quick, general] = both_ways(USUAL);
+        assert!(quick.as_ref().is_some_and(|found| found.contains("layers.10.wéight")));
+        assert_eq!(quick, general);
+    }
+
+    #[test]
+    fn whatever_the_quick_way_takes_it_reads_as_serde_does() {
+        let marks = r#"0 1 - . e , : " \ \n [ ] { } é 18446744073709551616 "__metadata__":{},"#;
+        let mut taken = 0;
+        for (at, old) in USUAL.char_indices() {
+            let (before, after) = (&USUAL[..at], &USUAL[at + old.len_utf8()..]);
+            for mark in marks.split(' ').chain(["", " ", "\n", "\0", "\x1f"]) {
+                for json in
+                    [format!("{before}{mark}{after}"), format!("{before}{old}{mark}{after}")]
+                {
+                    let [quick, general] = both_ways(&json);
+                    assert!(quick.is_none() || quick == general, "{json}");
+                    taken += usize::from(quick.is_some());
+                }
+            }
+        }
+        assert!(taken > 2 * USUAL.len(), "{taken}");
     }
 }
