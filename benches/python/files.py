@@ -1,5 +1,6 @@
 """Files to measure on, their place in the page cache, and what it means to have read one."""
 
+import json
 import mmap
 import os
 import shutil
@@ -79,8 +80,19 @@ def scan(tensors: Iterable[torch.Tensor]) -> int:
     return sum(int(tensor.view(-1).view(torch.int64).sum()) for tensor in tensors) % 2**64
 
 
-def scan_bare_map(path: Path) -> int:
+def tensor_words(path: Path) -> list[int]:
+    """How many 64-bit words each tensor of a safetensors file has, in the order stored."""
+    with open(path, "rb") as file:
+        header = json.loads(file.read(data_start(path))[8:])
+    header.pop("__metadata__", None)
+    spans = sorted(entry["data_offsets"] for entry in header.values())
+    return [(end - begin) // 8 for begin, end in spans]
+
+
+def scan_bare_map(path: Path, pieces: list[int]) -> int:
+    """Maps a file, parsing nothing, and sums it in the pieces that a loader would give."""
     with open(path, "rb") as file:
         mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     with warnings.catch_warnings(action="ignore"):  # torch has no read-only tensors.
-        return scan([torch.frombuffer(mapped, dtype=torch.int64, offset=data_start(path))])
+        words = torch.frombuffer(mapped, dtype=torch.int64, offset=data_start(path))
+    return scan(words.split(pieces))

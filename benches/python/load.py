@@ -74,10 +74,11 @@ def cold_mapped(label: str, path: Path, checkpoint: Path, rounds: int) -> None:
 
 
 def warm_mapped(label: str, path: Path, rounds: int) -> None:
+    pieces = files.tensor_words(path)
     race(
         f"warm mapped load, {label}",
         lambda: load_mapped(path),
-        Peer({"a bare mmap scan": lambda: files.scan_bare_map(path)}, 0.95),
+        Peer({"a bare mmap scan": lambda: files.scan_bare_map(path, pieces)}, 0.95),
         Peer({"safetensors": lambda: scan(safetensors.torch.load_file(path).values())}, None),
         rounds=rounds,
     )

@@ -189,7 +189,12 @@ impl Pages<'_> {
             && (mapping.has_wanted_huge_pages.fetch_or(wanted, Relaxed) || wanted)
         {
             let advice = if wanted { HugePage } else { NoHugePage };
-            let _not_every_kernel_can = mapping.map.advise_range(advice, range.start, range.len());
+            // The advice has no effect on a huge page that it covers only in part.
+            let skew = (mapping.file_offset % HUGE_PAGE as u64) as usize;
+            let start = range.start.saturating_sub((skew + range.start) % HUGE_PAGE);
+            let end =
+                ((skew + range.end).next_multiple_of(HUGE_PAGE) - skew).min(mapping.map.len());
+            let _not_every_kernel_can = mapping.map.advise_range(advice, start, end - start);
         }
     }
 
