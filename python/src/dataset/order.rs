@@ -1,0 +1,56 @@
+//! Orders of rows. Python keeps how one is made, which pickles, and it is made anew for each use.
+
+use pyo3::prelude::*;
+use tensorfile::dataset::Order;
+
+use crate::error::{OrRaise, raise};
+use crate::gil;
+
+/// Taken from a `tensorfile.Order`.
+pub(super) struct OrderArg(pub Order);
+
+impl FromPyObject<'_, '_> for OrderArg {
+    type Error = PyErr;
+
+    fn extract(object: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
+        #[derive(FromPyObject)]
+        struct Recipe {
+            length: usize,
+            seed: Option<u64>,
+            epoch: u64,
+            steps: Vec<(String, Vec<usize>)>,
+        }
+
+        let Recipe { length, seed, epoch, steps } = object.extract()?;
+        let mut order = match seed {
+            Some(seed) => Order::shuffled(length, seed, epoch),
+            None => Order::sequential(length),
+        };
+        for (step, numbers) in steps {
+            order = match (&*step, &numbers[..]) {
+                ("resume", &[position]) => order.resume(position),
+                ("split", &[rank, ranks]) => order.split(rank, ranks).or_raise()?,
+                ("whole_multiple_of", &[count]) => order.whole_multiple_of(count),
+                _ => raise!(PyValueError, "an order has no step {step}{numbers:?}"),
+            };
+        }
+        Ok(Self(order))
+    }
+}
+
+#[pyfunction]
+pub(super) fn order_len(order: OrderArg) -> usize {
+    order.0.len()
+}
+
+/// At most `count` rows, from the one at `position`.
+#[pyfunction]
+pub(super) fn order_rows(
+    py: Python<'_>,
+    order: OrderArg,
+    position: usize,
+    count: usize,
+) -> PyResult<Vec<usize>> {
+    let rows = order.0.resume(position).take(count);
+    gil::released_if_large(py, rows.len().saturating_mul(8), || Ok(rows.collect()))
+}

@@ -1,0 +1,289 @@
+//! Reading rows. A reader never changes, so it needs no lock that a fork could inherit taken.
+
+use std::ffi::OsStr;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use pyo3::IntoPyObjectExt;
+use pyo3::prelude::*;
+use pyo3::types::{PyBool, PyBytes, PyDict, PyInt, PyList, PySlice, PyString, PyTuple};
+use tensorfile::dataset::{Dataset, Reference};
+use tensorfile::{ByteOrder, OpenOptions};
+
+use super::arrays::{self, Field, Gather};
+use super::order::OrderArg;
+use super::passes::Pass;
+use super::schema::{self, Described};
+use crate::dtype::{DTypeArg, PyDType};
+use crate::error::{OrRaise, raise};
+use crate::gil;
+use crate::glue::lookup;
+use crate::store::{Opened, PyStore};
+use crate::tensor::{PyTensor, address, row_numbers};
+
+/// The rows that a dataset had at one moment.
+#[pyclass(module = "tensorfile._native_dataset", frozen)]
+pub(super) struct Reader {
+    dataset: Dataset,
+    fields: Arc<[Field]>,
+    options: Options,
+    /// A function and its arguments that make this reader again, if no reference names its rows.
+    recipe: Option<Py<PyAny>>,
+}
+
+/// `mmap`, `verify` and `lock`, as `tensorfile.Dataset` takes them.
+#[derive(Clone, Copy, FromPyObject, IntoPyObject)]
+pub(super) struct Options(bool, bool, bool);
+
+impl Options {
+    fn open(self, py: Python<'_>, what: Reference) -> PyResult<Reader> {
+        let Self(mmap, verify, lock) = self;
+        let mut options = OpenOptions::new().verify(verify);
+        if !lock {
+            // SAFETY: a change to a file can only give a mix of values, as it does in NumPy.
+            options = unsafe { options.without_locks() };
+        }
+        let dataset = gil::released(py, || match mmap {
+            // SAFETY: as with `numpy.memmap`, not truncating the files is left to the user.
+            true => unsafe { options.open_dataset(what) },
+            false => options.open_dataset_unmapped(what),
+        })?;
+        Ok(Reader::new(py, dataset, self))
+    }
+}
+
+#[pyfunction]
+pub(super) fn open(py: Python<'_>, path: PathBuf, options: Options) -> PyResult<Reader> {
+    options.open(py, path.into())
+}
+
+/// Opens the reference that a pickle holds.
+#[pyfunction]
+pub(super) fn reopen(py: Python<'_>, reference: &[u8], options: Options) -> PyResult<Reader> {
+    options.open(py, Reference::from_bytes(reference).or_raise()?)
+}
+
+#[pyfunction]
+pub(super) fn from_store(store: &Bound<'_, PyStore>, options: Options) -> PyResult<Reader> {
+    let (py, opened) = (store.py(), store.get().opened()?);
+    let Opened::Read(readable, _) = &*opened else {
+        raise!(PyValueError, "only a store in mode 'r' can be read as a dataset");
+    };
+    let reader = Reader::new(py, gil::released(py, || Dataset::from_store(readable))?, options);
+    reader.made_by(lookup!(py, "tensorfile._native_dataset", "from_store")?, (store, options))
+}
+
+#[pyfunction]
+pub(super) fn join<'py>(py: Python<'py>, readers: Vec<Bound<'py, Reader>>) -> PyResult<Reader> {
+    let datasets: Vec<_> = readers.iter().map(|reader| reader.get().dataset.clone()).collect();
+    let joined = gil::released(py, || Dataset::join(datasets))?;
+    let reader = Reader::new(py, joined, readers[0].get().options);
+    reader.made_by(lookup!(py, "tensorfile._native_dataset", "join")?, (readers,))
+}
+
+impl Reader {
+    fn new(py: Python<'_>, dataset: Dataset, options: Options) -> Self {
+        Self { fields: Field::all_of(py, &dataset).into(), dataset, options, recipe: None }
+    }
+
+    fn made_by<'py>(
+        mut self,
+        function: &Bound<'py, PyAny>,
+        arguments: impl IntoPyObject<'py, Target = PyTuple>,
+    ) -> PyResult<Self> {
+        if self.dataset.reference().is_err() {
+            self.recipe = Some((function, arguments).into_py_any(function.py())?);
+        }
+        Ok(self)
+    }
+
+    fn field(&self, name: &str) -> PyResult<&Field> {
+        self.dataset.schema().column(name).or_raise()?;
+        let field = self.fields.iter().find(|field| field.column.name() == name);
+        Ok(field.expect("each column has a field"))
+    }
+
+    /// The row that an integer means. Negative ones count from the end.
+    fn row_number(&self, index: &Bound<'_, PyAny>) -> PyResult<usize> {
+        let index = lookup!(index.py(), "operator", "index")?.call1((index,))?;
+        let len = self.dataset.len() as isize;
+        match index.extract::<isize>() {
+            Ok(row) if (-len..len).contains(&row) => Ok(row.rem_euclid(len) as usize),
+            _ => raise!(PyIndexError, "row {index} is outside the dataset, of length {len}"),
+        }
+    }
+
+    /// The rows that a slice, a list or an array means.
+    fn row_numbers(&self, rows: &Bound<'_, PyAny>) -> PyResult<Vec<usize>> {
+        let Ok(slice) = rows.cast::<PySlice>() else {
+            return row_numbers(rows, self.dataset.len()).or_else(|error| {
+                // An integer too wide to be read is out of range like any other.
+                let listed = rows.cast::<PyList>().into_iter().flatten();
+                for row in listed.filter(|row| row.is_exact_instance_of::<PyInt>()) {
+                    self.row_number(&row)?;
+                }
+                Err(error)
+            });
+        };
+        let slice = slice.indices(self.dataset.len() as isize)?;
+        let mut numbers = Vec::new();
+        if numbers.try_reserve_exact(slice.slicelength).is_err() {
+            raise!(PyMemoryError, "a batch of {} rows does not fit in memory", slice.slicelength);
+        }
+        let row = |at: usize| (slice.start + at as isize * slice.step) as usize;
+        numbers.extend((0..slice.slicelength).map(row));
+        Ok(numbers)
+    }
+}
+
+#[pymethods]
+impl Reader {
+    fn __len__(&self) -> usize {
+        self.dataset.len()
+    }
+
+    /// Copies one row for an integer, and otherwise a batch.
+    fn __getitem__<'py>(&self, key: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyDict>> {
+        let py = key.py();
+        // A torch tensor of one element would pass for an integer, so what has a length goes first.
+        let is_batch = key.is_instance_of::<PySlice>() || key.len().is_ok();
+        if key.is_instance_of::<PyString>()
+            || key.is_instance_of::<PyTuple>()
+            || key.is_instance_of::<PyBool>()
+        {
+            raise!(
+                PyTypeError,
+                "a dataset is indexed by an integer, a slice, or a list or an array of integers, \
+                 not by {}; `select` picks columns",
+                key.repr()?
+            );
+        }
+        match is_batch {
+            true => arrays::copy_batch(py, &self.dataset, &self.fields, &self.row_numbers(key)?),
+            false => arrays::copy_row(py, &self.dataset, &self.fields, self.row_number(key)?),
+        }
+    }
+
+    fn view<'py>(&self, row: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyDict>> {
+        arrays::view_row(row.py(), &self.dataset, &self.fields, self.row_number(row)?)
+    }
+
+    fn gather<'py>(
+        &self,
+        column: &str,
+        rows: &Bound<'py, PyAny>,
+        dtype: Option<DTypeArg>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let (py, rows) = (rows.py(), self.row_numbers(rows)?);
+        dtype.as_ref().map(DTypeArg::native).transpose()?;
+        let gather = Gather::new(py, &self.dataset, self.field(column)?, &rows)?;
+        gather.to_array(py, dtype.as_ref().map(|dtype| &dtype.element))
+    }
+
+    fn gather_into(
+        &self,
+        column: &str,
+        rows: &Bound<'_, PyAny>,
+        out: &Bound<'_, PyAny>,
+    ) -> PyResult<()> {
+        let (py, rows, lent) = (rows.py(), self.row_numbers(rows)?, PyTensor::of_array(out)?);
+        let gather = Gather::new(py, &self.dataset, self.field(column)?, &rows)?;
+        let (out, wanted) = (lent.host()?, gather.shape());
+        if !lent.is_writable() {
+            raise!(PyValueError, "out is read-only");
+        } else if !out.is_contiguous() {
+            raise!(PyValueError, "out is not contiguous");
+        } else if out.byte_order() != ByteOrder::NATIVE {
+            raise!(PyValueError, "out must be in this machine's byte order");
+        } else if out.shape() != wanted {
+            raise!(
+                PyValueError,
+                "out must have the shape {wanted:?}, but it has {:?}",
+                out.shape()
+            );
+        }
+        let out = lent.in_memory(py)?;
+        // SAFETY: `out` is this many writable bytes, given to us to fill. A dataset's are read-only.
+        unsafe { gather.fill(py, out.dtype(), address(out), out.byte_len()) }
+    }
+
+    fn lengths(&self, column: &str, rows: &Bound<'_, PyAny>) -> PyResult<Vec<usize>> {
+        arrays::lengths(rows.py(), &self.dataset, column, &self.row_numbers(rows)?)
+    }
+
+    fn prefetch(&self, rows: &Bound<'_, PyAny>) -> PyResult<()> {
+        let numbers = self.row_numbers(rows)?;
+        gil::released(rows.py(), || self.dataset.prefetch(&numbers))
+    }
+
+    fn batches(
+        &self,
+        order: OrderArg,
+        size: usize,
+        worker: usize,
+        workers: usize,
+    ) -> PyResult<Pass> {
+        let batches =
+            self.dataset.batches(order.0, size).and_then(|all| all.split(worker, workers));
+        Ok(Pass::of_batches(batches.or_raise()?, self.fields.clone()))
+    }
+
+    fn scan(&self, size: usize) -> PyResult<Pass> {
+        Ok(Pass::of_scan(self.dataset.scan(size).or_raise()?, self.fields.clone()))
+    }
+
+    fn select(this: &Bound<'_, Self>, columns: Vec<String>) -> PyResult<Self> {
+        let Self { dataset, options, .. } = this.get();
+        let reader = Self::new(this.py(), dataset.select(&columns).or_raise()?, *options);
+        reader.made_by(&this.getattr("select")?, (columns,))
+    }
+
+    fn windows(
+        this: &Bound<'_, Self>,
+        column: &str,
+        length: usize,
+        stride: usize,
+    ) -> PyResult<Self> {
+        let Self { dataset, options, .. } = this.get();
+        let windows = dataset.windows(column, length, stride).or_raise()?;
+        let reader = Self::new(this.py(), windows, *options);
+        reader.made_by(&this.getattr("windows")?, (column, length, stride))
+    }
+
+    fn refreshed(&self, py: Python<'_>) -> PyResult<Self> {
+        let mut dataset = self.dataset.clone();
+        let gained = gil::released(py, || dataset.refresh())?;
+        // The recipe makes the rows that there were.
+        let recipe =
+            self.recipe.as_ref().filter(|_| gained == 0).map(|recipe| recipe.clone_ref(py));
+        Ok(Self { dataset, fields: self.fields.clone(), options: self.options, recipe })
+    }
+
+    fn columns(&self) -> Vec<Described<PyDType>> {
+        self.fields
+            .iter()
+            .map(|field| schema::describe(&field.column, field.dtype.clone()))
+            .collect()
+    }
+
+    /// The name, the first row, the end and the state of each.
+    fn parts(&self) -> Vec<(Option<&str>, usize, usize, Option<&str>)> {
+        self.dataset
+            .parts()
+            .map(|part| (part.name, part.rows.start, part.rows.end, part.state))
+            .collect()
+    }
+
+    fn path(&self) -> Option<&OsStr> {
+        self.dataset.path().map(|path| path.as_os_str())
+    }
+
+    fn __reduce__(&self, py: Python<'_>) -> PyResult<Py<PyAny>> {
+        if let Some(recipe) = &self.recipe {
+            return Ok(recipe.clone_ref(py));
+        }
+        let reference = PyBytes::new(py, &self.dataset.reference().or_raise()?.to_bytes());
+        let reopen = lookup!(py, "tensorfile._native_dataset", "reopen")?;
+        (reopen, (reference, self.options)).into_py_any(py)
+    }
+}
