@@ -12,11 +12,10 @@ import sys
 import tempfile
 from pathlib import Path
 
+import tensorfile
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-
-import tensorfile
 
 # Weights are [out, in]. A layer split by its outputs feeds one that is split by its inputs.
 SPLIT_AXES = {

@@ -66,7 +66,7 @@ def to_schema(columns: Iterable[tuple[str, str, DType, Sequence[int]]]) -> Schem
 def as_rows(column: Column, rows: Any) -> object:
     """A column's share of a batch as an array, or as a list of arrays, strings or bytes.
 
-    Arrays keep their dtype, for the library to check. Plain numbers have none, and get the column's.
+    Arrays keep their dtype, for the library to check. Plain numbers get the column's.
     """
     if isinstance(rows, np.ndarray) and rows.ndim and _holds_objects(column, rows):
         rows = rows.tolist()

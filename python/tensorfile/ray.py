@@ -18,8 +18,8 @@ __all__ = ["DatasetSink", "DatasetSource", "register"]
 def register() -> None:
     """Registers the reducer of torch tensors in this process, if PyTorch is installed.
 
-    Only a process that sends tensors needs it. For those that tasks return, pass
-    `runtime_env={"worker_process_setup_hook": "tensorfile.ray.register"}` to `ray.init`.
+    Importing this module calls it. Only a process that sends tensors needs it, so a task or an
+    actor that returns them imports the module inside its body.
     """
     if importlib.util.find_spec("torch"):
         register_torch_reducer()

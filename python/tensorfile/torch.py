@@ -113,7 +113,8 @@ class ResumableSampler(Sampler[list[int]]):
     def _move_to(self, epoch: int, position: int) -> None:
         self._epoch = epoch
         # Rows of this epoch, over all ranks: consumed so far, and consumed when this pass began.
-        self._position = self._start = position
+        self._position: int = position
+        self._start = position
         self._lost_count = False
 
     def _left_after(self, position: int) -> Order:

@@ -1,7 +1,6 @@
 """A dataset with a column of each kind, whose rows follow from their numbers."""
 
 import numpy as np
-
 from tensorfile import Dataset
 
 SCHEMA = {

@@ -10,11 +10,10 @@ import gguf
 import ml_dtypes
 import numpy as np
 import pytest
+import tensorfile
 import torch
 from helpers import address, mapped_file
 from sample_dataset import SCHEMA, assert_same, batch, row, write
-
-import tensorfile
 from tensorfile import Dataset, Order
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

@@ -5,11 +5,10 @@ import threading
 
 import numpy as np
 import pytest
+import tensorfile
 import torch
 from helpers import PLAIN, SMALL_FLOATS, sample
 from sample_dataset import SCHEMA, assert_same, batch, write
-
-import tensorfile
 from tensorfile import Dataset
 
 

@@ -9,14 +9,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import safetensors.torch
+import tensorfile
 import torch
 from helpers import PLAIN, SMALL_FLOATS, raw, sample
 from sample_dataset import SCHEMA, row, write
-from torch.utils.data import DataLoader, Subset
-
-import tensorfile
 from tensorfile import Dataset, Order
 from tensorfile.torch import PadCollate, ResumableSampler
+from torch.utils.data import DataLoader, Subset
 
 ROOT = Path(__file__).parents[2]
 

@@ -14,7 +14,6 @@ import pytest
 import torch
 from helpers import PLAIN, SMALL_FLOATS, address, mapped_file, raw, sample
 from sample_dataset import SCHEMA, assert_same, batch, write
-
 from tensorfile import Dataset
 
 pytestmark = [
@@ -91,10 +90,10 @@ def test_tensors_leave_the_object_store_with_no_copy(ray, name):
 
 
 def test_tensors_cross_nodes_both_ways(ray):
-    hook = {"worker_process_setup_hook": "tensorfile.ray.register"}
-
-    @ray.remote(resources={"far": 1}, runtime_env=hook)
+    @ray.remote(resources={"far": 1})
     def double(references):
+        import tensorfile.ray  # noqa: F401
+
         first, second = ray.get(references[0]), ray.get(references[0])
         shared = first.data_ptr() == second.data_ptr()
         return shared, ray.get_runtime_context().get_node_id(), first * 2
