@@ -52,11 +52,11 @@ class DatasetSource(Datasource):
             self._pieces.append((whole, range(len(whole))))
             return
         for part in parts:
-            if part.name is None or isinstance(source, Dataset):
+            if part.name is None or whole.path is None or not isinstance(source, str | os.PathLike):
                 self._pieces.append((whole, part.rows))
             else:
                 # A task that opened the whole would read the manifests of all the other parts.
-                alone = Dataset(os.path.join(source, f"part-{part.name}"))
+                alone = Dataset(os.path.join(whole.path, f"part-{part.name}"))
                 self._pieces.append((alone.select(whole.schema), range(len(part.rows))))
 
     def get_name(self) -> str:
