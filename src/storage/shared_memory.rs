@@ -191,12 +191,15 @@ mod os {
         // A signal undoes the whole call, so under a profiler's timer a large one would never end.
         const STEP: u64 = 2 << 20;
         let room = rustix::fs::fstatvfs(file)?;
-        let missing = len.saturating_sub(file.metadata()?.blocks() * 512);
+        let metadata = file.metadata()?;
+        // The pages that it has may lie beyond `len`, so more than this may be missing.
+        let missing = len.saturating_sub(metadata.blocks() * 512);
         // Refusing now spares others the moment in which we would have taken all that there is.
         if room.f_blocks > 0 && missing > room.f_bavail.saturating_mul(room.f_frsize) {
             return Err(Errno::NOSPC.into());
         }
-        for start in (0..len).step_by(STEP as usize).take_while(|_| missing > 0) {
+        let is_sparse = metadata.blocks() * 512 < metadata.len();
+        for start in (0..len).step_by(STEP as usize).take_while(|_| is_sparse) {
             let step = STEP.min(len - start);
             match retry_on_intr(|| fallocate(file, FallocateFlags::KEEP_SIZE, start, step)) {
                 Err(Errno::OPNOTSUPP | Errno::NOSYS) => break,

@@ -174,3 +174,16 @@ mod as_files {
         assert_refused(attached, Io, "symbolic link");
     }
 }
+
+#[cfg(target_os = "linux")]
+#[test]
+fn attaching_the_start_of_a_sparse_segment_reserves_that_start() {
+    use std::os::unix::fs::{FileExt, MetadataExt};
+    const HALF: usize = 1 << 20;
+    let segment = tempfile::NamedTempFile::new_in("/dev/shm").unwrap();
+    segment.as_file().write_all_at(&vec![1; HALF], HALF as u64).unwrap();
+    let name = segment.path().file_name().unwrap().to_str().unwrap();
+    // SAFETY: nothing shrinks the segment.
+    let _start = unsafe { SharedTensor::attach(name, DType::U8, &[HALF]) }.unwrap();
+    assert!(segment.as_file().metadata().unwrap().blocks() * 512 >= 2 * HALF as u64);
+}
