@@ -61,8 +61,8 @@ pub(super) struct Open {
 pub(super) struct LazyFile {
     home: Arc<Home>,
     file: ColumnFile,
-    /// False if only the first of the committed items are wanted, which the checksum does not suit.
-    is_whole: bool,
+    /// If only the first of the committed items are wanted, all of them, which the checksum covers.
+    whole: Option<Arc<LazyFile>>,
     is_verified: AtomicBool,
     open: RwLock<Option<Arc<Open>>>,
 }
@@ -77,12 +77,12 @@ impl Array {
             let zeros = crate::storage::MemoryMut::zeroed(file.data_len() as usize)?.freeze();
             return Self::of(Tensor::over(zeros, file.item.layout(file.items)?));
         }
-        Ok(Self::lazy(home, file.clone(), true))
+        Ok(Self::lazy(home, file.clone(), None))
     }
 
-    fn lazy(home: &Arc<Home>, file: ColumnFile, is_whole: bool) -> Self {
+    fn lazy(home: &Arc<Home>, file: ColumnFile, whole: Option<Arc<LazyFile>>) -> Self {
         let (home, is_verified, open) = (home.clone(), AtomicBool::new(false), RwLock::default());
-        Self::File(Arc::new(LazyFile { home, file, is_whole, is_verified, open }))
+        Self::File(Arc::new(LazyFile { home, file, whole, is_verified, open }))
     }
 
     /// The first `items`, which must be no more than there are.
@@ -90,7 +90,8 @@ impl Array {
         match self {
             Self::Ready(open) => Self::of(open.tensor.slice(0, ..items)?),
             Self::File(lazy) => {
-                Ok(Self::lazy(&lazy.home, ColumnFile { items, ..lazy.file.clone() }, false))
+                let file = ColumnFile { items, ..lazy.file.clone() };
+                Ok(Self::lazy(&lazy.home, file, Some(lazy.clone())))
             }
         }
     }
@@ -105,7 +106,14 @@ impl Array {
     pub fn crc32(&self) -> Option<u32> {
         match self {
             Self::Ready(open) => open.tensor.is_empty().then_some(0),
-            Self::File(lazy) => lazy.is_whole.then_some(lazy.file.crc32),
+            Self::File(lazy) => lazy.whole.is_none().then_some(lazy.file.crc32),
+        }
+    }
+
+    pub fn numpy_descr(&self) -> Option<&str> {
+        match self {
+            Self::Ready(open) => open.tensor.numpy_descr(),
+            Self::File(_) => None,
         }
     }
 
@@ -185,7 +193,9 @@ impl LazyFile {
     }
 
     fn verify(&self, open: &Open, meter: &Meter) -> Result<()> {
-        if self.is_whole {
+        if let Some(whole) = &self.whole {
+            whole.verify(&whole.open_anew()?, meter)?;
+        } else {
             let (recorded, found) = (self.file.crc32, crc32_of(&open.tensor, meter)?);
             if recorded != found {
                 let error =

@@ -234,7 +234,13 @@ fn tensor_columns(store: &Store) -> Result<Vec<(Column, Stored)>> {
     if let Some((name, _)) = tensors.iter().find(|(_, tensor)| tensor.shape().is_empty()) {
         return Err(error!(ShapeMismatch, "a scalar has no rows to read").in_tensor(name));
     }
-    let is_table = tensors.windows(2).all(|pair| pair[0].1.shape()[0] == pair[1].1.shape()[0]);
+    // Ragged columns can be as long as their offsets, but then no fixed column is.
+    let is_paired = |name: &str| {
+        store.contains(&format!("{name}{OFFSETS_SUFFIX}"))
+            || name.strip_suffix(OFFSETS_SUFFIX).is_some_and(|values| store.contains(values))
+    };
+    let is_table = tensors.windows(2).all(|pair| pair[0].1.shape()[0] == pair[1].1.shape()[0])
+        && !tensors.iter().all(|(name, _)| is_paired(name));
     let (mut columns, mut used_as_offsets) = (Vec::new(), HashSet::new());
     for (name, tensor) in &tensors {
         let key = store.metadata().get(&format!("{KIND_PREFIX}{name}"));

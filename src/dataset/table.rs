@@ -7,7 +7,7 @@ use super::lane::{Lane, Span, total_items};
 use super::schema::{Column, Item, Schema};
 use super::source::{Source, Stored};
 use crate::dtype::DType;
-use crate::error::{Result, bail, error};
+use crate::error::{Quoted, Result, bail, error};
 use crate::storage::zeroed_vec;
 use crate::tensor::Tensor;
 
@@ -78,6 +78,17 @@ pub(super) struct Lanes {
 
 impl Lanes {
     fn new(column: &Column, stored: &[&Stored]) -> Result<Self> {
+        // To us, seconds and milliseconds are both eight opaque bytes.
+        let mut described = stored.iter().filter_map(|stored| stored.values.numpy_descr());
+        if let Some(first) = described.next()
+            && let Some(other) = described.find(|&other| other != first)
+        {
+            let (first, other) = (Quoted(first), Quoted(other));
+            bail!(
+                DTypeMismatch,
+                "its NumPy type is {first} in one dataset, but {other} in another"
+            );
+        }
         let lane = |item, pick: fn(&Stored) -> Option<&Array>| Lane {
             item,
             arrays: stored.iter().map(|stored| pick(stored).cloned()).collect(),

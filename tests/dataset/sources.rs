@@ -1,8 +1,8 @@
 use std::fs;
 use std::path::Path;
 
-use tensorfile::dataset::{Appender, Column, Dataset, Reference, Schema};
-use tensorfile::{DType, ErrorKind::*, Format, SaveOptions, Store, Tensor};
+use tensorfile::dataset::{Appender, Column, Dataset, Reference, Rows, Schema};
+use tensorfile::{DType, ErrorKind::*, Format, OpenOptions, SaveOptions, Store, Tensor};
 
 use crate::sample::*;
 
@@ -98,6 +98,39 @@ fn a_dataset_survives_a_trip_through_other_formats() {
 }
 
 #[test]
+fn a_ragged_column_as_long_as_its_offsets_is_still_ragged() {
+    let folder = scratch();
+    let (set, copy) = (folder.path().join("set"), folder.path().join("copy.npz"));
+    let schema = Schema::new([Column::ragged("tokens", DType::U16, &[])]).unwrap();
+    let mut appender = Appender::create(&set, &schema).unwrap();
+    appender.append([("tokens", Rows::Joined(vector(vec![5u16, 6, 7]), vec![0, 1, 3]))]).unwrap();
+    appender.commit().unwrap();
+    let store = open(&set).to_store().unwrap();
+    let mut tensors = store.tensors().unwrap();
+    tensorfile::save(&copy, tensors.clone()).unwrap();
+    assert_eq!(open(&copy).schema(), &schema);
+    assert_eq!(open(&copy).lengths("tokens", &[0, 1]).unwrap(), [1, 2]);
+
+    // Beside a column of three rows, they can only be two more such columns.
+    tensors.push(("label", vector(vec![1u8, 2, 3])));
+    tensorfile::save(&copy, tensors).unwrap();
+    assert_eq!((open(&copy).len(), open(&copy).schema().columns().len()), (3, 3));
+}
+
+#[test]
+fn numpy_types_that_only_share_a_size_are_not_joined() {
+    let times = |descr: &str| {
+        let header = format!("{{'descr': '{descr}', 'fortran_order': False, 'shape': (1,), }}");
+        let file =
+            [b"\x93NUMPY\x01\0\x76\0", format!("{header:117}\n").as_bytes(), &[1; 8]].concat();
+        Dataset::from_store(&Store::from_bytes(file).unwrap()).unwrap()
+    };
+    assert_eq!(Dataset::join([times("<M8[s]"), times("<M8[s]")]).unwrap().len(), 2);
+    let mixed = Dataset::join([times("<M8[s]"), times("<M8[ms]")]);
+    refusal(mixed, DTypeMismatch, &["\"data\"", "<M8[s]", "<M8[ms]"]);
+}
+
+#[test]
 fn joined_columns_can_be_read_from_any_byte() {
     let folder = scratch();
     [0..3, 3..4, 4..9].into_iter().zip(0..).for_each(|(ids, n)| write_part(folder.path(), n, ids));
@@ -139,6 +172,22 @@ fn a_reference_opens_the_same_rows_after_growth() {
     assert_eq!((same_windows.len(), same_windows.schema()), (windows.len(), windows.schema()));
     assert_eq!(plain.refresh().unwrap(), 12);
     assert_holds(&plain, 0..20);
+}
+
+#[test]
+fn a_reference_is_still_verified_after_growth() {
+    let folder = scratch();
+    write(folder.path(), 0..8);
+    let reference = by_reference(&open(&folder));
+    commit(Appender::open(&folder).unwrap(), 8..20);
+    let verified = || OpenOptions::new().verify(true).open_dataset_unmapped(reference.clone());
+    assert_holds(&verified().unwrap(), 0..8);
+
+    let path = folder.path().join("x.npy");
+    let mut bytes = fs::read(&path).unwrap();
+    bytes[128] ^= 1;
+    fs::write(path, bytes).unwrap();
+    refusal(verified().unwrap().row(0), Damaged, &["x.npy", "CRC-32"]);
 }
 
 #[test]
