@@ -1,7 +1,8 @@
 //! What a file holds and where, checked against the file's length.
 
 use std::ffi::OsString;
-use std::hash::BuildHasher;
+use std::fmt;
+use std::hash::{BuildHasher, Hash, Hasher};
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -35,12 +36,14 @@ impl Entry<'_> {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Placement {
     pub byte_order: ByteOrder,
-    /// Bytes from the start of the stored bytes, once inflated, to the first element.
+    /// Bytes from the start of the stored bytes, once inflated or extracted, to the first element.
     pub skip: u64,
     /// In bytes. `None` is row-major, the only choice for packed and quantized dtypes.
     pub strides: Option<Vec<isize>>,
     /// Present when the stored bytes are a raw deflate stream.
     pub deflated: Option<Deflated>,
+    /// Present when the elements are in these bytes, which the parser made from those stored.
+    pub extracted: Option<Extracted>,
     /// The stored values must be conjugated to give the true ones.
     pub conjugated: bool,
     /// The stored values must be negated to give the true ones.
@@ -52,7 +55,7 @@ pub(crate) struct Placement {
 impl Placement {
     /// Whether the true elements are anywhere but in the file's own bytes.
     pub fn needs_decoding(&self) -> bool {
-        self.deflated.is_some() || self.conjugated || self.negated
+        self.deflated.is_some() || self.extracted.is_some() || self.conjugated || self.negated
     }
 }
 
@@ -63,6 +66,7 @@ impl Default for Placement {
             skip: 0,
             strides: None,
             deflated: None,
+            extracted: None,
             conjugated: false,
             negated: false,
             numpy_descr: None,
@@ -75,6 +79,43 @@ impl Default for Placement {
 pub(crate) struct Deflated {
     pub len: u64,
     pub crc32: Option<u32>,
+}
+
+/// Bytes that a parser had to decode. Clones share them, and only clones are equal.
+#[derive(Clone)]
+pub(crate) struct Extracted(Arc<Vec<u8>>);
+
+impl Extracted {
+    pub fn new(mut bytes: Vec<u8>) -> Self {
+        bytes.shrink_to_fit();
+        Self(Arc::new(bytes))
+    }
+}
+
+impl AsRef<[u8]> for Extracted {
+    fn as_ref(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+impl PartialEq for Extracted {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl Eq for Extracted {}
+
+impl Hash for Extracted {
+    fn hash<H: Hasher>(&self, hasher: &mut H) {
+        Arc::as_ptr(&self.0).hash(hasher);
+    }
+}
+
+impl fmt::Debug for Extracted {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Extracted({} bytes)", self.0.len())
+    }
 }
 
 /// A CRC-32 that the file records for an entry's stored bytes, once inflated.
@@ -269,6 +310,9 @@ impl Catalog {
                     bail!(Malformed, "{available} bytes cannot inflate to {}", deflated.len);
                 }
                 available = deflated.len;
+            }
+            if let Some(extracted) = &placement.extracted {
+                available = extracted.as_ref().len() as u64;
             }
             if let Some(strides) = &placement.strides {
                 needed = strided_reach(entry, strides, elements)?;

@@ -20,7 +20,7 @@ use std::ffi::OsStr;
 use std::fmt;
 use std::path::Path;
 
-pub(crate) use catalog::{Catalog, Checksum, Companions, Deflated, Entry, Placement};
+pub(crate) use catalog::{Catalog, Checksum, Companions, Deflated, Entry, Extracted, Placement};
 pub(crate) use detect::{Parsed, parse};
 pub use limits::Limits;
 pub use metadata::*;

@@ -1,4 +1,4 @@
-//! Entries whose stored bytes must be inflated, or have their signs flipped, before use.
+//! Entries whose stored bytes are not their elements: deflated, held as text, or sign-flipped.
 
 use std::collections::HashMap;
 use std::io::Read;
@@ -7,9 +7,9 @@ use std::sync::{Arc, Mutex, Weak};
 
 use crate::dtype::{ByteOrder, DType};
 use crate::error::{Error, ErrorKind, Result, bail, error};
-use crate::format::{Catalog, Deflated};
+use crate::format::{Catalog, Deflated, Extracted};
 use crate::kernel;
-use crate::storage::{Buffer, Deferred, MemoryMut, ReadAt, addressable, inflate};
+use crate::storage::{Buffer, Deferred, Memory, MemoryMut, ReadAt, addressable, inflate};
 use crate::tensor::CopyReason;
 
 /// How to turn stored bytes into true ones. Entries with equal recipes share the result.
@@ -18,6 +18,7 @@ pub(super) struct Recipe {
     file: usize,
     stored: Range<u64>,
     deflated: Option<Deflated>,
+    extracted: Option<Extracted>,
     flips: Option<Flips>,
 }
 
@@ -42,26 +43,30 @@ impl Recipe {
             file: catalog.file(index),
             stored: entry.stored,
             deflated: placement.deflated,
+            extracted: placement.extracted.clone(),
             flips,
         })
     }
 
     pub fn inflate_only(self) -> Option<Self> {
-        self.deflated.map(|_| Self { flips: None, ..self })
+        self.deflated.map(|_| Self { extracted: None, flips: None, ..self })
     }
 
+    /// The length of the stored bytes, once inflated.
     pub fn len(&self) -> u64 {
         self.deflated.map_or(self.stored.end - self.stored.start, |deflated| deflated.len)
     }
 
     pub fn copy_reason(&self) -> CopyReason {
-        if self.deflated.is_some() { CopyReason::Compressed } else { CopyReason::SignFlipped }
+        let is_encoded = self.deflated.is_some() || self.extracted.is_some();
+        if is_encoded { CopyReason::Compressed } else { CopyReason::SignFlipped }
     }
 
     pub fn decode(&self, file: &dyn ReadAt) -> Result<MemoryMut> {
-        let mut memory = match self.deflated {
-            Some(deflated) => inflate_exactly(file, self.stored.clone(), deflated)?,
-            None => MemoryMut::copied(file, self.stored.clone())?,
+        let mut memory = match (self.extracted.as_ref().map(Extracted::as_ref), self.deflated) {
+            (Some(bytes), _) => MemoryMut::copied(&bytes, 0..bytes.len() as u64)?,
+            (None, Some(deflated)) => inflate_exactly(file, self.stored.clone(), deflated)?,
+            (None, None) => MemoryMut::copied(file, self.stored.clone())?,
         };
         if let Some(Flips { dtype, byte_order, conjugate, negate }) = self.flips {
             let bytes = memory.bytes_mut();
@@ -99,6 +104,9 @@ pub(super) struct Cache(Mutex<HashMap<Recipe, Weak<Deferred>>>);
 
 impl Cache {
     pub fn get(&self, recipe: Recipe, file: &Buffer<'static>) -> Buffer<'static> {
+        if let Recipe { extracted: Some(bytes), flips: None, .. } = recipe {
+            return Buffer::Memory(Memory::from_owner(bytes));
+        }
         let mut live = super::lock(&self.0);
         let slot = live.entry(recipe.clone()).or_default();
         Buffer::Deferred(slot.upgrade().unwrap_or_else(|| {

@@ -298,7 +298,7 @@ def test_tensors_inside_other_things(cli, path, protocol):
 
 
 @every_form
-@pytest.mark.parametrize("protocol", [3, 4, 5])
+@pytest.mark.parametrize("protocol", [0, 1, 2, 3, 4, 5])
 def test_numpy_arrays(cli, path, is_zip, protocol):
     cube = np.arange(24, dtype="f4").reshape(2, 3, 4)
     arrays = {
@@ -309,6 +309,8 @@ def test_numpy_arrays(cli, path, is_zip, protocol):
         "swapped": cube.astype(">i2"),
         "scalar": np.array(True),
         "empty": np.zeros((0, 2)),
+        "every_byte": np.arange(256, dtype="u1"),
+        "random_state": np.random.RandomState(0).get_state()[1],
     }
     save(arrays, path, is_zip, protocol)
     native = {name: array.astype(array.dtype.newbyteorder("=")) for name, array in arrays.items()}
@@ -325,7 +327,6 @@ def test_what_cannot_be_read_says_why_and_spoils_nothing(cli, path, is_zip):
         "to_dense": weight.to_sparse_csr(),
         "nested": torch.nested.nested_tensor([torch.ones(1), torch.ones(2)]),
         "meta device": weight.to("meta"),
-        "pickle_protocol=4": np.arange(3),
         "not a number": np.array(["text"]),
         "lazy": nn.UninitializedParameter(),
         "masked": np.ma.masked_array([1, 2], [True, False]),

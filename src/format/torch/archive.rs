@@ -1,5 +1,6 @@
 //! The zip form, which `torch.save` writes today and TorchScript shares.
 
+use super::numpy;
 use super::pickle::{self, Reader};
 use super::storage::{Container, Location};
 use super::walk::Listing;
@@ -40,7 +41,8 @@ pub(crate) fn parse(input: &Input<'_>, archive: &Archive) -> Result<Catalog> {
             Some(member) => location(member),
             None => bail!(Malformed, "its storage, {}, is not in the zip", Quoted(key)),
         };
-        let container = Container { pickle: location(member)?, storage: &storage, byte_order };
+        let (pickle, arrays) = (location(member)?, numpy::arrays_in_text(&graph)?);
+        let container = Container { pickle, arrays, storage: &storage, byte_order };
         listing.add(&graph, &container, prefix)?;
     }
     Ok(listing.finish())

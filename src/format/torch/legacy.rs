@@ -2,6 +2,7 @@
 
 use hashbrown::HashMap;
 
+use super::numpy;
 use super::pickle::{self, Graph, Kind, Reader};
 use super::storage::{Container, Location, StorageId};
 use super::walk::Listing;
@@ -45,8 +46,8 @@ pub(crate) fn parse_legacy(input: &Input<'_>) -> Result<Catalog> {
         let missing = || error!(Malformed, "its storage, {}, is not in the file", Quoted(key));
         storages.get(key).cloned().ok_or_else(missing)
     };
-    let pickle = Location::plain(0..reader.position());
-    let container = Container { pickle, storage: &storage, byte_order: ByteOrder::Little };
+    let (pickle, arrays) = (Location::plain(0..reader.position()), numpy::arrays_in_text(&graph)?);
+    let container = Container { pickle, arrays, storage: &storage, byte_order: ByteOrder::Little };
     let mut listing = Listing::new(input);
     listing.add(&graph, &container, None)?;
     Ok(listing.finish())

@@ -4,6 +4,7 @@
 //! names what they hold, and [`rebuild`] recognises the tensors among them.
 
 mod archive;
+mod latin1;
 mod legacy;
 mod members;
 mod numpy;

@@ -4,7 +4,8 @@ use std::borrow::Cow;
 
 use half::f16;
 
-use super::pickle::{Object, Record};
+use super::latin1::{self, Pool};
+use super::pickle::{Graph, Object, Record};
 use super::storage::Container;
 use super::view::{View, axes};
 use crate::dtype::{ByteOrder, DType, element_count};
@@ -31,6 +32,12 @@ pub fn array(
         "_mareconstruct" => Some(Err(error!(Unsupported, "masked NumPy arrays cannot be read"))),
         _ => None,
     }
+}
+
+/// Decodes the elements of the arrays that a pickle of protocol 0 to 2 holds as text.
+pub fn arrays_in_text(graph: &Graph) -> Result<Pool> {
+    let arrays = graph.records().filter(|&record| function(record) == Some("_reconstruct"));
+    Pool::of(arrays.filter_map(Parts::from_state).map(|parts| parts.data))
 }
 
 /// The flat list of what an array of Python objects holds.
@@ -122,17 +129,16 @@ impl<'g> Parts<'g> {
         let Some(dtype) = dtype(code) else {
             bail!(Unsupported, "it is a NumPy array of {}, which is not a number", Quoted(code));
         };
-        let Some((data, skip)) = self.data.bytes() else {
-            bail!(
-                Unsupported,
-                "it is a NumPy array that the pickle encodes as text; save it as a tensor, or \
-                 with `pickle_protocol=4`"
-            );
+        let ((skip, len), extracted) = match (self.data.bytes(), container.arrays.find(self.data)) {
+            (Some((bytes, offset)), _) => ((offset, bytes.len()), None),
+            (_, Some(place)) => (place, Some(container.arrays.bytes.clone())),
+            _ if latin1::is_empty(self.data) => ((0, 0), None),
+            _ => bail!(Unsupported, "it is a NumPy array whose elements are not given as bytes"),
         };
         let mut shape = axes(self.shape, limits)?;
         let needed = element_count(&shape).and_then(|elements| dtype.byte_len(elements));
-        if needed.ok() != Some(data.len() as u64) {
-            bail!(Malformed, "{dtype} {shape:?} is given {} bytes", data.len());
+        if needed.ok() != Some(len as u64) {
+            bail!(Malformed, "{dtype} {shape:?} is given {len} bytes");
         }
 
         let stored_axes: Vec<usize> = (0..shape.len()).collect();
@@ -152,7 +158,7 @@ impl<'g> Parts<'g> {
         let stored = View::new(container.pickle.clone(), dtype, shape);
         let transposed = |axes: &[usize]| transposition.iter().map(|&axis| axes[axis]).collect();
         let (shape, strides) = (transposed(&stored.shape), transposed(&stored.strides));
-        Ok(View { byte_order, skip, shape, strides, ..stored })
+        Ok(View { byte_order, skip, shape, strides, extracted, ..stored })
     }
 }
 
@@ -183,13 +189,10 @@ fn dtype(code: &str) -> Option<DType> {
     })
 }
 
-/// Before protocol 3, bytes are pickled as a call that encodes text in Latin-1.
 fn short_bytes(object: Object<'_>) -> Option<Cow<'_, [u8]>> {
     if let Some((bytes, _)) = object.bytes() {
         return (bytes.len() <= LONGEST_SCALAR).then_some(bytes.into());
     }
-    let call =
-        object.record().filter(|call| call.callee.global() == Some(("_codecs", "encode")))?;
-    let text = call.args.get(0)?.text().filter(|text| text.len() <= LONGEST_SCALAR)?;
-    text.chars().map(|char| u8::try_from(char).ok()).collect::<Option<Vec<_>>>().map(Cow::Owned)
+    let text = latin1::text(object)?.text().filter(|text| text.len() <= LONGEST_SCALAR)?;
+    latin1::bytes(text).collect::<Option<Vec<_>>>().map(Cow::Owned)
 }

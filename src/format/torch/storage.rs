@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use super::latin1::Pool;
 use super::pickle::{Kind, Object};
 use crate::dtype::{ByteOrder, DType};
 use crate::error::{Quoted, Result, bail, error};
@@ -27,6 +28,8 @@ impl Location {
 /// What the zip form or the legacy form tells about the bytes that a pickle refers to.
 pub struct Container<'a> {
     pub pickle: Location,
+    /// The elements of the NumPy arrays that the pickle holds as text.
+    pub arrays: Pool,
     pub storage: &'a dyn Fn(&str) -> Result<Location>,
     pub byte_order: ByteOrder,
 }

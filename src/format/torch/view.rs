@@ -5,11 +5,12 @@ use super::storage::Location;
 use crate::dtype::{ByteOrder, DType, DTypeKind};
 use crate::error::{Error, Result, bail, error};
 use crate::format::limits::{Limits, within};
-use crate::format::{Catalog, Checksum, Entry, Placement};
+use crate::format::{Catalog, Checksum, Entry, Extracted, Placement};
 
 /// Elements within some stored bytes. For `F4`, an element here is a byte that holds two.
 pub struct View {
     pub location: Location,
+    pub extracted: Option<Extracted>,
     pub dtype: DType,
     pub byte_order: ByteOrder,
     /// In bytes.
@@ -26,6 +27,7 @@ impl View {
     pub fn new(location: Location, dtype: DType, shape: Vec<usize>) -> Self {
         Self {
             location,
+            extracted: None,
             dtype,
             byte_order: ByteOrder::Little,
             skip: 0,
@@ -78,6 +80,7 @@ impl View {
             skip: if self.shape.contains(&0) { 0 } else { self.skip },
             strides,
             deflated: self.location.deflated,
+            extracted: self.extracted.clone(),
             conjugated: conjugated && dtype.kind() == DTypeKind::Complex,
             negated,
             ..Placement::default()

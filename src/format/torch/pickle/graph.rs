@@ -115,6 +115,11 @@ impl Graph {
         })
     }
 
+    /// Every record in the pickle, whether or not the root leads to it.
+    pub fn records(&self) -> impl Iterator<Item = Record<'_>> {
+        (0..self.nodes.len()).filter_map(|id| self.object(Id(id as u32)).record())
+    }
+
     pub(super) fn object(&self, id: Id) -> Object<'_> {
         Object { graph: self, id }
     }

@@ -95,6 +95,23 @@ fn arrays_lie_in_the_pickle() {
 }
 
 #[test]
+fn arrays_in_text_are_decoded_once() {
+    let array =
+        |text| ndarray("u1", &[2], false, call("_codecs.encode", &[text, self::text("latin1")]));
+    let catalog = read(&list(&[
+        array(text("ab")),
+        array(keep(0, text("\0ÿ"))),
+        array(kept(0)),
+        array(text("aβ")),
+        ndarray("u1", &[0], false, call("__builtin__.bytes", &[])),
+    ]));
+    assert_eq!(names(&catalog), ["0", "1", "2", "4"]);
+    let Placement { skip, extracted, .. } = placement(&catalog, "1");
+    assert!(extracted.unwrap().as_ref()[skip as usize..].starts_with(b"\0\xff"));
+    assert_eq!((skip, placement(&catalog, "2")), (16, placement(&catalog, "1")));
+}
+
+#[test]
 fn torchscript_gives_attributes_and_constants() {
     let object = |class, state: &[_]| with_state(call(class, &[]), dict(state));
     let scales = call("torch.jit._pickle.build_tensorlist", &[list(&[tensor()])]);
