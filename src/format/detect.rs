@@ -62,6 +62,7 @@ fn impostor(head: &[u8]) -> Option<&'static str> {
     let text = head.strip_prefix(b"\xef\xbb\xbf").unwrap_or(head).trim_ascii_start();
     let starts =
         |prefix: &[u8]| text.get(..prefix.len()).is_some_and(|s| s.eq_ignore_ascii_case(prefix));
+    let is_tar = head.get(257..262) == Some(b"ustar");
     Some(match head {
         _ if starts(b"version https://git-lfs") => {
             "a Git LFS pointer, not the data that it points to; run `git lfs pull`"
@@ -73,7 +74,11 @@ fn impostor(head: &[u8]) -> Option<&'static str> {
         [0x89, b'H', b'D', b'F', ..] => "an HDF5 file, which cannot be read",
         [0x28, 0xb5, 0x2f, 0xfd, ..] => "compressed with zstd; decompress it first",
         [0xfd, b'7', b'z', b'X', b'Z', 0, ..] => "compressed with xz; decompress it first",
-        _ if head.get(257..262) == Some(b"ustar") => "a tar archive; unpack it first",
+        _ if is_tar && head.chunks(512).any(|block| block.starts_with(b"sys_info\0")) => {
+            "a checkpoint in the tar form of the earliest PyTorch releases, which cannot be read; \
+             load it in PyTorch and save it again"
+        }
+        _ if is_tar => "a tar archive; unpack it first",
         _ => return None,
     })
 }

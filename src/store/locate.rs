@@ -18,6 +18,7 @@ const ENDINGS: &[&str] = &[
     "pytorch_model.bin.index.json",
     "pytorch_model.bin",
     ".bin.index.json",
+    "adapter_model.bin",
     ".gguf",
     ".pt",
     ".pth",

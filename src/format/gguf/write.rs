@@ -11,6 +11,8 @@ const VERSION: u32 = 3;
 const MOST_AXES: usize = 4;
 const LONGEST_NAME: usize = 63;
 const LONGEST_KEY: usize = 65_535;
+/// A huge page. The alignment may come from a stranger's file, and every tensor is padded to it.
+const LARGEST_ALIGNMENT: u32 = 2 << 20;
 
 pub(crate) fn plan(contents: &Contents<'_>) -> Result<Plan> {
     let Contents { tensors, metadata, .. } = *contents;
@@ -50,8 +52,13 @@ pub(crate) fn plan(contents: &Contents<'_>) -> Result<Plan> {
 /// Takes text too, which is what the number becomes on a command line or in safetensors.
 fn alignment(value: &Value) -> Result<u32> {
     let text = value.to_string();
-    text.parse().ok().filter(|bytes: &u32| bytes.is_power_of_two()).ok_or_else(|| {
-        error!(InvalidInput, "{ALIGNMENT_KEY} must be a power of two, not {}", Quoted(&text))
+    let is_usable = |bytes: &u32| bytes.is_power_of_two() && *bytes <= LARGEST_ALIGNMENT;
+    text.parse().ok().filter(is_usable).ok_or_else(|| {
+        error!(
+            InvalidInput,
+            "{ALIGNMENT_KEY} must be a power of two up to {LARGEST_ALIGNMENT}, not {}",
+            Quoted(&text)
+        )
     })
 }
 

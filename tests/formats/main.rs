@@ -1,0 +1,7 @@
+//! Formats other than safetensors, through the public API and with no reference library.
+
+mod checkpoints;
+mod refusals;
+mod update;
+
+type Outcome = Result<(), Box<dyn std::error::Error>>;
