@@ -1,0 +1,220 @@
+"""Writes starting inputs for each fuzz target into corpus/TARGET, most by the reference libraries."""
+
+import argparse
+import collections
+import gzip
+import io
+import json
+import struct
+import tempfile
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+import safetensors.torch
+import torch
+from portal import packlib
+
+SEPARATOR = b"\n\xa5cut\xa5\n"
+
+MATRIX = np.arange(6, dtype="<f4").reshape(2, 3)
+ARRAYS = [
+    MATRIX,
+    MATRIX.T.astype(">i2", order="F"),
+    np.array(True),
+    np.zeros((0, 3), "c8"),
+    np.array(["ab", "é"]),
+    np.zeros(2, "M8[25s]"),
+    np.zeros(2, [("a", "u1"), (("title", "β"), [("c", ">f8", (2,))])]),
+]
+
+Seeds = Iterator[bytes]
+
+
+def join(*parts: bytes) -> bytes:
+    return SEPARATOR.join(parts)
+
+
+def written(write: Callable[..., object], *args: Any, **options: Any) -> bytes:
+    file = io.BytesIO()
+    write(file, *args, **options)
+    return file.getvalue()
+
+
+def checkpoints(**options: Any) -> Seeds:
+    matrix = torch.from_numpy(MATRIX)
+    pair = torch.tensor([1 + 2j, 3j])
+    cycle: list[object] = [matrix]
+    cycle.append(cycle)
+    for value in [
+        {"t": matrix.T, "row": matrix[1], "wide": matrix[0].expand(4, 3), "conj": pair.conj()},
+        {"f8": matrix.to(torch.float8_e4m3fn), 3: [torch.nn.Parameter(matrix), pair.conj().imag]},
+        torch.nn.Sequential(torch.nn.Linear(2, 1)),
+        collections.OrderedDict(array=MATRIX.T, scalar=np.float64(1), text=np.str_("é")),
+        argparse.Namespace(a={1}, b=b"\xff", c=(2**70, -1.5, None), d=torch.Size([2]), e=cycle),
+    ]:
+        yield written(lambda file, value=value: torch.save(value, file, **options))
+
+
+def deflated(archive: bytes) -> bytes:
+    file = io.BytesIO()
+    with zipfile.ZipFile(io.BytesIO(archive)) as old, zipfile.ZipFile(file, "w") as new:
+        for name in old.namelist():
+            new.writestr(name, old.read(name), zipfile.ZIP_DEFLATED)
+    return file.getvalue()
+
+
+def torch_files() -> Seeds:
+    yield from checkpoints()
+    yield from map(deflated, checkpoints())
+    yield from checkpoints(_use_new_zipfile_serialization=False)
+
+
+def pickles() -> Seeds:
+    for protocol in range(6):
+        for archive in checkpoints(pickle_protocol=protocol):
+            yield zipfile.ZipFile(io.BytesIO(archive)).read("archive/data.pkl")
+
+
+def npy_files() -> Seeds:
+    for array in ARRAYS:
+        yield written(np.lib.format.write_array, array, (3, 0) if array.dtype.names else (1, 0))
+
+
+def zips() -> Seeds:
+    yield from npy_files()
+    for save in (np.savez, np.savez_compressed):
+        yield written(save)
+        yield written(save, *ARRAYS[:2], object=np.array(None))
+
+
+def safetensors_files() -> Seeds:
+    for dtype in (torch.float32, torch.bool, torch.complex64, torch.float8_e5m2):
+        tensors = {"a": torch.ones(2, 3).to(dtype), 'é"': torch.ones(0)}
+        file = safetensors.torch.save(tensors, {"key": "value\n"})
+        end = 8 + int.from_bytes(file[:8], "little")
+        yield file
+        yield join(file[8:end], file[end:])
+    yield join(b'{"a":{"dtype":"F4","shape":[2,3],"data_offsets":[0,3]}}', b"abc")
+
+
+def journals() -> Seeds:
+    file = safetensors.torch.save({"a": torch.ones(4)})
+    longer = safetensors.torch.save({"b": torch.ones(5)})
+    new_len = struct.pack("<2Q", 0, len(file) ^ len(longer))
+    yield join(file, b"12345678", struct.pack("<4Q", len(file) - 4, 4, len(file) - 16, 4))
+    yield join(file, longer, struct.pack("<2Q", 0, len(longer)), new_len)
+
+
+def gguf_file(types: list[gguf.GGMLQuantizationType], **options: Any) -> bytes:
+    with tempfile.TemporaryDirectory() as folder:
+        writer = gguf.GGUFWriter(Path(folder, "model.gguf"), "llama", **options)
+        writer.add_array("tokens", ["a", "bc"])
+        writer.add_array("nested", [[1.5], [2.5]])
+        writer.add_custom_alignment(8)
+        writer.add_tensor("plain", MATRIX)
+        for kind in types:
+            block = np.arange(gguf.GGML_QUANT_SIZES[kind][1]).astype("u1")
+            writer.add_tensor(kind.name, block[None], raw_dtype=kind)
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+        writer.close()
+        return join(*(path.read_bytes() for path in sorted(Path(folder).iterdir())))
+
+
+def gguf_files() -> Seeds:
+    yield from (gguf_file([kind]) for kind in gguf.GGMLQuantizationType)
+    yield gguf_file([gguf.GGMLQuantizationType.Q8_0], endianess=gguf.GGUFEndian.BIG)
+    yield gguf_file([gguf.GGMLQuantizationType.Q4_0], split_max_tensors=1)
+
+
+def dataset_files() -> Seeds:
+    idx = b"\0\0\x0d\x02" + struct.pack(">2I", 2, 3) + MATRIX.tobytes()
+    megatron = b"MMIDIDX\0\0" + struct.pack("<QBQQ2i2q2q", 1, 8, 2, 2, 1, 2, 0, 2, 0, 2)
+    yield join(b"ubyte", idx)
+    yield join(b"gz", gzip.compress(idx, mtime=0))
+    yield join(b"idx", megatron, b"tokens")
+    yield join(b"bin", struct.pack("<3i1012x", 20240520, 1, 3) + b"tokens")
+    for extension in (b"fvecs", b"ivecs", b"bvecs"):
+        yield join(extension, struct.pack("<i16xi16x", 4, 4))
+    for extension in (b"fbin", b"ibin", b"u8bin", b"i8bin"):
+        yield join(extension, struct.pack("<2I", 2, 3) + MATRIX.tobytes())
+
+
+def manifests() -> Seeds:
+    arrays = {"x": MATRIX, "text": np.frombuffer(b"abc", "u1"), "text.offsets": np.array([0, 1, 3])}
+    x, text, offsets = (
+        {"file": f"{name}.npy", "items": len(array), "crc32": zlib.crc32(array.tobytes())}
+        for name, array in arrays.items()
+    )
+    columns = [
+        {"name": "x", "kind": "fixed", "dtype": "f32", "shape": [3], "values": x},
+        {
+            "name": "text",
+            "kind": "text",
+            "dtype": "u8",
+            "shape": [],
+            "values": text,
+            "offsets": offsets,
+        },
+    ]
+    manifest = {"format": "tensorfile.dataset", "version": 1, "id": "1", "parts": False}
+    manifest |= {"rows": 2, "state": None, "columns": columns}
+    yield join(json.dumps(manifest).encode(), *(written(np.save, a) for a in arrays.values()))
+
+
+def packed_trees() -> Seeds:
+    for tree in [{"a": MATRIX, "b": [None, "é", b"\xff", 1, 2.5, True, {}]}, ARRAYS[2:5]]:
+        yield b"".join(bytes(buffer) for buffer in packlib.pack(tree))
+
+
+def saved_trees() -> Seeds:
+    tensors = ["a", ["tensor", "a"], "b", ["list", ["tensor", "b.0"], ["tensor", "b.1"]]]
+    plain = [
+        1,
+        ["tuple", None, 1.5, ["int", "9" * 20]],
+        ["bytes", "ff"],
+        ["float", "7ff" + "0" * 13],
+    ]
+    for tree in (["map", *tensors], ["map", *tensors, *plain], ["map"]):
+        yield json.dumps({"version": 1, "tree": tree}).encode()
+
+
+def shard_indexes() -> Seeds:
+    weights = {"a": "1", "b": "./2", "both": "2"}
+    text = json.dumps({"metadata": {"total_size": 6, "note": [1]}, "weight_map": weights})
+    yield from (text.encode(encoding) for encoding in ("utf-8", "utf-8-sig", "utf-16"))
+
+
+def main() -> None:
+    checksums = "".join(f"={zlib.crc32(bytes([1] * size)):08x}" for size in (8, 4)) + "?00000000"
+    targets = {
+        "dataset_files": dataset_files(),
+        "extras": [join(checksums.encode(), b'{"tied":"a","b.2":"b.0"}', b"1")],
+        "gguf": gguf_files(),
+        "journal": journals(),
+        "manifest": manifests(),
+        "npy": npy_files(),
+        "packed_tree": packed_trees(),
+        "pickle": pickles(),
+        "safetensors": safetensors_files(),
+        "saved_tree": saved_trees(),
+        "shard_index": shard_indexes(),
+        "slice": [b"0,2:10:2,...", b"None,::-1,-1", b"[..., 32:]", b"-9223372036854775808:"],
+        "torch": torch_files(),
+        "zip": zips(),
+    }
+    for target, seeds in targets.items():
+        folder = Path(__file__).parent / "corpus" / target
+        folder.mkdir(parents=True, exist_ok=True)
+        for number, seed in enumerate(seeds):
+            (folder / f"seed-{number}").write_bytes(seed)
+
+
+if __name__ == "__main__":
+    main()
