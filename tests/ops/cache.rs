@@ -13,7 +13,7 @@ fn warming_undoes_evicting() {
     for store in [unmapped, mapped] {
         ops::evict(&store).unwrap();
         // In tmpfs the cache is the only copy.
-        if file_system as i64 != libc::TMPFS_MAGIC as i64 {
+        if i128::from(file_system) != i128::from(libc::TMPFS_MAGIC) {
             assert_eq!(ops::residency(&store).unwrap().files.resident_bytes, 0);
         }
         ops::warm(&store, &Progress::default()).unwrap();
