@@ -130,18 +130,35 @@ pub(crate) struct ShardCommit {
     /// Locked while we live, which keeps `repair` away from the shards that it names.
     list: DiskFile,
     list_path: PathBuf,
-    /// Set while it is unknown whether the new index would survive a crash.
-    undecided: bool,
+    outcome: Outcome,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Outcome {
+    /// The old shards are not ours to remove: another writer may be using their names.
+    NotCommitted,
+    /// It is unknown whether the new index would survive a crash.
+    Undecided,
+    Committed,
 }
 
 impl ShardCommit {
     /// Names the shards of these `numbers`, which are in order, out of `count`.
     pub fn begin(index_path: &Path, numbers: Vec<usize>, count: usize) -> Result<Self> {
-        Replacement::target_of(index_path)?;
-        let stem = index_path.file_name().and_then(|name| strip_suffix(name, INDEX_SUFFIX));
-        let stem = stem.map(|name| strip_suffix(name, SHARD_SUFFIX).unwrap_or(name));
-        let stem =
-            stem.and_then(OsStr::to_str).filter(|stem| stays_inside(stem)).unwrap_or("model");
+        // A sweep would not find it, and so would take its shards for losers.
+        let Some(stem) = index_path.file_name().and_then(index_stem) else {
+            bail!(Unsupported, "the name of an index that we write must end in {INDEX_SUFFIX:?}");
+        };
+        let real_folder = |path: &Path| fs::canonicalize(folder_of(path)).ok();
+        if real_folder(&Replacement::target_of(index_path)?) != real_folder(index_path) {
+            bail!(
+                Unsupported,
+                "the index links to another folder, which would lack the new shards; use that \
+                 folder, or another path"
+            );
+        }
+        let stem = strip_suffix(stem, SHARD_SUFFIX).unwrap_or(stem);
+        let stem = stem.to_str().filter(|stem| stays_inside(stem)).unwrap_or("model");
         let name = |number: usize, tag: &str| {
             format!("{stem}-{:05}-of-{count:05}{tag}{SHARD_SUFFIX}", number + 1)
         };
@@ -164,8 +181,8 @@ impl ShardCommit {
         let list_path = index_path.with_file_name(format!("{LIST_PREFIX}{unique}{LIST_SUFFIX}"));
         let list = DiskFile::create(&list_path)
             .map_err(|error| error.instead_of(&list_path, index_path))?;
-        let commit =
-            Self { index_path: index_path.to_owned(), new, old, list, list_path, undecided: false };
+        let outcome = Outcome::NotCommitted;
+        let commit = Self { index_path: index_path.to_owned(), new, old, list, list_path, outcome };
         lock::lock(commit.list.file().handle(), Access::Read, Locking::Try)?;
         commit.list.write_at(0, json.as_bytes())?;
         commit.list.sync()?;
@@ -203,7 +220,6 @@ impl ShardCommit {
         let new_index = Replacement::begin(&self.index_path)?;
         new_index.file().write_at(0, index).map_err(|error| new_index.blame(error))?;
         let new_index = new_index.stage()?;
-        let index_folder = new_index.folder().to_owned();
         disk::sync_folder(self.folder())?;
 
         let lock = FolderLock::take(self.folder(), Access::Update)?;
@@ -211,15 +227,15 @@ impl ShardCommit {
         // Another save may have come and gone since we began.
         let current = shards_of(&self.index_path).unwrap_or_default();
         let superseded = superseded.filter(|path| path.is_file());
-        let outgoing = current.iter().map(|name| self.folder().join(name));
-        for path in outgoing.chain(superseded.map(Path::to_owned)) {
-            exclude_updaters(&path).map_err(|error| error.in_file(&*path))?;
-        }
+        let exclude = |path: &Path| exclude_updaters(path).map_err(|error| error.in_file(path));
+        current.iter().try_for_each(|name| exclude(&self.folder().join(name)).map(drop))?;
+        // Unlike shards, a plain file is opened without the folder's lock.
+        let _held_until_removed = superseded.map(exclude).transpose()?;
         self.old.extend(current);
         new_index.install(&lock)?;
-        self.undecided = true;
-        disk::sync_folder(&index_folder)?;
-        self.undecided = false;
+        self.outcome = Outcome::Undecided;
+        disk::sync_folder(self.folder())?;
+        self.outcome = Outcome::Committed;
         if let Some(path) = superseded {
             disk::remove(path)?;
             disk::sync_folder(self.folder())?;
@@ -240,13 +256,19 @@ impl ShardCommit {
 
 impl Drop for ShardCommit {
     fn drop(&mut self) {
-        if !self.undecided && !self.list.is_inherited() {
+        if self.outcome != Outcome::Undecided && !self.list.is_inherited() {
             let added = self.new.iter().filter(|(.., added)| *added).map(|(_, name, _)| name);
-            let names: Vec<String> = added.chain(&self.old).cloned().collect();
+            let losers = if self.outcome == Outcome::Committed { &self.old[..] } else { &[] };
+            let names: Vec<String> = added.chain(losers).cloned().collect();
             let lock = FolderLock::take(self.folder(), Access::Update);
             let _left_for_repair = lock.and_then(|lock| sweep(&self.list_path, &names, &lock));
         }
     }
+}
+
+/// An index's name without its ending. The `._name` that macOS leaves beside a file is no index.
+fn index_stem(name: &OsStr) -> Option<&OsStr> {
+    strip_suffix(name, INDEX_SUFFIX).filter(|_| !name.as_encoded_bytes().starts_with(b"._"))
 }
 
 /// Whether a file has a name that only our lists of shards have.
@@ -276,7 +298,7 @@ pub(crate) fn sweep(list_path: &Path, names: &[String], _: &FolderLock) -> Resul
     let mut in_use = HashSet::new();
     for entry in fs::read_dir(folder).while_trying("list the folder")? {
         let path = entry.while_trying("list the folder")?.path();
-        if path.file_name().is_some_and(|name| strip_suffix(name, INDEX_SUFFIX).is_some()) {
+        if path.file_name().and_then(index_stem).is_some() {
             in_use.extend(shards_of(&path)?.iter().map(|name| folder.join(name)));
         }
     }
