@@ -1,5 +1,6 @@
 //! Clearing up after writers that were killed.
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
@@ -42,43 +43,52 @@ impl fmt::Display for Repair {
 }
 
 /// Finishes or discards interrupted edits of a file, of an index's shards or of a folder's
-/// safetensors files, and removes what killed writers left in the same folder.
+/// safetensors files, and removes what killed writers left beside them.
 ///
 /// It cuts only a tail that is our journal or all zeros, and leaves the files of live writers
 /// alone. A file that needs changing is locked exclusively. This blocks until all is durable.
+/// A file that cannot be repaired is an error, which is reported once the others have been.
 pub fn repair(path: impl AsRef<Path>) -> Result<Vec<Repair>> {
     let path = path.as_ref();
     repair_all(path).map_err(|error| error.in_file(path))
 }
 
 fn repair_all(path: &Path) -> Result<Vec<Repair>> {
-    let (folder, files) = if path.is_dir() {
+    let (folder, files) = files_of(path)?;
+    // A replacement is made beside the file itself, wherever links to it are.
+    let real = |path: &Path| fs::canonicalize(path).ok();
+    let mut others: BTreeSet<_> =
+        files.iter().filter_map(|file| Some(real(file)?.parent()?.to_owned())).collect();
+    others.remove(&real(&folder).unwrap_or_default());
+
+    let mut done = clear_leftovers(&folder)?;
+    for folder in others {
+        done.extend(clear_leftovers(&folder)?);
+    }
+    // The first save of a file can leave a temporary one and nothing else.
+    let (cleared, mut first_failure) = (!done.is_empty(), None);
+    for file in files.iter().filter(|file| file.exists() || !cleared) {
+        match repair_file(file) {
+            Ok(repair) => done.extend(repair),
+            Err(error) => first_failure = first_failure.or(Some(error.in_file(&**file))),
+        }
+    }
+    first_failure.map_or(Ok(done), Err)
+}
+
+/// The folder that `path` is or is in, and the files that it stands for.
+fn files_of(path: &Path) -> Result<(PathBuf, Vec<PathBuf>)> {
+    if path.is_dir() {
         let is_safetensors = |file: &PathBuf| {
             Format::for_path(file) == Some(Format::Safetensors) && !locate::is_index_name(file)
         };
-        (path.to_owned(), list(path)?.into_iter().filter(is_safetensors).collect())
-    } else {
-        let found = locate::file_or_index(path).unwrap_or(path.to_owned());
-        let folder = folder_of(&found).to_owned();
-        match locate::is_index_name(&found) {
-            true => (
-                folder.clone(),
-                shards::shards_of(&found)?.iter().map(|name| folder.join(name)).collect(),
-            ),
-            // A replacement is made beside the file itself, wherever links to it are.
-            false => (
-                fs::canonicalize(&found).map_or(folder, |real| folder_of(&real).to_owned()),
-                vec![found],
-            ),
-        }
-    };
-    let mut done = clear_leftovers(&folder)?;
-    // The first save of a file can leave a temporary one and nothing else.
-    let cleared = !done.is_empty();
-    for file in files.iter().filter(|file| file.exists() || !cleared) {
-        done.extend(repair_file(file).map_err(|error| error.in_file(&**file))?);
+        return Ok((path.to_owned(), list(path)?.into_iter().filter(is_safetensors).collect()));
     }
-    Ok(done)
+    let found = locate::file_or_index(path).unwrap_or(path.to_owned());
+    let folder = folder_of(&found).to_owned();
+    let shards = if locate::is_index_name(&found) { shards::shards_of(&found)? } else { vec![] };
+    let files = shards.iter().map(|name| folder.join(name)).chain([found]).collect();
+    Ok((folder, files))
 }
 
 enum Need {

@@ -128,3 +128,20 @@ fn repair_removes_what_dead_writers_left_and_spares_the_living() {
     writer.finish().unwrap();
     assert_eq!(file_names(folder.path()), ["model.safetensors", "notes.tmp"]);
 }
+
+#[test]
+fn one_file_past_repair_does_not_hold_up_the_others() {
+    let (folder, path) = scratch("model.safetensors");
+    fs::write(&path, COMMITTED).unwrap();
+    fs::write(folder.path().join("cut-short.safetensors"), &COMMITTED[..100]).unwrap();
+    assert_eq!(repair(&folder).unwrap_err().kind(), ErrorKind::Truncated);
+    assert_eq!(fs::metadata(&path).unwrap().len(), 4096 + 12);
+}
+
+#[test]
+fn repair_says_when_there_is_no_such_model() {
+    for name in ["model.safetensors", "model.safetensors.index.json"] {
+        let (_folder, path) = scratch(name);
+        assert_eq!(repair(&path).unwrap_err().kind(), ErrorKind::FileNotFound, "{name}");
+    }
+}
