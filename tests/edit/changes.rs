@@ -245,3 +245,68 @@ fn the_second_of_two_edits_reports_a_conflict() {
     assert_eq!(stock_names(&path), ["b", "c"]);
     assert_eq!(file_names(folder.path()), ["model.safetensors"]);
 }
+
+#[test]
+fn damage_in_a_zip_is_not_given_a_new_checksum() {
+    let (_folder, path) = scratch("model.npz");
+    tensorfile::save(&path, three_tensors()).unwrap();
+    let mut bytes = fs::read(&path).unwrap();
+    let at = bytes.windows(16).position(|b| b == [2f32.to_le_bytes(); 4].as_flattened()).unwrap();
+    bytes[at] ^= 1;
+    fs::write(&path, bytes).unwrap();
+
+    let without = |name| {
+        let mut edit = Edit::open(&path).unwrap();
+        edit.remove(name).unwrap();
+        edit
+    };
+    let other = path.with_extension("safetensors");
+    for outcome in [without("a").commit_to(other), without("a").commit()] {
+        let error = outcome.unwrap_err();
+        assert_eq!((error.kind(), error.tensor_name()), (ErrorKind::Damaged, Some("b")));
+    }
+    without("b").commit().unwrap();
+    assert_eq!(contents(&path).len(), 2);
+}
+
+#[test]
+fn a_tensor_of_the_original_never_shows_the_bytes_that_took_its_place() {
+    let (_folder, path) = scratch("model.safetensors");
+    tensorfile::save(&path, three_tensors()).unwrap();
+    let mut edit = Edit::open_in_place(&path).unwrap();
+    let a = edit.original().tensor("a").unwrap();
+    edit.remove("a").unwrap();
+    edit.commit().unwrap();
+    assert_eq!(a.to_vec::<f32>().unwrap_err().kind(), ErrorKind::Conflict);
+    // Nor does it keep the file locked.
+    assert_eq!(contents(&path).len(), 2);
+}
+
+#[test]
+fn the_last_tensor_grows_where_it_is_whatever_else_is_set() {
+    let (_folder, path) = scratch("model.safetensors");
+    tensorfile::save(&path, three_tensors()).unwrap();
+    let mut edit = Edit::open_in_place(&path).unwrap();
+    edit.set("b", filled(5.0, &[4]));
+    edit.set("new", filled(6.0, &[1]));
+    edit.append("c", filled(7.0, &[2, 2])).unwrap();
+    edit.commit().unwrap();
+    assert_eq!(verified(&path).names().collect::<Vec<_>>(), ["a", "b", "c", "new"]);
+}
+
+/// The rows are too far apart to be rewritten as one, and each must meet only its own change.
+#[test]
+fn thousands_of_scattered_rows_can_be_overwritten() {
+    const ROWS: usize = 10_000;
+    let (_folder, path) = scratch("table.npy");
+    let table = Tensor::from_vec(vec![0u8; ROWS * 4100], &[ROWS, 4100]).unwrap();
+    tensorfile::save(&path, [("data", table)]).unwrap();
+    let mut edit = Edit::open(&path).unwrap();
+    for row in (0..ROWS).rev() {
+        edit.overwrite("data", &[row], Tensor::from_vec(vec![row as u8], &[1, 1]).unwrap())
+            .unwrap();
+    }
+    edit.commit().unwrap();
+    let first_column = verified(&path).tensor("data").unwrap().select(1, 0).unwrap();
+    assert!(first_column.to_vec::<u8>().unwrap().into_iter().eq((0..ROWS).map(|row| row as u8)));
+}

@@ -3,9 +3,10 @@
 use std::fs;
 use std::path::Path;
 
+use tensorfile::ops::repair;
 use tensorfile::{Edit, ErrorKind, Metadata, SaveOptions, Store, StoreMut};
 
-use crate::{contents, file_names, filled, stock_names, verified};
+use crate::{contents, file_names, filled, scratch, stock_file, stock_names, verified};
 
 const INDEX: &str = "model.safetensors.index.json";
 
@@ -119,4 +120,127 @@ fn committing_elsewhere_keeps_the_shards_or_joins_them() {
         assert_eq!(contents(&path), contents(folder.path()));
         assert_eq!(fs::read_dir(&path).map_or(0, Iterator::count), files);
     }
+}
+
+fn rename_a(edit: &mut Edit<'_>) {
+    edit.rename("a", "z").unwrap();
+}
+
+/// A model as another tool might write it: each shard's name, tensors and metadata.
+fn foreign(shards: &[(&str, &[&str], &[(&str, &str)])]) -> tempfile::TempDir {
+    let (folder, mut weights) = (tempfile::tempdir().unwrap(), serde_json::Map::new());
+    for &(shard, names, metadata) in shards {
+        let path = folder.path().join(shard);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        stock_file(&path, &Vec::from_iter(names.iter().map(|&n| (n, filled(1.0, &[4])))), metadata);
+        weights.insert(names[0].into(), shard.into());
+    }
+    let index = serde_json::json!({ "weight_map": weights });
+    fs::write(folder.path().join(INDEX), index.to_string()).unwrap();
+    folder
+}
+
+#[test]
+fn an_index_that_a_sweep_would_overlook_is_not_written() {
+    let folder = sharded();
+    let index = folder.path().join("weights.json");
+    fs::rename(folder.path().join(INDEX), &index).unwrap();
+    let (names, before) = (file_names(folder.path()), contents(&index));
+
+    let replaced = edit(&index, rename_a);
+    let copied = Edit::open(&index).and_then(|edit| edit.commit_to(folder.path().join("b.json")));
+    assert_eq!(file_names(folder.path()), names);
+    assert_eq!(contents(&index), before);
+    for outcome in [replaced, copied] {
+        assert!(outcome.unwrap_err().to_string().contains(r#"must end in ".index.json""#));
+    }
+}
+
+#[cfg(unix)]
+#[test]
+fn a_folder_of_links_does_not_break_the_model_that_it_links_to() {
+    let (folder, links) = (sharded(), tempfile::tempdir().unwrap());
+    for name in file_names(folder.path()) {
+        std::os::unix::fs::symlink(folder.path().join(&name), links.path().join(name)).unwrap();
+    }
+    let before = contents(folder.path());
+    let outcome = edit(links.path(), rename_a);
+    assert_eq!(contents(folder.path()), before);
+    assert!(outcome.unwrap_err().to_string().contains("links to another folder"));
+}
+
+#[test]
+fn an_edit_that_loses_removes_only_its_own_shards() {
+    let folder = sharded();
+    let (before, index) = (file_names(folder.path()), folder.path().join(INDEX));
+    let mut edit = Edit::open(&folder).unwrap();
+    rename_a(&mut edit);
+    // Another tool starts to save the model again, and will write its index last.
+    edit.map("z", |_, _: &mut [f32]| Ok(fs::remove_file(&index).unwrap())).unwrap();
+    assert_eq!(edit.commit().unwrap_err().kind(), ErrorKind::Conflict);
+    assert_eq!(gone(&before, folder.path()), [INDEX]);
+    assert_eq!(file_names(folder.path()).len(), 3);
+}
+
+#[test]
+fn the_files_that_macos_adds_do_not_keep_old_shards_alive() {
+    let folder = sharded();
+    fs::write(folder.path().join(format!("._{INDEX}")), b"\0\x05\x16\x07\0\x02\0\0Mac OS X")
+        .unwrap();
+    edit(folder.path(), rename_a).unwrap();
+    assert_eq!(file_names(folder.path()).len(), 5);
+}
+
+#[test]
+fn metadata_outlives_the_shard_that_held_it() {
+    let folder = foreign(&[
+        ("1.safetensors", &["a"], &[("licence", "MIT"), ("part", "1")]),
+        ("2.safetensors", &["b"], &[("part", "2")]),
+    ]);
+    edit(folder.path(), |edit| edit.remove("a").unwrap()).unwrap();
+    let metadata = verified(folder.path()).metadata().clone();
+    assert_eq!(metadata.get("licence"), Some(&"MIT".into()));
+    assert_eq!(metadata.get("part"), Some(&"1".into()));
+}
+
+#[test]
+fn a_tensor_that_the_index_omits_can_be_removed() {
+    let folder = foreign(&[("1.safetensors", &["a", "stray"], &[])]);
+    assert_eq!(verified(folder.path()).unreadable().len(), 1);
+    edit(folder.path(), |edit| edit.remove("stray").unwrap()).unwrap();
+    assert_eq!(verified(folder.path()).unreadable().len(), 0);
+}
+
+#[test]
+fn joining_a_model_under_its_own_name_can_conflict() {
+    let folder = sharded();
+    let path = folder.path().join("model.safetensors");
+    let slow = Edit::open(&path).unwrap();
+    edit(&path, rename_a).unwrap();
+    assert_eq!(slow.commit_to(&path).unwrap_err().kind(), ErrorKind::Conflict);
+}
+
+#[test]
+fn a_file_that_shards_are_replacing_cannot_be_opened_for_update() {
+    for _ in 0..10 {
+        let (folder, path) = scratch("model.safetensors");
+        let tensors = [("a", filled(1.0, &[4])), ("b", filled(2.0, &[4]))];
+        tensorfile::save(&path, tensors.clone()).unwrap();
+        std::thread::scope(|scope| {
+            let saver = scope.spawn(|| SaveOptions::new().max_shard_size(1).save(&path, tensors));
+            while !folder.path().join(INDEX).exists() && !saver.is_finished() {}
+            let updater = StoreMut::open_unmapped(&path);
+            saver.join().unwrap().unwrap();
+            assert!(updater.iter().all(|store| store.path().unwrap().exists()));
+        });
+    }
+}
+
+#[test]
+fn repair_looks_beside_every_shard() {
+    let folder = foreign(&[("weights/1.safetensors", &["a"], &[])]);
+    let dead = folder.path().join("weights/.tensorfile-abcdefghijkl.tmp");
+    fs::write(&dead, "half a shard").unwrap();
+    assert_eq!(repair(folder.path().join(INDEX)).unwrap().len(), 1);
+    assert!(!dead.exists());
 }

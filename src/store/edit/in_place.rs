@@ -1,19 +1,21 @@
 //! Committing an edit through a journal in the file itself.
 
 use std::cmp::Reverse;
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::ops::Range;
+use std::sync::Arc;
 
 use crc32fast::Hasher;
 
+use super::original::Original;
 use super::pending::{Pending, Piece};
 use super::{Edit, tie};
-use crate::error::{Result, bail};
+use crate::error::{Quoted, Result, bail};
 use crate::format::safetensors::journal::{Journal, Trailer};
 use crate::format::safetensors::{self, Header, PREFIX_LEN, Slot};
 use crate::format::{Format, TensorSpec};
 use crate::kernel;
-use crate::storage::{DiskFile, ReadAt};
+use crate::storage::{Buffer, DiskFile, OpenFile, ReadAt};
 use crate::store::save::check_specs;
 use crate::store::{Meter, SaveOptions, Store, recover};
 
@@ -22,11 +24,26 @@ const CHEAP_MOVE: u64 = 64 << 20;
 
 const INSTEAD: &str = "edit it by replacement instead";
 
-/// The source's file, if it is one that can be edited in place.
-pub(super) fn writer(source: &Store) -> Result<DiskFile> {
+/// A file that is being edited in place.
+pub(super) struct InPlace {
+    file: DiskFile,
+    original: Arc<Original>,
+}
+
+impl InPlace {
+    /// Takes over the source's file, which the source reads through an [`Original`] from now on.
+    pub fn new(source: &mut Store) -> Result<Self> {
+        let file = editable_file(source)?.clone();
+        let original = Arc::new(Original::new(file.clone()));
+        source.parts[0].buffer = Buffer::Assembled(original.clone());
+        Ok(Self { file: DiskFile::new(file), original })
+    }
+}
+
+fn editable_file(source: &Store) -> Result<&Arc<OpenFile>> {
     match (source.format(), &source.inventory().index) {
         (Format::Safetensors, None) => match source.parts()[0].file() {
-            Some(file) => Ok(DiskFile::new(file.clone())),
+            Some(file) => Ok(file),
             None => bail!(Unsupported, "a gzipped file cannot be edited in place"),
         },
         (Format::Safetensors, _) => {
@@ -38,7 +55,7 @@ pub(super) fn writer(source: &Store) -> Result<DiskFile> {
     }
 }
 
-pub(super) fn commit(edit: Edit<'_>, file: &DiskFile) -> Result<()> {
+pub(super) fn commit(edit: Edit<'_>, InPlace { file, original }: &InPlace) -> Result<()> {
     let (keeps_checksums, adds_checksums) = (edit.keeps_checksums(), edit.adds_checksums);
     let Edit { source, tensors, metadata, progress, .. } = edit;
     let (old_len, data_start) = (file.file().len(), safetensors::data_start(&**file.file())?);
@@ -84,6 +101,7 @@ pub(super) fn commit(edit: Edit<'_>, file: &DiskFile) -> Result<()> {
         let _left_for_the_next_writer = recover::cut(file, old_len);
         return Err(error);
     }
+    original.expire();
     recover::apply(file, &Journal::new(trailer, extents)?)
         .map_err(|error| error.noting("the edit is committed and `repair` will finish it"))
 }
@@ -162,48 +180,38 @@ impl Placed<'_> {
 /// Lays the tensors end to end, leaving as many as it can where they are. A new tensor takes the
 /// place of one of its size that went, and otherwise goes last.
 fn place<'a>(source: &Store, mut tensors: Vec<Pending<'a>>, data_start: u64) -> Vec<Placed<'a>> {
+    let home = |tensor: &Pending<'_>| tensor.verbatim(source).filter(|old| !old.is_empty());
+    let last_home = tensors.iter().filter_map(home).map(|old| old.start).max();
+
     // Of tensors that began as the same bytes, an unchanged one has the first claim on them.
-    tensors.sort_by_cached_key(|tensor| {
-        (
-            tensor.verbatim(source).map(|old| (old.start, old.end)),
-            tensor.unchanged_entry().is_none(),
-        )
-    });
-    let mut claimed = HashSet::new();
-    let (settled, mut loose): (Vec<_>, Vec<_>) = tensors.into_iter().partition(|tensor| {
-        let old = tensor.verbatim(source).filter(|old| old.end - old.start == tensor.len());
-        old.is_some_and(|old| !old.is_empty() && claimed.insert(old.start))
-    });
-    let mut loose: Vec<_> = {
-        loose.sort_by_key(|tensor| Reverse(tensor.spec.dtype.size()));
-        loose.into_iter().map(Some).collect()
-    };
+    tensors.sort_by_key(|tensor| tensor.unchanged_entry().is_none());
+    let (mut settled, mut loose) = (HashMap::new(), Vec::new());
+    for tensor in tensors {
+        let fitting_home = home(&tensor).filter(|old| old.end - old.start == tensor.len());
+        match fitting_home.filter(|old| !settled.contains_key(old)) {
+            Some(old) => drop(settled.insert(old, tensor)),
+            None => loose.push(tensor),
+        }
+    }
+    loose.sort_by_key(|tensor| Reverse(tensor.spec.dtype.size()));
     let mut by_len: HashMap<u64, Vec<usize>> = HashMap::new();
-    for (number, tensor) in loose.iter().flatten().enumerate().collect::<Vec<_>>().into_iter().rev()
-    {
+    for (number, tensor) in loose.iter().enumerate().rev() {
         by_len.entry(tensor.len()).or_default().push(number);
     }
+    let mut loose: Vec<_> = loose.into_iter().map(Some).collect();
 
-    let catalog = source.catalog();
-    let mut old_slots: Vec<_> =
-        (0..catalog.len()).map(|index| catalog.entry(index).stored).collect();
-    old_slots.retain(|slot| !slot.is_empty());
-    old_slots.sort_unstable_by_key(|slot| slot.start);
-    old_slots.dedup();
-    let last_settled = claimed.iter().max().copied().unwrap_or(0);
-
-    let (mut settled, mut order) = (settled.into_iter(), Vec::new());
-    for slot in old_slots.iter().take_while(|slot| slot.start <= last_settled) {
-        let newcomer = || loose[by_len.get_mut(&(slot.end - slot.start))?.pop()?].take();
-        order.extend(
-            claimed.contains(&slot.start).then(|| settled.next()).flatten().or_else(newcomer),
-        );
+    let mut order = Vec::new();
+    for slot in old_slots(source) {
+        if let Some(tensor) = settled.remove(&slot) {
+            order.push(tensor);
+        } else if Some(slot.start) < last_home {
+            let newcomer = by_len.get_mut(&(slot.end - slot.start)).and_then(Vec::pop);
+            order.extend(newcomer.and_then(|number| loose[number].take()));
+        }
     }
     // A tensor that has grown stays too, if all that came after it has gone.
     let end = data_start + order.iter().map(Pending::len).sum::<u64>();
-    let starts_here = |tensor: &mut Pending<'_>| {
-        tensor.verbatim(source).is_some_and(|old| old.start == end && !old.is_empty())
-    };
+    let starts_here = |tensor: &mut Pending<'_>| home(tensor).is_some_and(|old| old.start == end);
     order.extend(loose.iter_mut().find_map(|tensor| tensor.take_if(starts_here)));
     order.extend(loose.into_iter().flatten());
 
@@ -214,6 +222,16 @@ fn place<'a>(source: &Store, mut tensors: Vec<Pending<'a>>, data_start: u64) -> 
         Placed { tensor, start, needs_crc32: false }
     });
     placed.collect()
+}
+
+/// The ranges that the source's tensors fill, each once and in order.
+fn old_slots(source: &Store) -> Vec<Range<u64>> {
+    let catalog = source.catalog();
+    let mut slots: Vec<_> = (0..catalog.len()).map(|index| catalog.entry(index).stored).collect();
+    slots.retain(|slot| !slot.is_empty());
+    slots.sort_unstable_by_key(|slot| slot.start);
+    slots.dedup();
+    slots
 }
 
 /// Keeps the promise that the cost follows the change.
@@ -232,7 +250,7 @@ fn refuse_long_moves(source: &Store, placed: &[Placed<'_>], removed: u64) -> Res
         Some(name) if moved > changed.max(CHEAP_MOVE) => bail!(
             Unsupported,
             "safetensors allows no holes, so {moved} bytes from {} on would have to move; {INSTEAD}",
-            crate::error::Quoted(name)
+            Quoted(name)
         ),
         _ => Ok(()),
     }

@@ -1,6 +1,7 @@
 //! Transactions: changes to a file that happen wholly or not at all.
 
 mod in_place;
+mod original;
 mod pending;
 mod replace;
 #[cfg(test)]
@@ -11,6 +12,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::fmt;
 use std::path::Path;
 
+use self::in_place::InPlace;
 use self::pending::Pending;
 use super::assemble::Opener;
 use super::{OpenOptions, Progress, Store};
@@ -18,7 +20,7 @@ use crate::dtype::Element;
 use crate::error::{Error, Quoted, Result, bail, error};
 use crate::format::safetensors::extras;
 use crate::format::{Format, Metadata, TensorSpec, Value};
-use crate::storage::{Access, DiskFile, OpenFile, disk};
+use crate::storage::{Access, OpenFile, disk};
 use crate::tensor::TensorRef;
 
 /// A transaction on a safetensors model, a GGUF, or a NumPy file.
@@ -51,8 +53,7 @@ pub struct Edit<'a> {
     source: Store,
     /// Held open, so that no later index can be given its number and pass for it.
     _index: Option<OpenFile>,
-    /// The file, if the edit is in place.
-    in_place: Option<DiskFile>,
+    in_place: Option<InPlace>,
     /// A forked child must not commit what its parent began.
     opener: u32,
     /// The source's entries by number, then those added. `None` where one was removed.
@@ -96,7 +97,8 @@ impl<'a> Edit<'a> {
         OpenOptions::new().edit_in_place(path)
     }
 
-    /// The file as it was when the edit began. Its tensors can be given back to the edit.
+    /// The file as it was when the edit began. Its tensors can be given back to the edit. Reading
+    /// one after an in-place commit is an error, since its bytes may be gone.
     pub fn original(&self) -> &Store {
         &self.source
     }
@@ -111,7 +113,8 @@ impl<'a> Edit<'a> {
         &self.metadata
     }
 
-    /// Adds a tensor, or replaces the one of that name whatever its dtype and shape.
+    /// Adds a tensor, or replaces the one of that name whatever its dtype and shape. Its checksum
+    /// is taken from the bytes given, so [verify](OpenOptions::verify) any that come from a file.
     pub fn set(&mut self, name: &str, tensor: impl Borrow<TensorRef<'a>>) {
         let last_file = self.source.parts().len().saturating_sub(1);
         let slot = *self.by_name.entry(name.to_owned()).or_insert_with(|| {
@@ -230,7 +233,7 @@ impl<'a> Edit<'a> {
         let path = self.source.path().map(Path::to_owned);
         let committed = self.check_committable().and_then(|()| match self.in_place.take() {
             _ if !self.has_changes() => Ok(()),
-            Some(file) => in_place::commit(self, &file),
+            Some(target) => in_place::commit(self, &target),
             None => replace::commit(self),
         });
         committed.map_err(|error| error.in_file(path.as_deref()))
@@ -249,9 +252,9 @@ impl<'a> Edit<'a> {
 
     fn new(options: &OpenOptions, path: &Path, in_place: bool) -> Result<Self> {
         let access = if in_place { Access::Update } else { Access::Read };
-        let source = Opener { options, access, permit: None }.open(path.into())?;
+        let mut source = Opener { options, access, permit: None }.open(path.into())?;
         let in_place =
-            in_place.then(|| in_place::writer(&source)).transpose().map_err(|e| e.in_file(path))?;
+            in_place.then(|| InPlace::new(&mut source)).transpose().map_err(|e| e.in_file(path))?;
         Ok(Self {
             _index: source.inventory().index.as_ref().and_then(|(origin, _)| origin.reopen()),
             in_place,

@@ -1,5 +1,7 @@
 //! One tensor as an edit will leave it: where it started, and the steps since.
 
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
 use std::ops::{Bound, Range};
 
 use crc32fast::Hasher;
@@ -200,12 +202,17 @@ impl<'a> Pending<'a> {
             Base::Given(tensor) => (**tensor).clone(),
         };
         let (mut buffer, mut done) = (Vec::new(), 0);
+        let (chunk_len, mut agenda) = (self.chunk_len(), Agenda::new(&self.steps));
+        let chunks = |range: Range<u64>| {
+            let starts = range.clone().step_by(chunk_len as usize);
+            starts.map(move |start| start..range.end.min(start + chunk_len))
+        };
         for changed in self.changed(source).into_iter().chain([len..len]) {
             if done < changed.start {
                 sink(done, Piece::Kept(kept.start + done..kept.start + changed.start))?;
             }
             let first = if matches!(checksum, Checksum::Afresh(_)) { done } else { changed.start };
-            for range in self.chunks(first..changed.start).chain(self.chunks(changed.clone())) {
+            for range in chunks(first..changed.start).chain(chunks(changed.clone())) {
                 let size = (range.end - range.start) as usize;
                 if buffer.len() < size {
                     buffer = zeroed_vec(size)?;
@@ -215,9 +222,9 @@ impl<'a> Pending<'a> {
                 read_bytes(&base, self.spec.dtype, range.start, &mut bytes[..old_len as usize])?;
                 checksum.forget(range.start, &bytes[..old_len as usize]);
                 if range.start >= changed.start {
-                    self.steps
-                        .iter_mut()
-                        .try_for_each(|step| step.apply(self.spec.dtype, range.start, bytes))?;
+                    for step in agenda.advance(&range) {
+                        self.steps[step].apply(self.spec.dtype, range.start, bytes)?;
+                    }
                     sink(range.start, Piece::New(bytes))?;
                 }
                 checksum.learn(range.start, bytes);
@@ -227,7 +234,8 @@ impl<'a> Pending<'a> {
         Ok(checksum.finish())
     }
 
-    fn entry(&self) -> Option<usize> {
+    /// The source's entry that this started as.
+    pub fn entry(&self) -> Option<usize> {
         if let Base::Stored(index) = self.base { Some(index) } else { None }
     }
 
@@ -245,25 +253,55 @@ impl<'a> Pending<'a> {
         (self.len() / self.spec.shape.first().map_or(1, |&rows| rows.max(1)) as u64).max(1)
     }
 
-    /// Cuts a range at whole blocks, or at whole rows if a function is to see them.
-    fn chunks(&self, range: Range<u64>) -> impl Iterator<Item = Range<u64>> + use<> {
+    /// A chunk is whole blocks, or whole rows if a function is to see them.
+    fn chunk_len(&self) -> u64 {
         let has_function = self.steps.iter().any(|step| matches!(step, Step::Map(..)));
         let unit = if has_function {
             self.row_bytes()
         } else {
             self.spec.dtype.block_bytes().max(1) as u64
         };
-        let size = (CHUNK_BYTES / unit).max(1) * unit;
-        range.clone().step_by(size as usize).map(move |start| start..range.end.min(start + size))
+        (CHUNK_BYTES / unit).max(1) * unit
+    }
+}
+
+/// Finds the steps that reach into each chunk, without holding every step against every chunk.
+struct Agenda {
+    /// Each step's number and span, with the one that starts first at the end.
+    waiting: Vec<(usize, Range<u64>)>,
+    /// From a step's number to the end of its span.
+    begun: BTreeMap<usize, u64>,
+}
+
+impl Agenda {
+    fn new(steps: &[Step<'_>]) -> Self {
+        let mut waiting: Vec<_> = steps.iter().map(Step::span).enumerate().collect();
+        waiting.sort_unstable_by_key(|(_, span)| Reverse(span.start));
+        Self { waiting, begun: BTreeMap::new() }
+    }
+
+    /// The steps for `chunk`, in the order that they were made. Chunks must come in order.
+    fn advance(&mut self, chunk: &Range<u64>) -> impl Iterator<Item = usize> {
+        while let Some((step, span)) = self.waiting.pop_if(|(_, span)| span.start < chunk.end) {
+            self.begun.insert(step, span.end);
+        }
+        self.begun.retain(|_, end| *end > chunk.start);
+        self.begun.keys().copied()
     }
 }
 
 impl Step<'_> {
-    /// Changes `bytes`, which are the tensor's from `start` on.
+    fn span(&self) -> Range<u64> {
+        match self {
+            Self::Write(runs, _) => runs.span(),
+            Self::Map(len, _) => 0..*len,
+        }
+    }
+
+    /// Changes `bytes`, which are the tensor's from `start` on and reach into the step's span.
     fn apply(&mut self, dtype: DType, start: u64, bytes: &mut [u8]) -> Result<()> {
         let end = start + bytes.len() as u64;
         match self {
-            Self::Map(len, _) if *len <= start => Ok(()),
             Self::Map(len, function) => {
                 function(start, &mut bytes[..(end.min(*len) - start) as usize])
             }

@@ -1,12 +1,12 @@
 //! Committing an edit by writing new files and renaming them into place.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashSet};
 use std::path::Path;
 use std::sync::Arc;
 
 use super::pending::{Pending, Piece};
 use super::{Edit, tie};
-use crate::error::{Result, bail};
+use crate::error::{Result, bail, error};
 use crate::format::{Catalog, Format, Input, Limits, Metadata, Plan, ShardIndex, safetensors};
 use crate::storage::{Access, FolderLock, Staged, disk, folder_of};
 use crate::store::save::shards::{self, ShardCommit};
@@ -37,8 +37,10 @@ pub(super) fn commit_to(edit: Edit<'_>, path: &Path) -> Result<()> {
     };
     let is_sharded = source.inventory().index.is_some() && source.format() == Format::Safetensors;
     if is_sharded && (locate::is_index_name(path) || Format::for_path(path).is_none()) {
-        let path = shards::model_path(path)?;
-        let index = if locate::is_index_name(&path) { path } else { locate::index_beside(&path) };
+        let index = match locate::is_index_name(path) {
+            true => path.to_owned(),
+            false => locate::index_beside(&shards::model_path(path)?),
+        };
         let replaces_source = is_source(&index);
         return commit_shards(edit, &index, replaces_source);
     }
@@ -49,7 +51,8 @@ pub(super) fn commit_to(edit: Edit<'_>, path: &Path) -> Result<()> {
     let format = SaveOptions::new()
         .format_for(path)
         .map(|default| Format::for_path(path).or(own_format).unwrap_or(default))?;
-    let replaces_source = is_source(path);
+    // A plain file takes the place of the index beside it, since readers look for it first.
+    let replaces_source = is_source(path) || is_source(&locate::index_beside(path));
     commit_file(edit, path, format, replaces_source)
 }
 
@@ -59,7 +62,7 @@ fn own_path(source: &Store) -> Result<&Path> {
         inventory.index.as_ref().map(|(origin, _)| origin).or(inventory.origins[0].as_ref());
     origin
         .and_then(|origin| origin.absolute_path())
-        .ok_or_else(|| crate::error::error!(Unsupported, "the file has no path"))
+        .ok_or_else(|| error!(Unsupported, "the file has no path"))
 }
 
 /// Run under the folder's lock, just before the rename.
@@ -83,8 +86,24 @@ fn commit_file(edit: Edit<'_>, path: &Path, format: Format, replaces_source: boo
         ..SaveOptions::new()
     };
     let file = NewFile::plan(tensors.into_iter().flatten().collect(), &options, format)?;
+    if (source.format(), format) != (Format::Safetensors, Format::Safetensors) {
+        refuse_damage(&source, &file.tensors)?;
+    }
     let meter = progress.start(file.data_len()).into();
     file.write(&source, path, &meter)?.commit_if(|| check_unchanged(&source, replaces_source))
+}
+
+/// Checks the checksums that cannot be carried over, since a new one would call damage sound.
+fn refuse_damage(source: &Store, tensors: &[Pending<'_>]) -> Result<()> {
+    let (catalog, mut checked) = (source.catalog(), HashSet::new());
+    for index in tensors.iter().filter_map(Pending::entry) {
+        let entry = catalog.entry(index);
+        let is_checked_by_inflating = entry.placement.is_some_and(|p| p.deflated.is_some());
+        if !is_checked_by_inflating && checked.insert((catalog.file(index), entry.stored)) {
+            source.verify_at(index, &Meter::silent())?;
+        }
+    }
+    Ok(())
 }
 
 /// Rewrites the shards that changed, or all of them if the model is going elsewhere.
@@ -104,14 +123,10 @@ fn commit_shards(edit: Edit<'_>, index_path: &Path, replaces_source: bool) -> Re
         spread_metadata(source.metadata(), &metadata, &mut index, &mut headers, &mut touched);
     let mut members: Vec<Vec<Pending<'_>>> = (0..count).map(|_| Vec::new()).collect();
     tensors.into_iter().flatten().for_each(|tensor| members[tensor.file].push(tensor));
-    let Some(first) = members.iter().position(|members| !members.is_empty()) else {
-        bail!(Unsupported, "an index finds shards through their tensors, and there would be none");
-    };
-    // A shard with no tensors is dropped, and must not take the tree's shape with it.
-    if (0..count).any(|file| members[file].is_empty() && headers[file].tree.is_some()) {
-        headers[first].tree.clone_from(&source.catalog().tree);
-        touched.insert(first);
-    }
+    touched.extend(bequeath(&mut headers, |file| !members[file].is_empty())?);
+    // What the index omits has been given up by now, and goes when its shard is rewritten.
+    let has_strays = |&file: &usize| headers[file].names().any(|name| !source.contains(name));
+    touched.extend((0..count).filter(has_strays));
 
     let (mut files, mut weights, mut total_size) = (Vec::new(), Vec::new(), 0);
     for (number, (members, header)) in members.into_iter().zip(headers).enumerate() {
@@ -205,6 +220,32 @@ fn spread_metadata(
         }
     }
     index_changed
+}
+
+/// A shard with no tensors is dropped, so what only it says about the model passes to the first
+/// that survives. Returns that one's number, if it changed.
+fn bequeath(shards: &mut [Catalog], survives: impl Fn(usize) -> bool) -> Result<Option<usize>> {
+    let Some(heir) = (0..shards.len()).find(|&file| survives(file)) else {
+        bail!(Unsupported, "an index finds shards through their tensors, and there would be none");
+    };
+    // Of shards that disagree, readers believe the first.
+    let joined = |counts: &dyn Fn(usize) -> bool| {
+        let (mut metadata, mut tree) = (Metadata::new(), None);
+        for (_, shard) in shards.iter().enumerate().rev().filter(|&(file, _)| counts(file)) {
+            metadata.extend(shard.metadata.iter().map(|(key, value)| (key, value.clone())));
+            tree = shard.tree.clone().or(tree);
+        }
+        (metadata, tree)
+    };
+    let ((before, tree), (after, tree_after)) = (joined(&|_| true), joined(&survives));
+    let lost: Vec<_> =
+        before.iter().filter(|&(key, value)| after.get(key) != Some(value)).collect();
+    if lost.is_empty() && tree == tree_after {
+        return Ok(None);
+    }
+    shards[heir].metadata.extend(lost.into_iter().map(|(key, value)| (key, value.clone())));
+    shards[heir].tree = tree;
+    Ok(Some(heir))
 }
 
 /// The bytes of the source's tensors, counting tied ones once.
