@@ -29,7 +29,7 @@ pub(super) struct Writer {
 
 /// One column's share of a batch, kept alive while the GIL is released.
 enum Held {
-    Stacked(Steady),
+    Stacked(Box<Steady>),
     Each(Vec<Steady>),
     Text(Vec<PyBackedStr>),
     Bytes(Vec<PyBackedBytes>),
@@ -44,7 +44,7 @@ impl Held {
             (_, Ok(list)) => {
                 Self::Each(list.iter().map(|row| steady(&row)).collect::<PyResult<_>>()?)
             }
-            (_, Err(_)) => Self::Stacked(steady(rows)?),
+            (_, Err(_)) => Self::Stacked(Box::new(steady(rows)?)),
         })
     }
 
