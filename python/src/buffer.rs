@@ -2,6 +2,7 @@
 
 use std::ffi::{CStr, CString, c_int};
 use std::ptr;
+use std::sync::Arc;
 
 use pyo3::ffi;
 use pyo3::prelude::*;
@@ -130,6 +131,28 @@ impl Drop for Loan {
         // SAFETY: the view was filled by `PyObject_GetBuffer`, and is released once. If the
         // interpreter is gone, so is the exporter.
         Python::try_attach(|_| unsafe { ffi::PyBuffer_Release(&mut *self.0) });
+    }
+}
+
+/// A loan of bytes, as the library takes an owner of bytes.
+#[derive(Clone)]
+pub(crate) struct LentBytes(Arc<Loan>);
+
+impl LentBytes {
+    pub fn of(object: &Bound<'_, PyAny>) -> PyResult<Self> {
+        Ok(Self(Arc::new(Loan::bytes(object)?)))
+    }
+
+    pub fn is_writable(&self) -> bool {
+        self.0.is_writable()
+    }
+}
+
+impl AsRef<[u8]> for LentBytes {
+    fn as_ref(&self) -> &[u8] {
+        // SAFETY: it is a loan of bytes. Like NumPy, we leave it to the user not to write them while
+        // a call is reading them.
+        unsafe { self.0.as_slice() }
     }
 }
 

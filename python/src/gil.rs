@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
-use tensorfile::Progress;
+use tensorfile::{ErrorKind, Progress};
 
 use crate::error::OrRaise;
 
@@ -35,6 +35,28 @@ pub(crate) fn released_if_large<T: Send>(
     work: impl FnOnce() -> tensorfile::Result<T> + Send,
 ) -> PyResult<T> {
     if bytes < BRIEF_BYTES { contained(work) } else { released(py, work) }
+}
+
+/// Runs `open` without the GIL and, if asked to `wait`, again until it finds no lock in its way.
+/// The system's own wait would not answer Ctrl-C.
+pub(crate) fn until_unlocked<T: Send>(
+    py: Python<'_>,
+    wait: bool,
+    open: impl Fn() -> tensorfile::Result<T> + Sync,
+) -> PyResult<T> {
+    let attempt = || match open() {
+        Err(error) if wait && error.kind() == ErrorKind::Locked => {
+            std::thread::sleep(POLL);
+            Ok(None)
+        }
+        outcome => outcome.map(Some),
+    };
+    loop {
+        if let Some(opened) = released(py, attempt)? {
+            return Ok(opened);
+        }
+        py.check_signals()?;
+    }
 }
 
 /// Runs long `work` without the GIL, and cancels it through its [`Progress`] when a signal's handler

@@ -6,13 +6,18 @@ mod buffer;
 mod dataset;
 mod dlpack;
 mod dtype;
+mod edit;
 mod error;
 mod gil;
 mod glue;
 mod metadata;
+mod numpy;
+mod ops;
 mod raw_data;
+mod save;
 mod store;
 mod tensor;
+mod tree;
 
 use pyo3::prelude::*;
 
@@ -26,6 +31,10 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     tensor::register(module)?;
     raw_data::register(module)?;
     store::register(module)?;
+    tree::register(module)?;
+    save::register(module)?;
+    edit::register(module)?;
+    ops::register(module)?;
     dataset::register(module)
 }
 

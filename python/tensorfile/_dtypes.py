@@ -50,4 +50,5 @@ def to_numpy(name: str | None, itemsize: int, descr: str | None) -> np.dtype[Any
         raise TypeError(
             f"NumPy has no {name}: install ml_dtypes, or convert the tensor to float32"
         ) from None
-    return np.dtype(getattr(ml_dtypes, name))
+    scalar: type[np.generic] = getattr(ml_dtypes, name)
+    return np.dtype(scalar)

@@ -1,6 +1,7 @@
 """Everything that needs PyTorch. It is imported only when PyTorch is asked for or met."""
 
 import torch
+from torch.utils.dlpack import from_dlpack
 
 from ._arrays import Description
 from ._native import DType, Tensor, torch_capsule
@@ -60,7 +61,7 @@ def to_torch_unwarned(tensor: Tensor) -> torch.Tensor:
 
 def _share(tensor: Tensor) -> tuple[torch.Tensor, bool]:
     capsule, is_read_only = torch_capsule(tensor)
-    return torch.from_dlpack(capsule), is_read_only
+    return from_dlpack(capsule), is_read_only
 
 
 def moved(tensor: Tensor, device: Device) -> torch.Tensor:

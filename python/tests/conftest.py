@@ -5,7 +5,6 @@ import sys
 import textwrap
 
 import pytest
-
 from tensorfile import _warnings
 
 
@@ -20,7 +19,9 @@ def python(tmp_path):
 
     def run(code, *arguments):
         command = [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)]
-        result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=300)
+        result = subprocess.run(
+            command, check=False, cwd=tmp_path, capture_output=True, text=True, timeout=300
+        )
         assert result.returncode == 0, f"status {result.returncode}: {result.stderr}"
         return result.stdout.strip()
 

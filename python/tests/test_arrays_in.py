@@ -10,10 +10,9 @@ import ctranslate2
 import ml_dtypes
 import numpy as np
 import pytest
+import tensorfile
 import torch
 from helpers import PLAIN, SMALL_FLOATS, address, raw, sample
-
-import tensorfile
 from tensorfile import DType, Tensor, as_tensor
 
 
@@ -91,6 +90,8 @@ def test_writes_are_seen_both_ways_and_the_array_is_kept():
     tensor, alive = Tensor.from_array(x), weakref.ref(x)
     x[0] = 7
     tensor[1] = 8
+    with pytest.raises(OverflowError):
+        tensor[2] = 2**40
     assert (tensor.to("f32").tolist(), x.tolist()) == ([7, 8, 0], [7, 8, 0])
     del x
     gc.collect()

@@ -5,14 +5,14 @@ mod private_map;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyList, PyString};
-use tensorfile::{
-    Advice, ErrorKind, Headerless, OpenOptions, RawStore, Source, Store, StoreMut, Tensor,
-};
+use tensorfile::tree::Tree;
+use tensorfile::{Advice, Headerless, OpenOptions, RawStore, Source, Store, StoreMut, Tensor};
 
 use self::private_map::PrivateMaps;
-use crate::buffer::Loan;
+use crate::buffer::LentBytes;
 use crate::dtype::{self, DTypeArg};
 use crate::error::{OrRaise, raise};
 use crate::tensor::{PyTensor, address};
@@ -40,6 +40,13 @@ macro_rules! either {
 }
 
 impl Opened {
+    fn read_only(&self) -> PyResult<&Store> {
+        match self {
+            Self::Read(store, _) => Ok(store),
+            Self::Write(_) => raise!(PyValueError, "this needs a store that is open in mode 'r'"),
+        }
+    }
+
     fn tensor(&self, name: &str) -> tensorfile::Result<Tensor> {
         match self {
             Self::Read(store, _) => store.tensor(name),
@@ -58,6 +65,15 @@ pub(crate) struct Member {
 }
 
 impl Member {
+    fn adopt(store: Arc<Opened>, name: &str, tensor: Tensor) -> PyTensor {
+        let member = Self { store, name: name.into(), start: address(&tensor).addr() };
+        PyTensor::stored(tensor, member)
+    }
+
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
     pub fn is_writable(&self) -> bool {
         matches!(*self.store, Opened::Write(_))
     }
@@ -161,16 +177,6 @@ enum Place {
     Bytes(LentBytes),
 }
 
-#[derive(Clone)]
-struct LentBytes(Arc<Loan>);
-
-impl AsRef<[u8]> for LentBytes {
-    fn as_ref(&self) -> &[u8] {
-        // SAFETY: it is a loan of bytes, and `tensorfile.open` passes only immutable ones.
-        unsafe { self.0.as_slice() }
-    }
-}
-
 impl PyStore {
     pub fn opened(&self) -> PyResult<Arc<Opened>> {
         match &*lock(&self.opened) {
@@ -187,24 +193,12 @@ impl PyStore {
     fn new(source: &Bound<'_, PyAny>, options: Options) -> PyResult<Self> {
         let place = match source.is_instance_of::<PyString>() {
             true => Place::Path(source.extract()?),
-            false => Place::Bytes(LentBytes(Arc::new(Loan::bytes(source)?))),
+            false => Place::Bytes(LentBytes::of(source)?),
         };
         let (py, for_library) = (source.py(), options.for_library()?);
-        // The system's own wait for a lock would not answer Ctrl-C.
-        let attempt = || match options.open(&for_library, &place) {
-            Err(error) if options.wait && error.kind() == ErrorKind::Locked => {
-                std::thread::sleep(gil::POLL);
-                Ok(None)
-            }
-            outcome => outcome.map(Some),
-        };
-        loop {
-            if let Some(opened) = gil::released(py, attempt)? {
-                let slow = options.verify || matches!(opened, Opened::Write(_));
-                return Ok(Self { opened: Mutex::new(Some(Arc::new(opened))), slow });
-            }
-            py.check_signals()?;
-        }
+        let opened = gil::until_unlocked(py, options.wait, || options.open(&for_library, &place))?;
+        let slow = options.verify || matches!(opened, Opened::Write(_));
+        Ok(Self { opened: Mutex::new(Some(Arc::new(opened))), slow })
     }
 
     fn __getitem__(&self, name: &Bound<'_, PyAny>) -> PyResult<PyTensor> {
@@ -216,8 +210,31 @@ impl PyStore {
             true => gil::released(name.py(), || store.tensor(text))?,
             false => store.tensor(text).or_raise()?,
         };
-        let member = Member { store, name: text.into(), start: address(&tensor).addr() };
-        Ok(PyTensor::stored(tensor, member))
+        Ok(Member::adopt(store, text, tensor))
+    }
+
+    /// The tree that `save` was given, with tensors as its leaves; for any other file, a dict of
+    /// its tensors. It reads no more than getting each tensor does.
+    fn tree<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        let opened = self.opened()?;
+        let store = opened.read_only()?;
+        let tree = gil::released(py, || store.tree())?;
+        let mut named = tree.named_tensors().or_raise()?.into_iter();
+        let mut leaf = |leaf: &Tree<'static>| match leaf {
+            Tree::Tensor(_) => {
+                let (name, tensor) = named.next().expect("both walks meet the same tensors");
+                Member::adopt(opened.clone(), &name, tensor.clone()).into_bound_py_any(py).map(Some)
+            }
+            _ => Ok(None),
+        };
+        crate::tree::to_python(py, &tree, &mut leaf)
+    }
+
+    /// Each tensor's name, its offset in its file, and the earlier tensor that it is tied to.
+    fn _placements<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyList>> {
+        let opened = self.opened()?;
+        let listed = tensorfile::ops::list(opened.read_only()?).or_raise()?;
+        PyList::new(py, listed.iter().map(|tensor| (tensor.name, tensor.offset, tensor.tied_to)))
     }
 
     fn __contains__(&self, name: &Bound<'_, PyAny>) -> PyResult<bool> {
@@ -275,10 +292,9 @@ impl PyStore {
 
     /// Whether the path of a read-only store now leads to another file, a changed one, or none.
     fn is_stale(&self, py: Python<'_>) -> PyResult<bool> {
-        match &*self.opened()? {
-            Opened::Read(store, _) => gil::released(py, || Ok(store.is_stale())),
-            Opened::Write(_) => raise!(PyValueError, "only a store in mode 'r' can tell"),
-        }
+        let opened = self.opened()?;
+        let store = opened.read_only()?;
+        gil::released(py, || Ok(store.is_stale()))
     }
 
     /// In mode "r+", makes all writes so far durable.

@@ -90,6 +90,12 @@ impl PyTensor {
         self.cuda().map_or(0, |cuda| cuda.index)
     }
 
+    /// The name in its store of the tensor that this is, or is a part of; otherwise None.
+    #[getter]
+    fn name(&self) -> Option<&str> {
+        self.stored_name()
+    }
+
     /// The same elements with the axes reversed.
     #[getter(T)]
     fn reversed(&self) -> PyResult<Self> {
@@ -275,7 +281,12 @@ impl PyTensor {
         if !self.is_writable() {
             raise!(PyValueError, "the tensor is read-only");
         }
-        self.to_numpy(py)?.set_item(key, super::to_numpy(py, Self::on_host(value)?, false)?)
+        // NumPy checks that Python's own numbers fit, so it is given those as they are.
+        let value = match value.hasattr("dtype")? {
+            true => super::to_numpy(py, Self::on_host(value)?, false)?,
+            false => value.clone(),
+        };
+        self.to_numpy(py)?.set_item(key, value)
     }
 
     fn __repr__(&self, py: Python<'_>) -> PyResult<String> {

@@ -9,8 +9,7 @@ use crate::buffer::{self, Bytes};
 use crate::dlpack;
 use crate::dtype::{PyDType, no_array_type};
 use crate::error::raise;
-use crate::gil;
-use crate::glue::lookup;
+use crate::{gil, numpy};
 
 /// A NumPy array over the elements of `tensor`, which are read first if they are not in memory.
 /// `writable` is a promise that they may be written, as those of a writable raw tensor may.
@@ -21,9 +20,7 @@ pub(crate) fn to_numpy(
 ) -> PyResult<Bound<'_, PyAny>> {
     let dtype = numpy_dtype(py, &tensor)?;
     let tensor = if tensor.as_ptr().is_some() { tensor } else { read(py, &tensor)? };
-    let (shape, strides) = (PyTuple::new(py, tensor.shape())?, PyTuple::new(py, tensor.strides())?);
-    let (bytes, offset) = Bytes::spanning(tensor, writable);
-    lookup!(py, "numpy", "ndarray")?.call1((shape, dtype, bytes, offset, strides))
+    numpy::array(dtype, tensor, writable)
 }
 
 fn numpy_dtype<'py>(py: Python<'py>, tensor: &Tensor) -> PyResult<Bound<'py, PyAny>> {

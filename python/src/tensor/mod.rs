@@ -31,7 +31,7 @@ pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
 ///
 /// Slicing, reshaping and transposing read nothing. NumPy and PyTorch take the elements where they
 /// are, through `numpy()`, `torch()`, DLPack, the buffer protocol or the array interfaces.
-#[pyclass(name = "Tensor", module = "tensorfile", frozen, weakref)]
+#[pyclass(name = "Tensor", module = "tensorfile", frozen, subclass, weakref)]
 #[derive(Clone)]
 pub(crate) struct PyTensor {
     /// On a GPU this serves for its layout only, so reading goes through [`host`](Self::host).
@@ -97,6 +97,14 @@ impl PyTensor {
             Memory::ReadOnly | Memory::Frozen => false,
             Memory::Stored(member) => member.is_writable(),
             Memory::Cuda(cuda) => cuda.writable,
+        }
+    }
+
+    /// The name of the stored tensor that this is, or is a part of.
+    fn stored_name(&self) -> Option<&str> {
+        match &self.memory {
+            Memory::Stored(member) => Some(member.name()),
+            _ => None,
         }
     }
 

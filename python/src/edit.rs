@@ -1,0 +1,192 @@
+//! Transactions. `tensorfile.Edit` gives the class here its Python manners.
+
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+
+use pyo3::prelude::*;
+use pyo3::types::PyDict;
+use tensorfile::{
+    DType, DTypeKind, Element, Error, ErrorKind, Format, TensorRef, TensorSpec, Value, ops,
+};
+
+use crate::error::{OrRaise, raise};
+use crate::store::lock;
+use crate::tensor::{PyTensor, copy_of, to_numpy};
+use crate::{gil, metadata};
+
+pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add_class::<Edit>()
+}
+
+#[pyclass(module = "tensorfile._native", frozen)]
+struct Edit {
+    /// No Python code runs while this is locked.
+    edit: Mutex<Option<tensorfile::Edit<'static>>>,
+    /// What a function given to `map` raised during the commit.
+    raised: Arc<Mutex<Option<PyErr>>>,
+}
+
+impl Edit {
+    fn with<T>(
+        &self,
+        act: impl FnOnce(&mut tensorfile::Edit<'static>) -> tensorfile::Result<T>,
+    ) -> PyResult<T> {
+        let outcome = lock(&self.edit).as_mut().map(act);
+        match outcome {
+            Some(outcome) => outcome.or_raise(),
+            None => Err(ended()),
+        }
+    }
+
+    fn map_as<T: Element>(&self, spec: TensorSpec, function: Py<PyAny>) -> PyResult<()> {
+        let (name, raised) = (spec.name().to_owned(), self.raised.clone());
+        let call = move |py: Python<'_>, first: usize, values: &mut [T]| {
+            let mut shape = spec.shape().to_vec();
+            if let Some((rows, row)) = shape.split_first_mut() {
+                *rows = values.len() / row.iter().product::<usize>().max(1);
+            }
+            let given = TensorRef::from_slice(values, &shape).and_then(|t| t.to_dtype(T::DTYPE));
+            let given = to_numpy(py, copy_of(py, &given.or_raise()?, T::DTYPE)?, true)?;
+            let returned = function.bind(py).call1((first, &given))?;
+            let kept = PyTensor::on_host(if returned.is_none() { &given } else { &returned })?;
+            if kept.shape() != shape {
+                raise!(
+                    PyValueError,
+                    "the function was given {shape:?} and returned {:?}",
+                    kept.shape()
+                );
+            }
+            kept.read_into(values).or_raise()
+        };
+        self.with(|edit| {
+            edit.map(&name, move |first, values| {
+                Python::attach(|py| call(py, first, values)).map_err(|error| {
+                    *lock(&raised) = Some(error);
+                    Error::new(ErrorKind::Cancelled, "the function failed")
+                })
+            })
+        })
+    }
+}
+
+#[pymethods]
+impl Edit {
+    #[new]
+    fn new(py: Python<'_>, path: PathBuf, in_place: bool, wait: bool) -> PyResult<Self> {
+        let edit = gil::until_unlocked(py, wait, || match in_place {
+            true => tensorfile::Edit::open_in_place(&path),
+            false => tensorfile::Edit::open(&path),
+        })?;
+        Ok(Self { edit: Mutex::new(Some(edit)), raised: Arc::default() })
+    }
+
+    fn names(&self) -> PyResult<Vec<String>> {
+        self.with(|edit| Ok(edit.specs().map(|spec| spec.name().to_owned()).collect()))
+    }
+
+    /// A copy, since the file's own tensor would keep its lock beyond the commit.
+    fn original(&self, py: Python<'_>, name: &str) -> PyResult<PyTensor> {
+        let tensor = self.with(|edit| edit.original().tensor(name))?;
+        Ok(PyTensor::lent(copy_of(py, &tensor, tensor.dtype())?, true))
+    }
+
+    fn set(&self, name: &str, array: &Bound<'_, PyAny>) -> PyResult<()> {
+        let tensor = PyTensor::on_host(array)?;
+        self.with(|edit| {
+            edit.set(name, &tensor);
+            Ok(())
+        })
+    }
+
+    fn remove(&self, name: &str) -> PyResult<()> {
+        self.with(|edit| edit.remove(name))
+    }
+
+    fn rename(&self, old: &str, new: &str) -> PyResult<()> {
+        self.with(|edit| edit.rename(old, new))
+    }
+
+    fn overwrite(&self, name: &str, corner: Vec<usize>, values: &Bound<'_, PyAny>) -> PyResult<()> {
+        let values = PyTensor::on_host(values)?;
+        self.with(|edit| edit.overwrite(name, &corner, &values))
+    }
+
+    fn append(&self, name: &str, rows: &Bound<'_, PyAny>) -> PyResult<()> {
+        let rows = PyTensor::on_host(rows)?;
+        self.with(|edit| edit.append(name, &rows))
+    }
+
+    fn map(&self, name: &str, function: Py<PyAny>) -> PyResult<()> {
+        let spec = self.with(|edit| Ok(edit.specs().find(|spec| spec.name() == name).cloned()))?;
+        // The library has the words for a name that is not there.
+        let spec = spec.unwrap_or_else(|| TensorSpec::new(name, DType::F32, &[]));
+        match (spec.dtype(), spec.dtype().kind()) {
+            (DType::F64, _) => self.map_as::<f64>(spec, function),
+            (DType::U64, _) => self.map_as::<u64>(spec, function),
+            (_, DTypeKind::Bool) => self.map_as::<bool>(spec, function),
+            (_, DTypeKind::Signed | DTypeKind::Unsigned) => self.map_as::<i64>(spec, function),
+            (_, DTypeKind::Complex) => self.map_as::<tensorfile::C128>(spec, function),
+            _ => self.map_as::<f32>(spec, function),
+        }
+    }
+
+    fn metadata<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
+        metadata::to_dict(py, &self.with(|edit| Ok(edit.metadata().clone()))?)
+    }
+
+    fn set_metadata(&self, key: &str, value: &Bound<'_, PyAny>) -> PyResult<()> {
+        let is_plain = value.is_exact_instance_of::<pyo3::types::PyInt>()
+            || value.is_exact_instance_of::<pyo3::types::PyFloat>();
+        let value = metadata::from_object(key, value)?;
+        self.with(|edit| {
+            // Readers of GGUF insist on each key's type, and Python's numbers have no width.
+            let old = edit.metadata().get(key).filter(|old| old.as_f64().is_some());
+            let value: Value = match old {
+                Some(old) if is_plain && edit.original().format() == Format::Gguf => {
+                    ops::parse_like(&value.to_string(), old)?
+                }
+                _ => value,
+            };
+            edit.set_metadata(key, value)
+        })
+    }
+
+    fn remove_metadata(&self, key: &str) -> PyResult<()> {
+        self.with(|edit| edit.remove_metadata(key))
+    }
+
+    fn add_checksums(&self) -> PyResult<usize> {
+        self.with(tensorfile::Edit::add_checksums)
+    }
+
+    fn commit(
+        &self,
+        py: Python<'_>,
+        output: Option<PathBuf>,
+        progress: Option<&Bound<'_, PyAny>>,
+    ) -> PyResult<()> {
+        let Some(mut edit) = lock(&self.edit).take() else { return Err(ended()) };
+        let committed = gil::interruptible(py, progress, |progress| {
+            edit.set_progress(progress);
+            match output {
+                Some(output) => edit.commit_to(output),
+                None => edit.commit(),
+            }
+        });
+        committed.map_err(|error| lock(&self.raised).take().unwrap_or(error))
+    }
+
+    fn abort(&self) {
+        let edit = lock(&self.edit).take();
+        drop(edit);
+    }
+
+    #[getter]
+    fn closed(&self) -> bool {
+        lock(&self.edit).is_none()
+    }
+}
+
+fn ended() -> PyErr {
+    pyo3::exceptions::PyValueError::new_err("the edit has been committed or aborted")
+}

@@ -1,0 +1,130 @@
+//! Writing new files.
+
+use std::path::PathBuf;
+use std::sync::Mutex;
+
+use pyo3::prelude::*;
+use pyo3::types::PyMapping;
+use tensorfile::tree::Tree;
+use tensorfile::{Format, SaveOptions, TensorSpec};
+
+use crate::dtype::DTypeArg;
+use crate::error::{OrRaise, raise};
+use crate::store::lock;
+use crate::tensor::{PyTensor, Steady};
+use crate::{gil, metadata, tree};
+
+pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add_class::<Writer>()?;
+    module.add_function(wrap_pyfunction!(save, module)?)
+}
+
+/// `tensorfile._io.Settings`.
+#[derive(FromPyObject)]
+struct Settings<'py> {
+    metadata: Option<Bound<'py, PyMapping>>,
+    format: Option<String>,
+    checksums: bool,
+    dtype: Option<DTypeArg>,
+    max_shard_size: Option<u64>,
+    duplicate_tied: bool,
+}
+
+impl Settings<'_> {
+    fn for_library(&self) -> PyResult<SaveOptions> {
+        let mut options = SaveOptions::new()
+            .metadata(metadata::from_mapping(self.metadata.as_ref())?)
+            .checksums(self.checksums)
+            .duplicate_tied(self.duplicate_tied);
+        if let Some(name) = &self.format {
+            let Some(&format) = Format::WRITABLE.iter().find(|format| format.name() == name) else {
+                raise!(
+                    PyValueError,
+                    "format is 'safetensors', 'npy', 'npz' or 'gguf', not {name:?}"
+                );
+            };
+            options = options.format(format);
+        }
+        if let Some(dtype) = &self.dtype {
+            options = options.float_dtype(dtype.native()?);
+        }
+        Ok(self.max_shard_size.into_iter().fold(options, SaveOptions::max_shard_size))
+    }
+}
+
+/// If `flat`, only the tensors' names are recorded, and nothing of the tree's shape.
+#[pyfunction]
+fn save(
+    path: PathBuf,
+    tree: &Bound<'_, PyAny>,
+    settings: Settings<'_>,
+    flat: bool,
+    progress: Option<&Bound<'_, PyAny>>,
+) -> PyResult<()> {
+    let (py, options, tree) = (tree.py(), settings.for_library()?, tree::from_python(tree)?);
+    let tensors: Vec<_> = tree.leaves().map(|leaf| leaf.as_tensor().map(Steady::new)).collect();
+    let leaves = tree.leaves().zip(&tensors).map(|(leaf, tensor)| match tensor {
+        Some(tensor) => Tree::from(tensor.get()),
+        None => leaf.clone(),
+    });
+    let tree = tree.unflatten(leaves).or_raise()?;
+    gil::interruptible(py, progress, |progress| match flat {
+        true => options.progress(progress).save(path, tree.named_tensors()?),
+        false => options.progress(progress).save_tree(path, &tree),
+    })
+}
+
+/// Writes a file a part at a time. `tensorfile.Writer` makes it a context manager.
+#[pyclass(module = "tensorfile._native", frozen, subclass)]
+struct Writer(Mutex<Option<tensorfile::Writer>>);
+
+#[pymethods]
+impl Writer {
+    #[new]
+    fn new(
+        py: Python<'_>,
+        path: PathBuf,
+        specs: Vec<(String, DTypeArg, Vec<usize>)>,
+        settings: Settings<'_>,
+    ) -> PyResult<Self> {
+        let spec = |(name, dtype, shape): (String, DTypeArg, Vec<usize>)| {
+            if dtype.element.numpy_descr.is_some() {
+                raise!(PyTypeError, "a writer takes numbers; `save` takes {name:?} too");
+            }
+            Ok(TensorSpec::new(name, dtype.native()?, &shape))
+        };
+        let specs = specs.into_iter().map(spec).collect::<PyResult<Vec<_>>>()?;
+        let options = settings.for_library()?;
+        Ok(Self(Mutex::new(Some(gil::released(py, || options.writer(path, specs))?))))
+    }
+
+    /// Appends the elements of `part`, in row-major order, to the tensor called `name`, converting
+    /// them to its dtype.
+    fn write(&self, name: &str, part: &Bound<'_, PyAny>) -> PyResult<()> {
+        let steady = Steady::new(&PyTensor::on_host(part)?);
+        let write =
+            || lock(&self.0).as_mut().map(|writer| writer.write(name, &steady.get())).transpose();
+        gil::released(part.py(), write)?.ok_or_else(ended)
+    }
+
+    /// Checks that every tensor is complete, then makes the file durable under its name.
+    fn finish(&self, py: Python<'_>) -> PyResult<()> {
+        let finish = || lock(&self.0).take().map(tensorfile::Writer::finish).transpose();
+        gil::released(py, finish)?.ok_or_else(ended)
+    }
+
+    /// Discards what has been written.
+    fn abort(&self, py: Python<'_>) {
+        py.detach(|| drop(lock(&self.0).take()));
+    }
+
+    /// Whether it has been finished or aborted.
+    #[getter]
+    fn closed(&self, py: Python<'_>) -> bool {
+        py.detach(|| lock(&self.0).is_none())
+    }
+}
+
+fn ended() -> PyErr {
+    pyo3::exceptions::PyValueError::new_err("the writer has been finished or aborted")
+}

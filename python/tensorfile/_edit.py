@@ -1,0 +1,155 @@
+"""Changing a file wholly or not at all."""
+
+import os
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
+from typing import Any, Self
+
+from numpy.typing import NDArray
+
+from . import _native
+from ._native import Tensor, as_tensor
+from ._types import Progress, StrPath
+
+
+class _Metadata(MutableMapping[str, Any]):
+    def __init__(self, edit: _native.Edit) -> None:
+        self._edit = edit
+
+    def __getitem__(self, key: str) -> Any:
+        return self._edit.metadata()[key]
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        self._edit.set_metadata(key, value)
+
+    def __delitem__(self, key: str) -> None:
+        self._edit.remove_metadata(key)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._edit.metadata())
+
+    def __len__(self) -> int:
+        return len(self._edit.metadata())
+
+    def __repr__(self) -> str:
+        return repr(self._edit.metadata())
+
+
+class Edit(MutableMapping[str, Any]):
+    """A transaction on a file, as a mapping of names to tensors. See `edit`.
+
+    Changes are only noted until the commit, and that is when the arrays given are read.
+    """
+
+    def __init__(self, edit: _native.Edit, output: str | None, progress: Progress | None) -> None:
+        self._edit, self._output, self._progress = edit, output, progress
+        # Where each name's values are to be had: under a name in the file, in an array that was
+        # given, or, if only the commit will work them out, nowhere.
+        self._sources: dict[str, object] = {name: name for name in edit.names()}
+
+    @property
+    def metadata(self) -> MutableMapping[str, Any]:
+        """The keys and values that the file will have."""
+        return _Metadata(self._edit)
+
+    def __getitem__(self, name: str) -> Tensor:
+        """The array that was set, or else a writable copy of the file's tensor."""
+        source = self._sources[name]
+        if source is None:
+            raise ValueError(f"{name!r} has changes that are not worked out until the commit")
+        return self._edit.original(source) if isinstance(source, str) else as_tensor(source)
+
+    def __setitem__(self, name: str, array: Any) -> None:
+        """Adds a tensor, or replaces the one of that name whatever its dtype and shape."""
+        if isinstance(array, str) or array is None:
+            raise TypeError(f"{name!r} must be set to an array; text goes in .metadata")
+        self._edit.set(name, array)
+        self._sources[name] = array
+
+    def __delitem__(self, name: str) -> None:
+        self._edit.remove(name)
+        self._sources.pop(name, None)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._sources
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(list(self._sources))
+
+    def __len__(self) -> int:
+        return len(self._sources)
+
+    def rename(self, old: str, new: str) -> None:
+        """Gives a tensor a name that no other has."""
+        self._edit.rename(old, new)
+        self._sources[new] = self._sources.pop(old)
+
+    def overwrite(self, name: str, corner: int | Sequence[int], values: Any) -> None:
+        """Overwrites the slice that has the shape of `values` and its first element at `corner`.
+
+        Axes that `corner` leaves out start at 0. The values are converted to the tensor's dtype.
+        """
+        self._edit.overwrite(name, corner if isinstance(corner, Sequence) else [corner], values)
+        self._sources[name] = None
+
+    def append(self, name: str, rows: Any) -> None:
+        """Adds rows, converted to the tensor's dtype, to the end of its first axis."""
+        self._edit.append(name, rows)
+        self._sources[name] = None
+
+    def map(self, name: str, function: Callable[[int, NDArray[Any]], Any]) -> None:
+        """Streams a tensor through `function` during the commit, on another thread.
+
+        `function` is given the number of a row and some rows from there on, as a NumPy array of a
+        dtype that holds them exactly. It changes them in place, or returns new ones.
+        """
+        self._edit.map(name, function)
+        self._sources[name] = None
+
+    def commit(self) -> None:
+        """Makes every change, and blocks until they are durable."""
+        self._edit.commit(self._output, self._progress)
+
+    def abort(self) -> None:
+        """Gives up every change."""
+        self._edit.abort()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, exception_type: object, *rest: object) -> None:
+        if exception_type is not None:
+            self.abort()
+        elif not self._edit.closed:
+            self.commit()
+
+
+def edit(
+    path: StrPath,
+    in_place: bool = False,
+    *,
+    output: StrPath | None = None,
+    wait: bool = False,
+    progress: Progress | None = None,
+) -> Edit:
+    """Begins a transaction, which commits when the `with` block ends without an exception.
+
+    After a crash the file is wholly old or wholly new. By default a new file replaces it, and
+    readers keep the old one; if another writer got there first, the commit raises `OSError`.
+
+    Args:
+        in_place: Change one safetensors file itself, at a cost that follows the change. Readers
+            that took no lock see their arrays change, and crash if the file shrinks under them.
+        output: Save the result here, and leave `path` alone.
+        wait: Wait for a lock that someone else holds, rather than raise `BlockingIOError`.
+        progress: Called during the commit with the bytes done and the bytes in all.
+    """
+    if in_place and output is not None:
+        raise ValueError("an edit is either in place or saved to an output, not both")
+    target = None if output is None else os.fspath(output)
+    return Edit(_native.Edit(os.fspath(path), in_place, wait), target, progress)
+
+
+def checksum(path: StrPath, in_place: bool = False, *, progress: Progress | None = None) -> int:
+    """Gives a checksum to each tensor of a safetensors model that lacks one; returns how many."""
+    with edit(path, in_place, progress=progress) as transaction:
+        return transaction._edit.add_checksums()

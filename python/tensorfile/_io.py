@@ -1,0 +1,168 @@
+"""Loading and saving whole files."""
+
+import os
+import re
+import warnings
+from collections.abc import Mapping, Sequence
+from decimal import Decimal
+from typing import Any, Literal, NamedTuple, Self, TypeAlias
+
+from . import _native
+from . import tree as trees
+from ._files import Readable
+from ._native import DType, Tensor
+from ._store import open
+from ._types import Device, DTypeLike, Framework, Progress, StrPath, Tree
+
+Format: TypeAlias = Literal["safetensors", "npy", "npz", "gguf"]
+
+
+def load(
+    path: StrPath | bytes | Readable,
+    framework: Framework = "numpy",
+    dtype: "DTypeLike | None" = None,
+    mmap: bool = False,
+    *,
+    device: "Device | None" = None,
+    verify: bool = False,
+) -> Tree:
+    """The tree that `save` was given, or for any other file a dict of its tensors.
+
+    Tied tensors come back as one array. Quantized tensors become float32 unless `dtype` is given.
+
+    Args:
+        path: Whatever `open` takes.
+        framework: The kind of array to give: "numpy", "torch", or "tensorfile" for `Tensor`.
+        dtype: Converts the floating-point and quantized tensors, and leaves others alone.
+        mmap: Give arrays over the mapped file, as a store does, in place of writable copies.
+        device: Where PyTorch should put the tensors.
+        verify: Check the tensors against their checksums.
+    """
+    if framework not in ("numpy", "torch", "tensorfile"):
+        raise ValueError(f"framework must be 'numpy', 'torch' or 'tensorfile', not {framework!r}")
+    if framework == "numpy" and device is not None and str(device) != "cpu":
+        raise ValueError(f"NumPy arrays cannot be on {device!r}; use framework='torch'")
+    float_dtype = None if dtype is None else DType(dtype)
+    with open(path, mmap=mmap, verify=verify) as store:
+        for why in store.unreadable.values():
+            warnings.warn(f"left out: {why}", stacklevel=2)
+        firsts = {name: first for name, _, first in store._placements() if first is not None}
+        loaded: dict[str | None, Any] = {}
+
+        def convert(leaf: Any) -> Any:
+            if not isinstance(leaf, Tensor):
+                return leaf
+            name = firsts.get(leaf.name or "", leaf.name)
+            if name not in loaded:
+                target = _target_dtype(leaf.dtype, float_dtype, framework)
+                tensor = leaf if mmap and target == leaf.dtype else leaf.to(target)
+                loaded[name] = _as_framework(tensor, framework, device)
+            return loaded[name]
+
+        return trees.map(convert, store.tree())
+
+
+def _target_dtype(stored: DType, float_dtype: DType | None, framework: Framework) -> DType:
+    if float_dtype is not None and stored.kind in ("float", "quantized"):
+        return float_dtype
+    has_array_type = stored.itemsize is not None or (framework, stored.short_name) == (
+        "torch",
+        "f4",
+    )
+    return stored if has_array_type or framework == "tensorfile" else DType("f32")
+
+
+def _as_framework(tensor: Tensor, framework: Framework, device: "Device | None") -> Any:
+    if framework == "numpy":
+        return tensor.numpy()
+    if framework == "tensorfile":
+        return tensor if device is None else tensor.to_device(device)
+    return tensor.torch() if device is None else tensor.torch().to(device)
+
+
+class Settings(NamedTuple):
+    metadata: Mapping[str, Any] | None = None
+    format: str | None = None
+    checksums: bool = True
+    dtype: DType | None = None
+    max_shard_size: int | None = None
+    duplicate_tied: bool = False
+
+
+def save(
+    path: StrPath,
+    tree: Tree,
+    metadata: Mapping[str, Any] | None = None,
+    *,
+    format: Format | None = None,
+    dtype: "DTypeLike | None" = None,
+    max_shard_size: int | str | None = None,
+    checksums: bool = True,
+    duplicate_tied: bool = False,
+    progress: Progress | None = None,
+) -> None:
+    """Saves arrays, and any mappings, lists, tuples and plain values around them, with no pickle.
+
+    The file is written beside `path`, synced and renamed, so an error, a crash or Ctrl-C leaves
+    the old one whole. Other readers find the tensors under their keys joined with dots.
+
+    Args:
+        tree: Only safetensors holds more than one array or a flat mapping of them.
+        metadata: Text, numbers and flat lists. safetensors holds them all as text.
+        format: By default the one that the extension names, or else safetensors.
+        dtype: Converts the floating-point and quantized tensors, and leaves others alone.
+        max_shard_size: Saves safetensors in shards of at most this size, such as "5GB".
+        checksums: Whether a safetensors file records each tensor's CRC-32.
+        duplicate_tied: Write the same memory once for each name, for readers other than this one.
+        progress: Called with the bytes done and the bytes in all.
+    """
+    element = None if dtype is None else DType(dtype)
+    size = byte_count(max_shard_size)
+    settings = Settings(check_metadata(metadata), format, checksums, element, size, duplicate_tied)
+    _native.save(os.fspath(path), tree, settings, False, progress)
+
+
+def check_metadata(metadata: Mapping[str, Any] | None) -> Mapping[str, Any] | None:
+    if metadata is not None and not isinstance(metadata, Mapping):
+        raise TypeError(f"metadata must be a mapping, not a {type(metadata).__name__}")
+    return metadata
+
+
+def byte_count(size: int | str | None) -> int | None:
+    """Reads a size such as 4096, "5GB" or "500MiB"."""
+    if size is None:
+        return None
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) *(?:([kmgt])(i)?)?b?", str(size).lower())
+    if match is None:
+        raise ValueError(f"a size is like 4096, '5GB' or '500MiB', not {size!r}")
+    number, prefix, binary = match.groups()
+    return int(Decimal(number) * (1024 if binary else 1000) ** " kmgt".index(prefix or " "))
+
+
+class Writer(_native.Writer):
+    """Writes a file that need not fit in memory, a part at a time. See `writer`."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, exception_type: object, *rest: object) -> None:
+        if exception_type is not None:
+            self.abort()
+        elif not self.closed:
+            self.finish()
+
+
+def writer(
+    path: StrPath,
+    specs: Mapping[str, tuple[DTypeLike, Sequence[int]]],
+    metadata: Mapping[str, Any] | None = None,
+    *,
+    format: Format | None = None,
+    checksums: bool = True,
+) -> Writer:
+    """Begins a file of tensors with the given dtypes and shapes, whose elements come later.
+
+    It appears under `path` when the `with` block ends without an exception, or at `finish()`.
+    """
+    declared = [(name, DType(dtype), tuple(shape)) for name, (dtype, shape) in specs.items()]
+    return Writer(os.fspath(path), declared, Settings(check_metadata(metadata), format, checksums))

@@ -1,0 +1,142 @@
+"""Whole jobs over files. All of them stream, so a model may be larger than memory."""
+
+import os
+import warnings
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from . import _native
+from ._io import byte_count
+from ._native import DType
+from ._types import DTypeLike, Progress, StrPath
+
+
+class Conversion(NamedTuple):
+    dtype: DType | None
+    only: list[str]
+    exclude: list[str]
+    max_shard_size: int | None
+    duplicate_tied: bool
+    verify: bool
+
+
+def convert(
+    source: StrPath,
+    target: StrPath,
+    *,
+    dtype: "DTypeLike | None" = None,
+    only: str | Iterable[str] = (),
+    exclude: str | Iterable[str] = (),
+    max_shard_size: int | str | None = None,
+    duplicate_tied: bool = False,
+    verify: bool = True,
+    progress: Progress | None = None,
+) -> None:
+    """Saves the tensors and metadata of `source` in the format that `target`'s extension names.
+
+    `only` and `exclude` are patterns such as "model.layers.[0-3].*". `verify` checks the source
+    against its checksums. The rest are as in `save`. Whatever is lost on the way is a warning.
+    """
+    asked = Conversion(
+        None if dtype is None else DType(dtype),
+        [only] if isinstance(only, str) else list(only),
+        [exclude] if isinstance(exclude, str) else list(exclude),
+        byte_count(max_shard_size),
+        duplicate_tied,
+        verify,
+    )
+    for loss in _native.convert(os.fspath(source), os.fspath(target), asked, progress):
+        warnings.warn(loss, stacklevel=2)
+
+
+@dataclass(frozen=True)
+class TensorCheck:
+    integrity: str
+    """One of "sound", "no_checksum", "damaged" and "unreadable"."""
+    error: str | None
+    nan: int | None
+    infinite: int | None
+
+
+@dataclass(frozen=True)
+class Verification:
+    """What `verify` found. It is true if that is nothing."""
+
+    ok: bool
+    tensors: dict[str, TensorCheck]
+    faults: list[str]
+    """What is wrong with the files as a whole."""
+
+    @property
+    def damaged(self) -> list[str]:
+        """The names of the tensors whose bytes are not those that were written."""
+        return [name for name, check in self.tensors.items() if check.integrity == "damaged"]
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+
+def verify(
+    path: StrPath, *, finite: bool = False, progress: Progress | None = None
+) -> Verification:
+    """Checks tensors against their checksums, and shards against their index.
+
+    With `finite`, it also counts NaN and infinite values, and passes only if there are none.
+    """
+    ok, checks, faults = _native.verify(os.fspath(path), finite, progress)
+    tensors = {
+        name: TensorCheck(integrity, error, *(counts or (None, None)))
+        for name, integrity, error, counts in checks
+    }
+    return Verification(ok, tensors, faults)
+
+
+@dataclass(frozen=True)
+class TensorDiff:
+    verdict: str
+    """Either "equal" or "close", which pass, or else the first way in which the tensors differ:
+    "only_in_a", "only_in_b", "unreadable", "shape", "dtype", "values" or "bytes"."""
+    passes: bool
+    differing: int | None
+    """How many elements are beyond the tolerance."""
+    max_absolute: float | None
+    max_relative: float | None
+
+
+@dataclass(frozen=True)
+class Diff:
+    """What `diff` found."""
+
+    same: bool
+    tensors: dict[str, TensorDiff]
+    metadata: list[str]
+    """The keys whose values differ, if metadata was compared."""
+
+    @property
+    def different(self) -> list[str]:
+        """The names of the tensors that do not pass."""
+        return [name for name, tensor in self.tensors.items() if not tensor.passes]
+
+    def __bool__(self) -> bool:
+        raise TypeError("it is unclear whether a true diff has differences; use .same")
+
+
+def diff(
+    a: StrPath,
+    b: StrPath,
+    *,
+    atol: float = 0.0,
+    rtol: float = 0.0,
+    ignore_dtype: bool = False,
+    metadata: bool = False,
+    progress: Progress | None = None,
+) -> Diff:
+    """Compares two files by name, whatever their formats, with `numpy.allclose`'s tolerances."""
+    paths = os.fspath(a), os.fspath(b)
+    same, compared, keys = _native.diff(paths, (atol, rtol), ignore_dtype, metadata, progress)
+    tensors = {
+        name: TensorDiff(verdict, passes, *(deviation or (None, None, None)))
+        for name, verdict, passes, deviation in compared
+    }
+    return Diff(same, tensors, keys)

@@ -1,0 +1,196 @@
+"""What the NumPy and the PyTorch fronts share."""
+
+import contextlib
+import json
+import os
+import sys
+from collections.abc import Iterator, Mapping
+from types import EllipsisType, NoneType
+from typing import Any, Self
+
+from .. import _native
+from .._io import Settings
+from .._native import Tensor
+from .._store import Store, open
+from .._types import Device, StrPath
+from ..tree import _on_host
+
+_FRAMEWORKS = {"np": "numpy", "numpy": "numpy", "pt": "torch", "torch": "torch", "pytorch": "torch"}
+
+# That library writes tensors in this order of dtypes, and then by name.
+_DTYPE_ORDER = [
+    "u64",
+    "i64",
+    "f64",
+    "c64",
+    "f32",
+    "u32",
+    "i32",
+    "bf16",
+    "f16",
+    "u16",
+    "i16",
+    "f8_e5m2fnuz",
+    "f8_e4m3fnuz",
+    "f8_e8m0",
+    "f8_e4m3",
+    "f8_e5m2",
+    "i8",
+    "u8",
+    "f6_e3m2",
+    "f6_e2m3",
+    "f4",
+    "bool",
+]
+
+
+class SafetensorError(Exception):
+    """A file is not valid, has no such tensor, or is closed."""
+
+
+@contextlib.contextmanager
+def _as_safetensor_error() -> Iterator[None]:
+    try:
+        yield
+    except (KeyError, ValueError) as error:
+        raise SafetensorError(*error.args) from error
+
+
+class safe_open:
+    """Opens a file, and gives its tensors as they are asked for."""
+
+    def __init__(
+        self, filename: StrPath, framework: str, device: Device = "cpu", *, backend: str = "mmap"
+    ) -> None:
+        if framework not in _FRAMEWORKS:
+            raise SafetensorError(f"framework {framework} is invalid; use 'pt' or 'numpy'")
+        if backend not in ("mmap", "pread"):
+            raise SafetensorError(f"backend {backend} is invalid; use 'mmap' or 'pread'")
+        self._is_torch = _FRAMEWORKS[framework] == "torch"
+        self._device = "cpu" if device is None else device
+        if not self._is_torch and self._device != "cpu":
+            raise SafetensorError(f"device {device} is not supported for framework numpy")
+        with _as_safetensor_error():
+            self._store = open(os.fspath(filename), mmap=backend == "mmap")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._store.close()
+
+    def keys(self) -> list[str]:
+        """The names of the tensors, sorted."""
+        with _as_safetensor_error():
+            return sorted(self._store)
+
+    def offset_keys(self) -> list[str]:
+        """The names of the tensors, in the order of their bytes."""
+        with _as_safetensor_error():
+            return _in_file_order(self._store)
+
+    def metadata(self) -> dict[str, str] | None:
+        """The file's own keys and values, or None if it has none."""
+        with _as_safetensor_error():
+            return self._store._metadata() or None
+
+    def get_tensor(self, name: str) -> Any:
+        """A tensor, which can be written with no effect on the file."""
+        return self._hand_out(self._find(name))
+
+    def get_tensors(self) -> dict[str, Any]:
+        """Every tensor, in the order of their bytes."""
+        return {name: self.get_tensor(name) for name in self.offset_keys()}
+
+    def get_slice(self, name: str) -> "PySafeSlice":
+        """An object to index, which reads only the part that is asked for."""
+        return PySafeSlice(self, self._find(name))
+
+    def _find(self, name: str) -> Tensor:
+        with _as_safetensor_error():
+            return self._store[name]
+
+    def _hand_out(self, tensor: Tensor) -> Any:
+        return tensor.torch().to(self._device) if self._is_torch else tensor.copy().numpy()
+
+
+class PySafeSlice:
+    """A tensor that has not been read."""
+
+    def __init__(self, file: safe_open, tensor: Tensor) -> None:
+        self._file, self._tensor = file, tensor
+
+    def get_shape(self) -> list[int]:
+        return list(self._tensor.shape)
+
+    def get_dtype(self) -> str:
+        return self._tensor.dtype.short_name.upper()
+
+    def __getitem__(self, key: Any) -> Any:
+        parts = key if isinstance(key, tuple) else (key,)
+        is_basic = all(type(part) in (int, slice, NoneType, EllipsisType) for part in parts)
+        if is_basic and self._tensor.dtype.itemsize is not None:
+            return self._file._hand_out(self._tensor[key])
+        return self._file._hand_out(self._tensor)[key]
+
+
+def _in_file_order(store: Store) -> list[str]:
+    def extent(placement: tuple[str, int | None, str | None]) -> tuple[int, int]:
+        name, offset, _ = placement
+        return offset or 0, store[name].nbytes
+
+    return [name for name, _, _ in sorted(store._placements(), key=extent)]
+
+
+def load(data: bytes) -> dict[str, Tensor]:
+    with _as_safetensor_error(), open(bytes(data)) as store:
+        return {name: store[name].copy() for name in _in_file_order(store)}
+
+
+def save_file(
+    arrays: Mapping[str, Any],
+    filename: StrPath,
+    metadata: Mapping[str, str] | None,
+    duplicate_tied: bool = True,
+) -> None:
+    _check(arrays, metadata)
+    # With no checksums and no tree, other readers see just the metadata that was given.
+    settings = Settings(metadata, "safetensors", checksums=False, duplicate_tied=duplicate_tied)
+    with _as_safetensor_error():
+        _native.save(os.fspath(filename), arrays, settings, True, None)
+
+
+def save(arrays: Mapping[str, Any], metadata: Mapping[str, str] | None) -> bytes:
+    """The very bytes that that library gives, where our own files pad the header to a page."""
+    _check(arrays, metadata)
+    tensors = {name: _on_host(array) for name, array in arrays.items()}
+    for name, tensor in tensors.items():
+        if tensor.dtype.short_name not in _DTYPE_ORDER:
+            raise SafetensorError(f"{name!r} is {tensor.dtype}, which safetensors cannot hold")
+    names = sorted(tensors, key=lambda n: (_DTYPE_ORDER.index(tensors[n].dtype.short_name), n))
+    header: dict[str, object] = {} if metadata is None else {"__metadata__": dict(metadata)}
+    buffers, end = [], 0
+    for name in names:
+        tensor = tensors[name]
+        start, end = end, end + tensor.nbytes
+        dtype = tensor.dtype.short_name.upper()
+        header[name] = {"dtype": dtype, "shape": tensor.shape, "data_offsets": (start, end)}
+        is_little = sys.byteorder == "little"
+        buffers.append(_native.bytes_of(tensor)[0] if is_little else tensor.open().read())
+    text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
+    text += b" " * (-len(text) % 8)
+    return b"".join([len(text).to_bytes(8, "little"), text, *buffers])
+
+
+def _check(arrays: Mapping[str, Any], metadata: Mapping[str, str] | None) -> None:
+    if not isinstance(arrays, Mapping):
+        message = f"a dict of names and tensors is needed, not a {type(arrays).__name__}"
+        raise ValueError(message)  # noqa: TRY004 (as that library does)
+    for name, array in arrays.items():
+        if not isinstance(name, str) or not hasattr(array, "dtype"):
+            raise ValueError(f"{name!r} must be a name with a tensor, not {type(array).__name__}")
+    if "__metadata__" in arrays:
+        raise SafetensorError("a tensor cannot be called '__metadata__'")
+    for key, value in (metadata or {}).items():
+        if not (isinstance(key, str) and isinstance(value, str)):
+            raise TypeError(f"metadata must be text, unlike {key!r}: {value!r}")
