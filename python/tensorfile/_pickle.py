@@ -1,6 +1,7 @@
 """Pickling tensors by value, as protocol 5's out-of-band buffers where the pickler takes them."""
 
 import copyreg
+import sys
 from pickle import PickleBuffer, PicklingError
 from typing import TYPE_CHECKING, Any
 
@@ -44,6 +45,8 @@ def reduce_torch_tensor(tensor: "torch.Tensor") -> tuple[Any, ...]:
     """The reducer that `register_torch_reducer` installs, for picklers with a table of their own."""
     import torch
 
+    if _is_for_torch_itself():
+        return tensor.__reduce_ex__(2)  # type: ignore[no-untyped-call,no-any-return]
     what = f"dtype {tensor.dtype}, shape {tuple(tensor.shape)} and device {tensor.device}"
     try:
         if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_meta:
@@ -68,6 +71,15 @@ def reduce_torch_tensor(tensor: "torch.Tensor") -> tuple[Any, ...]:
     # A reducer in `copyreg` is not told the protocol. A NumPy array is, and acts on it.
     dtype = str(tensor.dtype).removeprefix("torch.")
     return _rebuild_torch_tensor, (payload, dtype, tuple(tensor.shape), str(tensor.device))
+
+
+def _is_for_torch_itself() -> bool:
+    """`torch.save` and `copy.copy` read `copyreg` too, and `torch.load` would refuse our result."""
+    frame = sys._getframe(1).f_back
+    while frame and frame.f_globals.get("__name__") in ("pickle", __name__):
+        frame = frame.f_back
+    caller = frame.f_globals.get("__name__", "") if frame else ""
+    return caller in ("torch.serialization", "copy") or caller.startswith("torch.package")
 
 
 def _rebuild_torch_tensor(

@@ -125,6 +125,7 @@ def test_the_reducer_leaves_torch_save_and_sparse_tensors_working(reducer):
     file = io.BytesIO()
     torch.save({"w": torch.ones(2)}, file)
     assert torch.load(io.BytesIO(file.getvalue()))["w"].tolist() == [1, 1]
+    assert copy.copy(torch.ones(2, requires_grad=True)).requires_grad and not reducer
     assert pickle.loads(pickle.dumps(torch.eye(2).to_sparse())).to_dense().trace() == 2
 
 

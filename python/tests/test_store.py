@@ -162,20 +162,28 @@ def test_a_writer_streams_and_appears_only_when_whole(tmp_path):
     np.testing.assert_array_equal(np.load(path), W.astype(np.float16), strict=True)
 
 
-def test_ctrl_c_stops_a_save_and_leaves_the_old_file(path):
+@pytest.fixture
+def ctrl_c():
+    """A shell starts its background jobs with the signal ignored."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
+
+
+def test_ctrl_c_stops_a_save_and_leaves_the_old_file(path, ctrl_c):
     def interrupt_once_it_has_begun():
         begun.wait()
         signal.raise_signal(signal.SIGINT)
 
     before, begun = path.read_bytes(), threading.Event()
-    slow = np.broadcast_to(np.arange(1024.0), (1 << 18, 1024))
+    slow = np.broadcast_to(np.arange(1024.0), (1 << 17, 1024))
     threading.Thread(target=interrupt_once_it_has_begun, daemon=True).start()
     with pytest.raises(KeyboardInterrupt):
         tensorfile.save(path, {"w": slow}, dtype="f32", progress=lambda *_: begun.set())
     assert path.read_bytes() == before and os.listdir(path.parent) == [path.name]
 
 
-def test_ctrl_c_stops_a_wait_for_a_lock(path):
+def test_ctrl_c_stops_a_wait_for_a_lock(path, ctrl_c):
     with tensorfile.open(path, "r+"), pytest.raises(KeyboardInterrupt):
         threading.Timer(0.1, signal.raise_signal, [signal.SIGINT]).start()
         tensorfile.open(path, wait=True)
