@@ -1,6 +1,6 @@
 """Open the tensor files you already have, without copying them, and change them safely."""
 
-from . import dataset, safetensors, tree
+from . import safetensors, tree
 from ._edit import Edit, checksum, edit
 from ._files import fromfile
 from ._io import Writer, load, save, writer
@@ -21,13 +21,17 @@ from ._ops import Diff, Verification, convert, diff, verify
 from ._pickle import register_torch_reducer
 from ._store import Store, open
 from ._warnings import CopyWarning, ReadOnlyWarning
-from .dataset import *
+from .dataset import Appender, Dataset, Order, Part
 
 __all__ = [
+    "Appender",
     "CopyWarning",
     "DType",
+    "Dataset",
     "Diff",
     "Edit",
+    "Order",
+    "Part",
     "ReadOnlyWarning",
     "SharedTensor",
     "Store",
@@ -56,4 +60,3 @@ __all__ = [
     "verify",
     "writer",
 ]
-__all__ += dataset.__all__

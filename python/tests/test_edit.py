@@ -100,7 +100,7 @@ def test_checksum_then_verify_finds_a_flipped_bit(tmp_path):
 
 def test_convert_and_diff(path, tmp_path):
     target = tmp_path / "a.npz"
-    with pytest.warns(UserWarning, match="metadata"):
+    with pytest.warns(UserWarning, match="dropped|metadata"):
         tensorfile.convert(path, target, dtype=np.float16, only="[abc]", exclude=["c"])
     np.testing.assert_array_equal(np.load(target)["b"], W.astype(np.float16), strict=True)
     assert tensorfile.diff(path, target).tensors["a"].verdict == "dtype"

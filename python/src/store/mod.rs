@@ -23,6 +23,7 @@ pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
 }
 
 /// What a store's tensors share with it, and keep after it is closed.
+#[expect(clippy::large_enum_variant, reason = "there is one for each store, in an `Arc`")]
 pub(crate) enum Opened {
     Read(Store, PrivateMaps),
     /// Update mode or copy-on-write.
@@ -154,16 +155,16 @@ impl Options {
             Place::Bytes(bytes) => (Source::bytes(bytes.clone()), None),
         };
         if self.mode == "r" {
-            // SAFETY: as above.
             let store = if self.mmap {
+                // SAFETY: as in `for_library`.
                 unsafe { options.open(source) }
             } else {
                 options.open_unmapped(source)
             }?;
             return Ok(Opened::Read(store, PrivateMaps::new(path, options)));
         }
-        // SAFETY: as above.
         let store = if self.mmap {
+            // SAFETY: as in `for_library`.
             unsafe { options.open_mut(source) }
         } else {
             options.open_mut_unmapped(source)

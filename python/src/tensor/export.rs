@@ -133,7 +133,9 @@ impl PyTensor {
                  use .copy()"
             ),
             (Some(why), _) => why,
-            (None, Memory::Cuda(_) | Memory::ReadOnly) => return Ok(shared(&self.tensor)),
+            (None, Memory::Writable | Memory::ReadOnly | Memory::Cuda(_)) => {
+                return Ok(shared(&self.tensor));
+            }
             (None, _) if self.is_writable() => return Ok(shared(self.in_memory(py)?)),
             (None, _) if !is_aligned(&self.tensor) => "it is misaligned",
             (None, Memory::Stored(member)) => {
@@ -142,7 +144,6 @@ impl PyTensor {
                     None => "its file cannot be mapped again",
                 }
             }
-            (None, _) => "a write to its memory would fault",
         };
         if copy == Some(false) {
             raise!(PyBufferError, "the tensor cannot be shared without a copy, as {why}");

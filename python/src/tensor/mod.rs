@@ -48,8 +48,6 @@ enum Memory {
     Writable,
     /// A Python object's, lent for reading.
     ReadOnly,
-    /// The library's, where a write may fault. It need not have been read from the disk yet.
-    Frozen,
     Stored(Member),
     Cuda(Arc<Cuda>),
 }
@@ -65,11 +63,6 @@ struct Cuda {
 impl PyTensor {
     fn new(tensor: Tensor, memory: Memory) -> Self {
         Self { tensor, memory, exported: OnceLock::new() }
-    }
-
-    /// A read-only tensor of the library's.
-    pub fn frozen(tensor: Tensor) -> Self {
-        Self::new(tensor, Memory::Frozen)
     }
 
     /// A tensor in memory that is Python's to write if `writable`, such as a raw tensor's.
@@ -94,7 +87,7 @@ impl PyTensor {
     pub fn is_writable(&self) -> bool {
         match &self.memory {
             Memory::Writable => true,
-            Memory::ReadOnly | Memory::Frozen => false,
+            Memory::ReadOnly => false,
             Memory::Stored(member) => member.is_writable(),
             Memory::Cuda(cuda) => cuda.writable,
         }
