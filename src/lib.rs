@@ -37,7 +37,7 @@
 //! # Safety
 //!
 //! Whatever maps a file is `unsafe`, with one contract: nothing that bypasses this crate's locks
-//! changes or truncates the bytes while they are viewed. This crate's own writers cannot break it.
+//! changes or truncates the bytes while they are viewed. Saving and editing by path heed those locks.
 //! Each such call has a safe `_unmapped` twin that reads instead, and offers the same API.
 //!
 //! # Features

@@ -93,7 +93,7 @@ impl Builder {
                 (Part { buffer: buffer.clone(), fallback: *fallback }, *start)
             }
             None => {
-                let fallback = (len > 0).then_some(Fallback::Unmappable);
+                let fallback = (len > 0).then_some(Fallback::Joined);
                 (Part { buffer: Buffer::Assembled(Arc::new(joined)), fallback }, 0)
             }
         };

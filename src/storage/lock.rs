@@ -53,6 +53,13 @@ pub(crate) fn lock(file: &File, access: Access, locking: Locking) -> Result<()> 
     }
 }
 
+/// Marks a file that we are making as having a live writer, so that nobody can [`claim`] it.
+pub(crate) fn mark_in_use(file: &File) -> Result<()> {
+    // A shared lock lets readers in the moment that the file gets its name. But on Windows it
+    // forbids writes even by its holder.
+    lock(file, if cfg!(windows) { Access::Update } else { Access::Read }, Locking::Try)
+}
+
 /// Whether nobody holds a lock on `file`, which is then ours until it is closed.
 pub(crate) fn claim(file: &File) -> bool {
     os::attempt(file, Access::Update).unwrap_or(false)

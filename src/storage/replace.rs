@@ -25,7 +25,7 @@ pub(super) fn link_chain(path: &Path) -> impl Iterator<Item = PathBuf> {
 
 /// A temporary file that is to become another. Dropping it removes it.
 ///
-/// It holds a shared lock while it lives, which tells it from one that a killed writer left.
+/// It holds a lock while it lives, which tells it from one that a killed writer left.
 #[derive(Debug)]
 pub(crate) struct Replacement {
     file: DiskFile,
@@ -68,7 +68,7 @@ impl Replacement {
         let (file, temporary) = kept.while_trying("create a file in that folder")?;
         let file = DiskFile::created(file, &temporary)?;
         let new = Self { file, temporary, target, shown: path.to_owned(), installed: false };
-        lock::lock(new.file.file().handle(), Access::Read, Locking::Try)?;
+        lock::mark_in_use(new.file.file().handle())?;
         old.iter().for_each(|old| inherit_access(new.file.file().handle(), old));
         Ok(new)
     }

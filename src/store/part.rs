@@ -25,6 +25,8 @@ pub enum Fallback {
     Compressed,
     /// An in-place edit was interrupted, and is read through its journal until it is repaired.
     InterruptedEdit,
+    /// Its tensors are pieced together from the parts of a dataset.
+    Joined,
 }
 
 impl fmt::Display for Fallback {
@@ -35,6 +37,7 @@ impl fmt::Display for Fallback {
             Self::Stream => "it was read from a stream",
             Self::Compressed => "it is gzipped",
             Self::InterruptedEdit => "an edit of it was interrupted",
+            Self::Joined => "it is joined from several parts",
         })
     }
 }
