@@ -23,7 +23,7 @@ pub(crate) struct RawMemory {
     writable: bool,
     pub(super) owner: Owner,
     /// Dropped after the last user of the bytes, to write them back for instance.
-    guardian: Option<Arc<dyn Any + Send + Sync>>,
+    _guardian: Option<Arc<dyn Any + Send + Sync>>,
 }
 
 // SAFETY: the bytes are only reached atomically, and both owners are `Send + Sync`.
@@ -45,7 +45,7 @@ impl RawMemory {
     ///
     /// As for [`new`](Self::new).
     pub(super) unsafe fn with_owner(slice: NonNull<[u8]>, writable: bool, owner: Owner) -> Self {
-        Self { slice, writable, owner, guardian: None }
+        Self { slice, writable, owner, _guardian: None }
     }
 
     pub fn read_only(memory: Memory<'static>) -> Self {
@@ -54,7 +54,7 @@ impl RawMemory {
     }
 
     pub fn guarded_by(self, guardian: Arc<dyn Any + Send + Sync>) -> Self {
-        Self { guardian: Some(guardian), ..self }
+        Self { _guardian: Some(guardian), ..self }
     }
 
     pub fn into_read_only(self) -> Self {

@@ -99,11 +99,6 @@ impl Replacement {
         Ok(Staged(self))
     }
 
-    /// Syncs the file, renames it into place and syncs the folder.
-    pub fn commit(self) -> Result<()> {
-        self.stage()?.commit_if(|| Ok(()))
-    }
-
     /// Whether a file has a name that only our temporary files have.
     pub fn is_temporary(name: &OsStr) -> bool {
         let name = name.to_str().unwrap_or_default();
