@@ -64,14 +64,21 @@ mod store;
 mod tensor;
 pub mod tree;
 
-pub use dtype::*;
+pub use dtype::{
+    ByteOrder, C64, C128, DType, DTypeKind, Element, F8E4M3, F8E4M3Fnuz, F8E5M2, F8E5M2Fnuz, F8E8M0,
+};
 pub use error::{Error, ErrorKind, Result};
-pub use format::*;
+pub use format::{Array, Format, Limits, Metadata, TensorSpec, Value, ValueKind};
 pub use half::{bf16, f16};
 pub use kernel::pool::{set_threads, threads};
 pub use storage::{Advice, Residency};
-pub use store::*;
-pub use tensor::*;
+pub use store::{
+    Draft, Edit, Fallback, FileTensor, Headerless, OpenOptions, Progress, RawStore, SaveOptions,
+    Source, Store, StoreMut, Writer, save,
+};
+pub use tensor::{
+    ByteCursor, CopyReason, RawTensor, Subscript, Tensor, TensorMut, TensorRef, View, ViewMut,
+};
 
 /// Runs the manual's Rust examples as tests.
 #[cfg(doctest)]

@@ -23,7 +23,7 @@ use std::path::Path;
 pub(crate) use catalog::{Catalog, Checksum, Companions, Deflated, Entry, Extracted, Placement};
 pub(crate) use detect::{Parsed, parse};
 pub use limits::Limits;
-pub use metadata::*;
+pub use metadata::{Array, Metadata, Value, ValueKind};
 pub use plan::TensorSpec;
 pub(crate) use plan::{Contents, Patch, Plan};
 pub(crate) use shard_index::{INDEX_SUFFIX, ShardIndex};

@@ -14,7 +14,7 @@ use crate::error::{Quoted, Result, bail, error};
 
 pub(crate) const INDEX_SUFFIX: &str = ".index.json";
 
-const TOTAL_SIZE: &str = "total_size";
+pub(crate) const TOTAL_SIZE: &str = "total_size";
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct ShardIndex {

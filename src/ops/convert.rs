@@ -79,7 +79,8 @@ impl ConvertOptions {
 
 /// Saves the tensors and the metadata of `source` in the format that the extension of `target`
 /// names. A folder takes a safetensors model. The target appears whole or not at all, as with
-/// [`save`](crate::save), and may be the source's own file.
+/// [`save`](crate::save), and may be the source's own file, unless another writer has changed
+/// that since it was opened.
 ///
 /// Before anything is written, a tensor that is unreadable or that the format cannot hold is an
 /// error, and `warn` is told of whatever else will be lost.
@@ -113,6 +114,7 @@ pub fn convert(
     let mut warnings = Vec::new();
     save.metadata = carried_metadata(source, format, save.float_dtype, &mut warnings);
     save.tree = carried_tree(source, format, kept.len(), &mut warnings);
+    save.source = Some(source.inventory().clone());
     let specs = stored_specs(&tensors, format, &save, &mut warnings)?;
     check_holds(format, &specs, &save).map_err(|error| error.in_file(target))?;
     warnings.iter().for_each(|warning| warn(warning));

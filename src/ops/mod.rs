@@ -24,6 +24,8 @@ pub use edit::{checksum, parse_like, tensor_for};
 pub use list::{TensorInfo, list, only_name};
 pub use open::{open, open_unmapped};
 pub use preview::preview;
-pub use repair::{Repair, repair};
+pub use repair::repair;
 pub use statistics::{Bin, Statistics, histogram, statistics, summarize};
 pub use verify::{Integrity, TensorCheck, Verification, VerifyOptions, verify, verify_path};
+
+pub use crate::store::repair::Repair;

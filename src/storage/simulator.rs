@@ -125,10 +125,10 @@ impl History {
             let mut kept = |odds: f64| durable || random.f64() < odds;
             match event {
                 Event::Link { path, inode, from } if kept(odds) => {
-                    from.iter().for_each(|from| drop(names.remove(from)));
+                    from.iter().for_each(|from| _ = names.remove(from));
                     names.insert(path.clone(), *inode);
                 }
-                Event::Unlink(path) if kept(odds) => drop(names.remove(path)),
+                Event::Unlink(path) if kept(odds) => _ = names.remove(path),
                 Event::SetLen(inode, len) if kept(odds) => {
                     contents[*inode].resize(*len as usize, 0)
                 }
@@ -232,10 +232,10 @@ impl History {
         };
         match &event {
             Event::Link { path, inode, from } => {
-                from.iter().for_each(|from| drop(self.names.remove(from)));
+                from.iter().for_each(|from| _ = self.names.remove(from));
                 self.names.insert(path.clone(), *inode);
             }
-            Event::Unlink(path) => drop(self.names.remove(path)),
+            Event::Unlink(path) => _ = self.names.remove(path),
             _ => {}
         }
         self.events.push(event);

@@ -152,7 +152,7 @@ impl Store {
         Self { inventory: Arc::new(inventory), parts, decoded: decode::Cache::default(), verified }
     }
 
-    pub(crate) fn inventory(&self) -> &Inventory {
+    pub(crate) fn inventory(&self) -> &Arc<Inventory> {
         &self.inventory
     }
 

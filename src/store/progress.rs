@@ -9,7 +9,9 @@ use crate::error::{Result, bail};
 
 /// A callback that long work calls every few megabytes. The default does nothing.
 #[derive(Clone, Default)]
-pub struct Progress(Option<Arc<dyn Fn(u64, u64) -> ControlFlow<()> + Send + Sync>>);
+pub struct Progress(Option<Arc<Report>>);
+
+type Report = dyn Fn(u64, u64) -> ControlFlow<()> + Send + Sync;
 
 impl Progress {
     /// `report` is given the bytes done and the bytes in all, perhaps on several threads. If it

@@ -27,6 +27,12 @@ pub enum Repair {
     CutZeros(PathBuf, u64),
     /// This file was left by a writer that is gone, and was removed.
     RemovedLeftover(PathBuf),
+    /// This many bytes followed the committed rows in this file of a dataset, and were cut off.
+    CutUncommitted(PathBuf, u64),
+    /// This file of a dataset was given a header that describes its committed rows.
+    WroteHeader(PathBuf),
+    /// This folder of a dataset has a live appender, and was left alone.
+    PassedOver(PathBuf),
 }
 
 impl fmt::Display for Repair {
@@ -38,6 +44,11 @@ impl fmt::Display for Repair {
                 write!(f, "cut {bytes} zero bytes from the end of {path:?}")
             }
             Self::RemovedLeftover(path) => write!(f, "removed the leftover {path:?}"),
+            Self::CutUncommitted(path, bytes) => {
+                write!(f, "cut {bytes} uncommitted bytes from the end of {path:?}")
+            }
+            Self::WroteHeader(path) => write!(f, "brought the header of {path:?} up to date"),
+            Self::PassedOver(path) => write!(f, "passed over {path:?}, which is being appended to"),
         }
     }
 }

@@ -310,3 +310,18 @@ fn thousands_of_scattered_rows_can_be_overwritten() {
     let first_column = verified(&path).tensor("data").unwrap().select(1, 0).unwrap();
     assert!(first_column.to_vec::<u8>().unwrap().into_iter().eq((0..ROWS).map(|row| row as u8)));
 }
+
+#[test]
+fn converting_a_file_onto_itself_does_not_undo_an_edit() {
+    let (_folder, path) = scratch("model.safetensors");
+    tensorfile::save(&path, three_tensors()).unwrap();
+    let before = Store::open_unmapped(&path).unwrap();
+    let mut edit = Edit::open(&path).unwrap();
+    edit.remove("a").unwrap();
+    edit.commit().unwrap();
+
+    let convert = |to| tensorfile::ops::convert(&before, to, &Default::default(), |_| ());
+    assert_eq!(convert(path.clone()).unwrap_err().kind(), ErrorKind::Conflict);
+    assert_eq!(stock_names(&path), ["b", "c"]);
+    convert(path.with_extension("npz")).unwrap();
+}

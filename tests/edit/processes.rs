@@ -179,10 +179,9 @@ fn ext4_shut_down_without_a_log_flush_leaves_a_whole_version() {
     let shut_down = || {
         let root = fs::File::open(&point).unwrap();
         // SAFETY: the descriptor is open, and the request reads one `u32` through the pointer.
-        assert_eq!(
-            unsafe { libc::ioctl(root.as_raw_fd(), EXT4_IOC_SHUTDOWN as _, &NO_LOG_FLUSH) },
-            0
-        );
+        let status =
+            unsafe { libc::ioctl(root.as_raw_fd(), EXT4_IOC_SHUTDOWN as _, &NO_LOG_FLUSH) };
+        assert_eq!(status, 0);
     };
 
     let random = &mut fastrand::Rng::with_seed(0);

@@ -33,9 +33,8 @@ fn readers_see_a_whole_version_and_change_nothing() {
         fs::write(&path, &bytes).unwrap();
         assert!(safetensors::SafeTensors::deserialize(&bytes).is_err());
         // SAFETY: nothing else knows of the file.
-        for store in
-            [unsafe { Store::open(&path) }, Store::from_bytes(bytes.clone())].map(Result::unwrap)
-        {
+        let from_path = unsafe { Store::open(&path) };
+        for store in [from_path, Store::from_bytes(bytes.clone())].map(Result::unwrap) {
             assert_eq!(store.fallback(), Some(Fallback::InterruptedEdit));
             assert_eq!(store.tensor("w").unwrap().view::<f32>().unwrap()[..], expected);
         }

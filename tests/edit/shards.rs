@@ -126,8 +126,11 @@ fn rename_a(edit: &mut Edit<'_>) {
     edit.rename("a", "z").unwrap();
 }
 
-/// A model as another tool might write it: each shard's name, tensors and metadata.
-fn foreign(shards: &[(&str, &[&str], &[(&str, &str)])]) -> tempfile::TempDir {
+/// A shard's name, tensors and metadata.
+type Shard<'a> = (&'a str, &'a [&'a str], &'a [(&'a str, &'a str)]);
+
+/// A model as another tool might write it.
+fn foreign(shards: &[Shard<'_>]) -> tempfile::TempDir {
     let (folder, mut weights) = (tempfile::tempdir().unwrap(), serde_json::Map::new());
     for &(shard, names, metadata) in shards {
         let path = folder.path().join(shard);
@@ -176,7 +179,11 @@ fn an_edit_that_loses_removes_only_its_own_shards() {
     let mut edit = Edit::open(&folder).unwrap();
     rename_a(&mut edit);
     // Another tool starts to save the model again, and will write its index last.
-    edit.map("z", |_, _: &mut [f32]| Ok(fs::remove_file(&index).unwrap())).unwrap();
+    let remove_index = |_, _: &mut [f32]| {
+        fs::remove_file(&index).unwrap();
+        Ok(())
+    };
+    edit.map("z", remove_index).unwrap();
     assert_eq!(edit.commit().unwrap_err().kind(), ErrorKind::Conflict);
     assert_eq!(gone(&before, folder.path()), [INDEX]);
     assert_eq!(file_names(folder.path()).len(), 3);
@@ -243,4 +250,11 @@ fn repair_looks_beside_every_shard() {
     fs::write(&dead, "half a shard").unwrap();
     assert_eq!(repair(folder.path().join(INDEX)).unwrap().len(), 1);
     assert!(!dead.exists());
+}
+
+#[test]
+fn the_total_size_of_an_index_cannot_be_set() {
+    let folder = sharded();
+    let refusal = Edit::open(&folder).unwrap().set_metadata("total_size", "1").unwrap_err();
+    assert!(refusal.to_string().contains("reserved"));
 }

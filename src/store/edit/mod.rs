@@ -19,6 +19,7 @@ use super::{OpenOptions, Progress, Store};
 use crate::dtype::Element;
 use crate::error::{Error, Quoted, Result, bail, error};
 use crate::format::safetensors::extras;
+use crate::format::shard_index::TOTAL_SIZE;
 use crate::format::{Format, Metadata, TensorSpec, Value};
 use crate::storage::{Access, OpenFile, disk};
 use crate::tensor::TensorRef;
@@ -183,7 +184,8 @@ impl<'a> Edit<'a> {
 
     /// Sets a key of the metadata.
     pub fn set_metadata(&mut self, key: &str, value: impl Into<Value>) -> Result<()> {
-        if key.starts_with(extras::PREFIX) {
+        let is_computed = key == TOTAL_SIZE && self.source.inventory().index.is_some();
+        if is_computed || key.starts_with(extras::PREFIX) {
             bail!(InvalidInput, "the metadata key {} is reserved", Quoted(key));
         }
         self.metadata.insert(key, value);

@@ -207,7 +207,7 @@ impl<'a> Pending<'a> {
             let starts = range.clone().step_by(chunk_len as usize);
             starts.map(move |start| start..range.end.min(start + chunk_len))
         };
-        for changed in self.changed(source).into_iter().chain([len..len]) {
+        for changed in self.changed(source).into_iter().chain(std::iter::once(len..len)) {
             if done < changed.start {
                 sink(done, Piece::Kept(kept.start + done..kept.start + changed.start))?;
             }

@@ -7,11 +7,12 @@ mod writer;
 use std::borrow::Borrow;
 use std::collections::{HashMap, HashSet};
 use std::path::Path;
+use std::sync::Arc;
 
 pub use draft::Draft;
 pub use writer::Writer;
 
-use super::{Meter, Progress, converted_dtype};
+use super::{Inventory, Meter, Progress, converted_dtype};
 use crate::dtype::{ByteOrder, DType};
 use crate::error::{Quoted, Result, bail, error};
 use crate::format::limits::within;
@@ -62,6 +63,8 @@ pub struct SaveOptions {
     pub(crate) progress: Progress,
     /// The shape of the tree that the tensors came from.
     pub(crate) tree: Option<String>,
+    /// The store that the tensors are all from, which may be the one that they replace.
+    pub(crate) source: Option<Arc<Inventory>>,
 }
 
 impl Default for SaveOptions {
@@ -75,6 +78,7 @@ impl Default for SaveOptions {
             duplicate_tied: false,
             progress: Progress::default(),
             tree: None,
+            source: None,
         }
     }
 }
@@ -189,7 +193,12 @@ impl SaveOptions {
         let path =
             if self.max_shard_size.is_some() { shards::model_path(path)? } else { path.to_owned() };
         let plan = self.plan(format, &batch.specs, &batch.aliases)?;
-        batch.write(&path, format, plan, &meter)?.commit_if(|| Ok(()))
+        batch.write(&path, format, plan, &meter)?.commit_if(|| self.check_source(&path))
+    }
+
+    /// Run under the folder's lock, just before the model at `path` is replaced.
+    fn check_source(&self, path: &Path) -> Result<()> {
+        self.source.iter().try_for_each(|source| source.check_replaceable(path))
     }
 
     pub(crate) fn format_for(&self, path: &Path) -> Result<Format> {
@@ -278,13 +287,7 @@ pub(crate) struct Batch<'t> {
 }
 
 impl Batch<'_> {
-    fn write(
-        self,
-        path: &Path,
-        format: Format,
-        plan: Plan,
-        meter: &std::sync::Arc<Meter>,
-    ) -> Result<Staged> {
+    fn write(self, path: &Path, format: Format, plan: Plan, meter: &Arc<Meter>) -> Result<Staged> {
         let mut tensors: Vec<_> = self.tensors.into_iter().enumerate().collect();
         tensors.sort_by_key(|&(index, _)| plan.offsets[index]);
         let mut writer = Writer::new(path, format, self.specs, plan, meter.clone())?;

@@ -90,7 +90,7 @@ pub(super) fn save(
             batch.write(&index_path.with_file_name(&name), Format::Safetensors, plan, meter)?;
         commit.add(number, staged)?;
     }
-    commit.finish(&index.to_json(total_size), Some(&single), || Ok(()))
+    commit.finish(&index.to_json(total_size), Some(&single), || options.check_source(&single))
 }
 
 /// The file that an index stands for. Whoever looks for the model finds that first, if it exists.
