@@ -19,7 +19,7 @@ class Program:
     def run(self, *arguments, **options):
         """The finished process, whatever its exit status."""
         command = [self.path, *map(str, arguments)]
-        return subprocess.run(command, capture_output=True, timeout=300, **options)
+        return subprocess.run(command, check=False, capture_output=True, timeout=300, **options)
 
     def __call__(self, *arguments, **options):
         """Standard output, as bytes, of a run that must succeed."""
