@@ -91,4 +91,6 @@ mod manual {
     struct Safety;
     #[doc = include_str!("../docs/editing.md")]
     struct Editing;
+    #[doc = include_str!("../docs/limits.md")]
+    struct Limits;
 }
