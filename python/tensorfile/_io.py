@@ -47,19 +47,30 @@ def load(
         for why in store.unreadable.values():
             warnings.warn(f"left out: {why}", stacklevel=2)
         firsts = {name: first for name, _, first in store._placements() if first is not None}
-        loaded: dict[str | None, Any] = {}
+        tree, loaded = store.tree(), {}
+        store._expect_whole()
 
-        def convert(leaf: Any) -> Any:
-            if not isinstance(leaf, Tensor):
-                return leaf
-            name = firsts.get(leaf.name or "", leaf.name)
-            if name not in loaded:
-                target = _target_dtype(leaf.dtype, float_dtype, framework)
-                tensor = leaf if mmap and target == leaf.dtype else leaf.to(target)
+        def key(leaf: Tensor) -> str | None:
+            return firsts.get(leaf.name or "", leaf.name)
+
+        def load_together(tensors: dict[str | None, Tensor]) -> None:
+            wanted = {}
+            for name, tensor in tensors.items():
+                target = _target_dtype(tensor.dtype, float_dtype, framework)
+                if not mmap or target != tensor.dtype:
+                    wanted[name] = (tensor, target)
+            copies = dict(zip(wanted, _native.copies(list(wanted.values())), strict=True))
+            for name, tensor in (tensors | copies).items():
                 loaded[name] = _as_framework(tensor, framework, device)
-            return loaded[name]
 
-        return trees.map(convert, store.tree())
+        stored = {key(leaf): leaf for leaf in trees.leaves(tree) if isinstance(leaf, Tensor)}
+        if device is None or str(device) == "cpu":
+            load_together(stored)
+        else:
+            # A model on its way to a GPU need not fit in the host's memory.
+            for name, tensor in stored.items():
+                load_together({name: tensor})
+        return trees.map(lambda leaf: loaded[key(leaf)] if isinstance(leaf, Tensor) else leaf, tree)
 
 
 def _target_dtype(stored: DType, float_dtype: DType | None, framework: Framework) -> DType:

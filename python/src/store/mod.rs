@@ -238,6 +238,14 @@ impl PyStore {
         PyList::new(py, listed.iter().map(|tensor| (tensor.name, tensor.offset, tensor.tied_to)))
     }
 
+    /// Has the arrays that are made from now on come from the disk in large reads.
+    fn _expect_whole(&self) -> PyResult<()> {
+        if let Opened::Read(_, maps) = &*self.opened()? {
+            maps.expect_whole();
+        }
+        Ok(())
+    }
+
     fn __contains__(&self, name: &Bound<'_, PyAny>) -> PyResult<bool> {
         let opened = self.opened()?;
         Ok(name.extract().is_ok_and(|name| either!(opened, store => store.contains(name))))

@@ -8,6 +8,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use tensorfile::{Advice, DType, OpenOptions, RawStore, Store, Tensor};
@@ -33,6 +34,8 @@ pub(crate) struct PrivateMaps {
     options: OpenOptions,
     for_reading: OnceLock<Option<Arc<RawStore>>>,
     for_writing: Mutex<Lender>,
+    /// Whether all of each tensor that is handed out is going to be read.
+    expects_whole: AtomicBool,
 }
 
 #[derive(Default)]
@@ -57,11 +60,16 @@ impl PrivateMaps {
             options: options.clone().verify(false).copy_on_write(true),
             for_reading: OnceLock::new(),
             for_writing: Mutex::default(),
+            expects_whole: AtomicBool::new(false),
         }
     }
 
+    pub fn expect_whole(&self) {
+        self.expects_whole.store(true, Relaxed);
+    }
+
     pub fn for_reading(&self, store: &Store, member: &Member, part: &Tensor) -> Option<Tensor> {
-        relocate(store, member, part, self.reading(store)?)
+        relocate(store, member, part, self.reading(store)?, self.advice())
     }
 
     pub fn for_writing(
@@ -88,7 +96,7 @@ impl PrivateMaps {
         }
         lender.lent_bytes = lender.lent_bytes.saturating_add(range.len());
         lender.kept = (lender.lent_bytes <= KEPT_BYTES).then(|| mapping.clone());
-        relocate(store, member, part, &mapping)
+        relocate(store, member, part, &mapping, self.advice())
     }
 
     /// Advises on the whole tensor, where NumPy sees it.
@@ -97,6 +105,10 @@ impl PrivateMaps {
             Some(mapping) => mapping.tensor(&member.name)?.as_tensor().advise(advice),
             None => Ok(()),
         }
+    }
+
+    fn advice(&self) -> Option<Advice> {
+        self.expects_whole.load(Relaxed).then_some(Advice::Whole)
     }
 
     fn reading(&self, store: &Store) -> Option<&Arc<RawStore>> {
@@ -126,11 +138,18 @@ fn sized(part: &Tensor) -> Option<Tensor> {
 }
 
 /// The elements of `part` in another mapping of the same file.
-fn relocate(store: &Store, member: &Member, part: &Tensor, to: &Arc<RawStore>) -> Option<Tensor> {
+fn relocate(
+    store: &Store,
+    member: &Member,
+    part: &Tensor,
+    to: &Arc<RawStore>,
+    advice: Option<Advice>,
+) -> Option<Tensor> {
     let (old, new) = (store.tensor(&member.name).ok()?, to.tensor(&member.name).ok()?);
     if (old.dtype(), old.shape(), old.strides()) != (new.dtype(), new.shape(), new.strides()) {
         return None;
     }
+    let _only_a_hint = advice.map(|advice| new.as_tensor().advise(advice));
     let layout = sized(part)?;
     let foreign = Foreign {
         first: new.as_ptr().wrapping_add(address(part).addr().wrapping_sub(member.start)),

@@ -163,6 +163,11 @@ impl PyTensor {
         Self::to(this, this.get().dtype().into())
     }
 
+    /// Copies the elements into the array `out`, whose dtype they are converted to, and returns it.
+    fn read_into<'py>(&self, out: Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+        copy::read_into(out.py(), self.host()?, &Self::of_array(&out)?).map(|()| out)
+    }
+
     /// Copies the given rows into a new tensor, or into the array `out`, whose dtype they are
     /// converted to, and returns that.
     #[pyo3(signature = (rows, out = None))]
@@ -215,14 +220,18 @@ impl PyTensor {
         lookup!(this.py(), "tensorfile._files", "open_tensor")?.call1((this,))
     }
 
-    /// Tells the system how the elements will be read: "normal", "sequential" or "random".
+    /// Tells the system how the elements will be read: "normal", "whole", "sequential" or "random".
     fn advise(&self, py: Python<'_>, advice: &str) -> PyResult<()> {
         let advice = match advice {
             "normal" => Advice::Normal,
+            "whole" => Advice::Whole,
             "sequential" => Advice::Sequential,
             "random" => Advice::Random,
             _ => {
-                raise!(PyValueError, "advice is 'normal', 'sequential' or 'random', not {advice:?}")
+                raise!(
+                    PyValueError,
+                    "advice is 'normal', 'whole', 'sequential' or 'random', not {advice:?}"
+                )
             }
         };
         let tensor = self.host()?;

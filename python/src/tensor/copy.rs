@@ -5,7 +5,7 @@ use tensorfile::{ByteOrder, DType, RawTensor, Tensor, TensorRef};
 
 use super::{PyTensor, Steady, address, labelled};
 use crate::buffer::Bytes;
-use crate::dtype::PyDType;
+use crate::dtype::{DTypeArg, PyDType};
 use crate::error::{OrRaise, raise};
 use crate::gil;
 
@@ -16,6 +16,45 @@ const STRETCH_BYTES: usize = 128 << 20;
 pub(crate) fn copy_of(py: Python<'_>, tensor: &Tensor, dtype: DType) -> PyResult<Tensor> {
     let source = Steady::new(tensor);
     fill_new(tensor, dtype, tensor.shape(), |out| read_in_stretches(py, &source.get(), dtype, out))
+}
+
+/// Like `Tensor.to` for each pair of a tensor on the CPU and a dtype, and faster for many.
+#[pyfunction]
+pub(super) fn copies(
+    py: Python<'_>,
+    pairs: Vec<(Bound<'_, PyTensor>, DTypeArg)>,
+) -> PyResult<Vec<PyTensor>> {
+    let sources = pairs.iter().map(|(tensor, dtype)| Ok((tensor.get().host()?, dtype.native()?)));
+    let sources = sources.collect::<PyResult<Vec<_>>>()?;
+    let (mut rest, mut copies) = (&sources[..], Vec::new());
+    while let Some(&(first, dtype)) = rest.first() {
+        let totals = rest.iter().scan(0usize, |total, (tensor, _)| {
+            *total = total.saturating_add(tensor.byte_len());
+            Some(*total)
+        });
+        let count = totals.take_while(|&total| total <= STRETCH_BYTES).count();
+        match count {
+            0 => copies.push(copy_of(py, first, dtype)?),
+            _ => copies.extend(copy_together(py, &rest[..count])?),
+        }
+        rest = &rest[count.max(1)..];
+        py.check_signals()?;
+    }
+    Ok(copies.into_iter().map(|copy| PyTensor::lent(copy, true)).collect())
+}
+
+fn copy_together(py: Python<'_>, sources: &[(&Tensor, DType)]) -> PyResult<Vec<Tensor>> {
+    let steady: Vec<_> = sources.iter().map(|(tensor, _)| Steady::new(tensor)).collect();
+    let pairs: Vec<_> = steady.iter().map(Steady::get).zip(sources.iter().map(|s| s.1)).collect();
+    let copies = gil::released(py, || RawTensor::copies_of(&pairs))?;
+    Ok(copies.iter().map(|copy| copy.as_tensor().clone()).collect())
+}
+
+/// Converts to the dtype of `out`.
+pub(super) fn read_into(py: Python<'_>, tensor: &Tensor, out: &PyTensor) -> PyResult<()> {
+    fill_given(py, tensor, out, tensor.shape(), |dtype, out| {
+        read_in_stretches(py, &Steady::new(tensor).get(), dtype, out)
+    })
 }
 
 fn read_in_stretches(
@@ -57,8 +96,21 @@ pub(super) fn gather_into(
     rows: &[usize],
     out: &PyTensor,
 ) -> PyResult<()> {
+    fill_given(py, tensor, out, &gathered_shape(tensor, rows), |dtype, out| {
+        gather_in_stretches(py, tensor, rows, dtype, out)
+    })
+}
+
+/// Has `fill` write the caller's array, if it has the `wanted` shape and is no part of `tensor`.
+fn fill_given(
+    py: Python<'_>,
+    tensor: &Tensor,
+    out: &PyTensor,
+    wanted: &[usize],
+    fill: impl FnOnce(DType, &mut [u8]) -> PyResult<()>,
+) -> PyResult<()> {
     out.check_writable_and_contiguous("out")?;
-    let (out, wanted) = (out.in_memory(py)?, gathered_shape(tensor, rows));
+    let out = out.in_memory(py)?;
     if out.shape() != wanted {
         raise!(PyValueError, "out must have the shape {wanted:?}, but it has {:?}", out.shape());
     }
@@ -78,7 +130,7 @@ pub(super) fn gather_into(
     }
     // SAFETY: `out` is this many writable bytes, apart from the source, and given to us to fill.
     let bytes = unsafe { std::slice::from_raw_parts_mut(address(out), out.byte_len()) };
-    gather_in_stretches(py, tensor, rows, out.dtype(), bytes)
+    fill(out.dtype(), bytes)
 }
 
 fn gather_in_stretches(

@@ -23,6 +23,7 @@ use crate::store::Member;
 pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<PyTensor>()?;
     module.add_function(wrap_pyfunction!(import::as_tensor, module)?)?;
+    module.add_function(wrap_pyfunction!(copy::copies, module)?)?;
     module.add_function(wrap_pyfunction!(export::torch_capsule, module)?)?;
     module.add_function(wrap_pyfunction!(export::bytes_of, module)?)
 }

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from .. import _native
 from .._io import Settings
-from .._native import Tensor
+from .._native import Tensor, copies
 from .._store import Store, open
 from .._types import Device, StrPath
 from ..tree import _on_host
@@ -100,7 +100,12 @@ class safe_open:
 
     def get_tensors(self) -> dict[str, Any]:
         """Every tensor, in the order of their bytes."""
-        return {name: self.get_tensor(name) for name in self.offset_keys()}
+        tensors = {name: self._find(name) for name in self.offset_keys()}
+        if self._is_torch:
+            self._store._expect_whole()
+            return {name: self._hand_out(tensor) for name, tensor in tensors.items()}
+        copied = copies([(tensor, tensor.dtype) for tensor in tensors.values()])
+        return {name: copy.numpy() for name, copy in zip(tensors, copied, strict=True)}
 
     def get_slice(self, name: str) -> "PySafeSlice":
         """An object to index, which reads only the part that is asked for."""
