@@ -63,6 +63,7 @@ impl<'a, Answer: PartialEq + Debug> Race<'a, Answer> {
                 let contender = &mut self.contenders[(round + place) % count];
                 let mut clock = Clock { seconds: 0.0 };
                 let answer = (contender.turn)(&mut clock)?;
+                finish_freeing();
                 match &first_answer {
                     Some(first) => assert_eq!(&answer, first, "{work}: {}", contender.name),
                     None => first_answer = Some(answer),
@@ -73,6 +74,12 @@ impl<'a, Answer: PartialEq + Debug> Race<'a, Answer> {
         let ours = &self.contenders[0].seconds;
         self.contenders[1..].iter().try_for_each(|peer| report(work, ours, peer))
     }
+}
+
+/// glibc puts off merging small freed blocks until a large one is asked for, which would charge one
+/// contender's clean-up to the next.
+fn finish_freeing() {
+    drop(black_box(Vec::<u8>::with_capacity(100 << 10)));
 }
 
 fn report<Answer>(work: &str, ours: &[f64], peer: &Contender<'_, Answer>) -> Result {

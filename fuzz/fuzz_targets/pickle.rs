@@ -6,7 +6,7 @@ use tensorfile_fuzz::{use_file, wrap};
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let storage: [u8; 96] = std::array::from_fn(|position| position as u8);
-    let byte_order: &[u8] = if input.len() % 4 == 0 { b"big" } else { b"little" };
+    let byte_order: &[u8] = if input.len().is_multiple_of(4) { b"big" } else { b"little" };
     let members = [
         ("model/data.pkl", input),
         ("model/byteorder", byte_order),

@@ -196,6 +196,9 @@ impl Catalog {
     pub fn reserve(&mut self, entries: usize) {
         let entries = entries.min(usize::try_from(self.limits.tensors).unwrap_or(usize::MAX));
         self.records.reserve(entries);
+        // Growing would copy them; what is reserved and never touched costs nothing.
+        self.names.reserve(entries.saturating_mul(32));
+        self.shapes.reserve(entries.saturating_mul(2));
         let Self { by_name, records, names, hasher, .. } = self;
         by_name.reserve(entries, |&i| hasher.hash_one(&names[widen(&records[i as usize].name)]));
     }

@@ -42,12 +42,20 @@ impl Stores {
     pub fn best_for(out: &[u8]) -> Self {
         const LEAST_BYTES: usize = 32 << 20;
         let is_in_memory = |quarter| is_resident(&out[out.len() / 4 * quarter]);
-        if out.len() >= LEAST_BYTES && (1..4).all(is_in_memory) {
+        if out.len() >= LEAST_BYTES && streams_quickly() && (1..4).all(is_in_memory) {
             Self::Streaming
         } else {
             Self::Cached
         }
     }
+}
+
+/// Intel's server cores write more slowly around their caches than through them.
+fn streams_quickly() -> bool {
+    #[cfg(all(target_arch = "x86_64", not(miri)))]
+    return std::arch::x86_64::__cpuid(0).ebx == u32::from_le_bytes(*b"Auth");
+    #[cfg(not(all(target_arch = "x86_64", not(miri))))]
+    false
 }
 
 #[cfg(all(target_arch = "x86_64", target_os = "linux", not(miri)))]
