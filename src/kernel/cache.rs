@@ -40,6 +40,11 @@ impl Stores {
     /// page is in the cache just after the system has cleared it, and streaming would evict it.
     #[inline]
     pub fn best_for(out: &[u8]) -> Self {
+        Self::suiting(out, streams_quickly)
+    }
+
+    #[inline]
+    fn suiting(out: &[u8], streams_quickly: impl FnOnce() -> bool) -> Self {
         const LEAST_BYTES: usize = 32 << 20;
         let is_in_memory = |quarter| is_resident(&out[out.len() / 4 * quarter]);
         if out.len() >= LEAST_BYTES && streams_quickly() && (1..4).all(is_in_memory) {
@@ -140,9 +145,10 @@ mod tests {
     #[cfg(all(target_arch = "x86_64", target_os = "linux", not(miri)))]
     fn only_large_outputs_that_are_in_memory_stream() {
         let mut out = memmap2::MmapMut::map_anon(32 << 20).unwrap();
-        assert_eq!(Stores::best_for(&out), Stores::Cached);
+        assert_eq!(Stores::suiting(&out, || true), Stores::Cached);
         out.fill(1);
-        assert_eq!(Stores::best_for(&out), Stores::Streaming);
-        assert_eq!(Stores::best_for(&out[..1 << 20]), Stores::Cached);
+        assert_eq!(Stores::suiting(&out, || true), Stores::Streaming);
+        assert_eq!(Stores::suiting(&out[..1 << 20], || true), Stores::Cached);
+        assert_eq!(Stores::suiting(&vec![1; 64 << 20], || false), Stores::Cached);
     }
 }
