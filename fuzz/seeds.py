@@ -165,7 +165,9 @@ def manifests() -> Seeds:
     ]
     manifest = {"format": "tensorfile.dataset", "version": 1, "id": "1", "parts": False}
     manifest |= {"rows": 2, "state": None, "columns": columns}
-    yield join(json.dumps(manifest).encode(), *(written(np.save, a) for a in arrays.values()))
+    plain = join(json.dumps(manifest).encode(), *(written(np.save, a) for a in arrays.values()))
+    yield plain
+    yield join(plain, json.dumps(manifest | {"parts": True, "rows": 0}).encode())
 
 
 def packed_trees() -> Seeds:

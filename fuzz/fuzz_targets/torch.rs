@@ -2,4 +2,9 @@
 
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|input: &[u8]| tensorfile_fuzz::use_file("model.pt", input));
+use tensorfile_fuzz::{use_file, use_zip};
+
+libfuzzer_sys::fuzz_target!(|input: &[u8]| match input {
+    [b'P', b'K', ..] => use_zip("model.pt", input),
+    _ => use_file("model.pt", input),
+});

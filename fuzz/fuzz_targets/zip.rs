@@ -2,9 +2,9 @@
 
 #![no_main]
 
-use tensorfile_fuzz::{use_file, wrap};
+use tensorfile_fuzz::{use_file, use_zip, wrap};
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| match input {
-    [b'P', b'K', ..] => use_file("arrays.npz", input),
+    [b'P', b'K', ..] => use_zip("arrays.npz", input),
     _ => use_file("arrays.npz", &wrap::zip(&[("x.npy", input)])),
 });

@@ -46,7 +46,11 @@ impl Folder {
     pub fn with(files: &[(&str, &[u8])]) -> Self {
         let folder = Self(tempfile::tempdir().unwrap());
         for (name, bytes) in files {
-            std::fs::write(folder.join(name), bytes).unwrap();
+            let path = folder.join(name);
+            if name.contains('/') {
+                std::fs::create_dir_all(path.parent().unwrap()).unwrap();
+            }
+            std::fs::write(path, bytes).unwrap();
         }
         folder
     }
@@ -80,6 +84,15 @@ impl std::fmt::Write for Discard {
 /// Opens bytes as a file called `name`, and uses all of it.
 pub fn use_file(name: &str, bytes: &[u8]) {
     use_source(Source::bytes(bytes.to_vec()).named(name));
+}
+
+/// Checks a zip against its checksums, and then uses it without them, so that changed members are
+/// read too.
+pub fn use_zip(name: &str, bytes: &[u8]) {
+    if let Some(store) = show(options().open_unmapped(Source::bytes(bytes.to_vec()).named(name))) {
+        show(ops::verify(&store, &VerifyOptions::new()));
+    }
+    use_file(name, &wrap::without_zip_checksums(bytes));
 }
 
 pub fn use_source<'s>(source: impl Into<Source<'s>>) {

@@ -20,6 +20,17 @@ pub fn zip(members: &[(&str, &[u8])]) -> Vec<u8> {
     [file, directory, end.concat()].concat()
 }
 
+/// A zip with each CRC of its directory set to 0, which says that none was recorded.
+pub fn without_zip_checksums(zip: &[u8]) -> Vec<u8> {
+    let mut changed = zip.to_vec();
+    for (start, record) in zip.windows(20).enumerate() {
+        if record.starts_with(b"PK\x01\x02") {
+            changed[start + 16..start + 20].fill(0);
+        }
+    }
+    changed
+}
+
 pub fn safetensors(header: &[u8], data: &[u8]) -> Vec<u8> {
     [&(header.len() as u64).to_le_bytes(), header, data].concat()
 }
