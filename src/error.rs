@@ -63,7 +63,7 @@ pub enum ErrorKind {
     Overlap,
     /// Writes could not reach the file or the memory.
     ReadOnly,
-    /// Another reader or writer holds the file's lock.
+    /// Another reader or writer holds the file's lock or, on Windows, has it mapped.
     Locked,
     /// The file was changed or replaced by someone else in the meantime.
     Conflict,

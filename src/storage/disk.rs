@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::{OpenFile, ReadAt, file, zeroed_vec};
-use crate::error::{Error, Result, bail};
+use crate::error::{Error, Result, bail, error};
 
 /// One change, as it is about to be made.
 #[derive(Clone, Copy, Debug)]
@@ -44,6 +44,12 @@ fn perform<T>(
 ) -> Result<T> {
     #[cfg(test)]
     let act = || super::simulator::observe(path, step).and_then(|()| act());
+    act().map_err(|cause| failure(step, cause, cfg!(windows)).in_file(path))
+}
+
+/// Words the failure of `step`. The platform is an argument so that tests can try both anywhere.
+#[cold]
+fn failure(step: Step<'_>, cause: io::Error, on_windows: bool) -> Error {
     let action = match step {
         Step::CreateFile => "create the file",
         Step::CreateFolder => "create the folder",
@@ -55,7 +61,33 @@ fn perform<T>(
         Step::RenameTo(_) => "move the new file into place",
         Step::Remove => "remove the file",
     };
-    act().map_err(|cause| Error::io(action, cause).in_file(path))
+    match windows_refusal(step, &cause).filter(|_| on_windows) {
+        Some(refusal) => error!(
+            Locked,
+            "cannot {action}, because Windows refuses to {refusal}; drop its stores, tensors and \
+             arrays in every process, or save under another name"
+        )
+        .caused_by(cause),
+        None => Error::io(action, cause),
+    }
+}
+
+/// What Windows would not do to a file that is in use, if that is what `cause` means there.
+fn windows_refusal(step: Step<'_>, cause: &io::Error) -> Option<&'static str> {
+    const ACCESS_DENIED: i32 = 5;
+    const SHARING_VIOLATION: i32 = 32;
+    const USER_MAPPED_FILE: i32 = 1224;
+    // A mapped file mostly gives the first of these, and so does one that we may not change.
+    Some(match (step, cause.raw_os_error()?) {
+        (Step::RenameTo(_), ACCESS_DENIED | SHARING_VIOLATION | USER_MAPPED_FILE) => {
+            "replace a file that is mapped, open or write-protected"
+        }
+        (Step::Remove, ACCESS_DENIED | SHARING_VIOLATION | USER_MAPPED_FILE) => {
+            "delete a file that is mapped, open or write-protected"
+        }
+        (Step::SetLen(_), USER_MAPPED_FILE) => "shorten a file that is mapped",
+        _ => return None,
+    })
 }
 
 pub(crate) fn create_folder(path: &Path) -> Result<()> {
@@ -272,5 +304,42 @@ mod os {
     #[cfg(not(unix))]
     pub fn is_sparse(_: &File) -> bool {
         false
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::ErrorKind;
+
+    #[test]
+    fn windows_says_that_it_refuses_to_change_a_mapped_file() {
+        let rename = Step::RenameTo(Path::new("model.safetensors"));
+        let refusals = [
+            (rename, &[5, 32, 1224][..], "replace"),
+            (Step::Remove, &[5, 32, 1224], "delete"),
+            (Step::SetLen(0), &[1224], "shorten"),
+        ];
+        for (step, codes, verb) in refusals {
+            for &code in codes {
+                let [windows, unix] =
+                    [true, false].map(|is| failure(step, io::Error::from_raw_os_error(code), is));
+                let wanted = format!("Windows refuses to {verb} a file that is mapped");
+                assert!(windows.message().contains(&wanted), "{windows}");
+                assert_eq!(windows.io_error().and_then(io::Error::raw_os_error), Some(code));
+                assert_eq!((windows.kind(), unix.kind()), (ErrorKind::Locked, ErrorKind::Io));
+            }
+        }
+    }
+
+    #[test]
+    fn other_failures_on_windows_are_not_blamed_on_a_mapping() {
+        const DISK_FULL: i32 = 112;
+        for (step, code) in
+            [(Step::CreateFolder, 5), (Step::SetLen(0), 5), (Step::Remove, DISK_FULL)]
+        {
+            let error = failure(step, io::Error::from_raw_os_error(code), true);
+            assert_eq!(error.kind(), ErrorKind::Io, "{error}");
+        }
     }
 }

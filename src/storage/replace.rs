@@ -138,8 +138,10 @@ impl Staged {
     pub fn install_as(mut self, target: &Path, _: &FolderLock) -> Result<()> {
         let new = &mut self.0;
         new.file.check_usable()?;
-        let _old = exclude_updaters(target).map_err(|error| error.in_file(&*new.shown))?;
-        disk::rename(&new.temporary, target).map_err(|error| explain_refusal(new.blame(error)))?;
+        let old = exclude_updaters(target).map_err(|error| error.in_file(&*new.shown))?;
+        // On FAT and many shares, Windows would refuse the rename for this very handle.
+        let _held_over_the_rename = old.filter(|_| !cfg!(windows));
+        disk::rename(&new.temporary, target).map_err(|error| new.blame(error))?;
         new.installed = true;
         Ok(())
     }
@@ -169,18 +171,4 @@ fn inherit_access(new: &File, old: &fs::Metadata) {
             .or_else(|_| fchown(new, None, Some(old.gid())));
     }
     let _some_file_systems_have_no_modes = new.set_permissions(old.permissions());
-}
-
-fn explain_refusal(error: Error) -> Error {
-    // ERROR_ACCESS_DENIED, ERROR_SHARING_VIOLATION and ERROR_USER_MAPPED_FILE.
-    let code = error.io_error().and_then(std::io::Error::raw_os_error);
-    match code {
-        Some(code @ (5 | 32 | 1224)) if cfg!(windows) => {
-            let message = "Windows refuses to replace a file that is mapped or open; drop every \
-                           store and tensor of it, or save under another name";
-            let cause = std::io::Error::from_raw_os_error(code);
-            Error::new(crate::ErrorKind::Locked, message).caused_by(cause).in_file(error.path())
-        }
-        _ => error,
-    }
 }

@@ -71,7 +71,9 @@ impl Opener<'_> {
         let options = &self.options.clone().wait_for_lock(false);
         loop {
             let attempt = Opener { options, ..*self }.attempt_path(path, name.clone());
-            let locked = attempt.as_ref().err().filter(|error| error.kind() == ErrorKind::Locked);
+            // What Windows refuses for a mapping's sake has no lock to wait for.
+            let is_lock = |e: &&Error| e.kind() == ErrorKind::Locked && e.io_error().is_none();
+            let locked = attempt.as_ref().err().filter(is_lock);
             match locked.and_then(Error::path) {
                 // Whatever else befalls the file meanwhile, the next attempt will find.
                 Some(file) if !file.is_dir() => {

@@ -16,8 +16,8 @@ use crate::error::{IoContext, Result, bail, error};
 use crate::format::shard_index::stays_inside;
 use crate::format::{Format, INDEX_SUFFIX, Input, Limits, ShardIndex, strip_suffix};
 use crate::storage::{
-    Access, DiskFile, FolderLock, Locking, OpenFile, Replacement, Staged, disk, exclude_updaters,
-    folder_of, lock,
+    Access, DiskFile, FolderLock, OpenFile, Replacement, Staged, disk, exclude_updaters, folder_of,
+    lock,
 };
 use crate::store::{Meter, locate};
 
@@ -183,7 +183,7 @@ impl ShardCommit {
             .map_err(|error| error.instead_of(&list_path, index_path))?;
         let outcome = Outcome::NotCommitted;
         let commit = Self { index_path: index_path.to_owned(), new, old, list, list_path, outcome };
-        lock::lock(commit.list.file().handle(), Access::Read, Locking::Try)?;
+        lock::mark_in_use(commit.list.file().handle())?;
         commit.list.write_at(0, json.as_bytes())?;
         commit.list.sync()?;
         disk::sync_folder(commit.folder())?;
