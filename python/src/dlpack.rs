@@ -201,6 +201,9 @@ fn capsule<M: Managed>(py: Python<'_>, managed: M) -> PyResult<Bound<'_, PyCapsu
     unsafe { PyCapsule::new_with_pointer_and_destructor(py, managed, M::NAME, Some(discard::<M>)) }
 }
 
+/// # Safety
+///
+/// `capsule` was made by [`capsule`] for this `M`, and Python is destroying it.
 unsafe extern "C" fn discard<M: Managed>(capsule: *mut ffi::PyObject) {
     // SAFETY: Python passes the capsule. If it still has its name, no consumer took its pointer.
     unsafe {
@@ -211,6 +214,10 @@ unsafe extern "C" fn discard<M: Managed>(capsule: *mut ffi::PyObject) {
 }
 
 /// Runs on any thread, with or without the GIL, even after the interpreter has ended.
+///
+/// # Safety
+///
+/// `managed` was made by [`export`], and is not used again.
 unsafe extern "C" fn delete<M: Managed>(managed: *mut M) {
     // SAFETY: `export` boxed both, and the protocol calls this once.
     let mut context =

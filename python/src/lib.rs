@@ -1,6 +1,13 @@
 //! The extension module `tensorfile._native`: a thin front to the library.
 //!
 //! What is called often, or needs a pointer, is here. The rest of the glue is in the Python package.
+//!
+//! # The user's promise
+//!
+//! Python has no `unsafe`, so the manual asks of its users what NumPy does: do not shrink a file or
+//! shared memory that is mapped, and do not write what a call is reading or touch what it is filling.
+//! Breaking the first gives `SIGBUS`. Breaking the second is a data race. It stays a mere mix of
+//! values only because our `unsafe` code takes no address, length or `bool` from such bytes.
 
 mod buffer;
 mod dataset;

@@ -19,8 +19,7 @@ pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
 }
 
 fn open(path: &Path) -> tensorfile::Result<Store> {
-    // SAFETY: a change to the file can only give a mix of values, as it does in NumPy. As with
-    // `numpy.memmap`, not truncating it is left to the user.
+    // SAFETY: by the user's promise (see the crate's docs), nothing changes the file during the job.
     unsafe { OpenOptions::new().without_locks().open(path) }
 }
 

@@ -113,7 +113,8 @@ impl Cursor {
         if loan.byte_len() == 0 {
             return Ok(0);
         }
-        // SAFETY: the loan is of this many writable bytes, which the caller has set aside for us.
+        // SAFETY: the loan is of this many writable bytes. By the user's promise nothing else
+        // touches them, and they are not the tensor's own.
         let out = unsafe { std::slice::from_raw_parts_mut(loan.address(), loan.byte_len()) };
         gil::released_if_large(buffer.py(), out.len(), || self.0.read(out).map_err(ours))
     }

@@ -78,8 +78,9 @@ fn is_resident(_: &u8) -> bool {
     false
 }
 
-/// Writes around the caches, and makes those writes visible when dropped.
-pub(super) struct Streamer<'out>(std::marker::PhantomData<&'out mut [u8]>);
+/// Writes around the caches, and makes those writes visible when dropped. It is not `Send`, since a
+/// fence orders only its own thread's writes.
+pub(super) struct Streamer<'out>(std::marker::PhantomData<*mut &'out mut [u8]>);
 
 impl<'out> Streamer<'out> {
     /// What lies before the first such boundary of an output, or after the last, is cached.

@@ -151,7 +151,10 @@ impl Pages<'_> {
             // A private page holds the only copy of what was written to it.
             Hint::DontNeed if mapping.sharing == super::Sharing::Private => return Ok(()),
             Hint::DontNeed => {
-                // SAFETY: the pages of a shared file mapping come back with the same contents.
+                // memmap2 checks the start and the length, but not their sum.
+                assert!(start + len <= mapping.map.len());
+                // SAFETY: the pages all belong to a shared file mapping, so they come back with the
+                // same contents.
                 return unsafe {
                     mapping.map.unchecked_advise_range(UncheckedAdvice::DontNeed, start, len)
                 };

@@ -55,7 +55,8 @@ impl FileTensor {
         order: ByteOrder,
         count: Option<usize>,
     ) -> Result<Self> {
-        // SAFETY: only the tensor's own bytes are ever viewed, and those the caller vouches for.
+        // SAFETY: the whole file is mapped, but only the tensor's own bytes are ever read or
+        // written, and those the caller vouches for.
         Self::take(file, dtype, order, count, Some(unsafe { MapPermit::new() }))
     }
 

@@ -57,7 +57,7 @@ impl StoreMut {
     /// # Safety
     ///
     /// Nothing that bypasses this crate's locks changes or truncates the file's bytes while they
-    /// are viewed.
+    /// are viewed. A [`Source::file`] is not locked, so for one of those nothing at all does.
     #[allow(unsafe_code)]
     pub unsafe fn open<'s>(source: impl Into<Source<'s>>) -> Result<Self> {
         // SAFETY: the contract is the same.

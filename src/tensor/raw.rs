@@ -47,7 +47,8 @@ impl RawTensor {
     ///
     /// Until `owner` is dropped, every byte from the lowest element to the highest lies in one
     /// allocation and can be read, and written too if `writable`. No `&mut` to those bytes is in
-    /// use while this tensor is, nor a `&` while it writes.
+    /// use while this tensor is, nor a `&` while it writes. No other Rust code in this process
+    /// writes them while it reads or writes, except through its clones and slices.
     pub unsafe fn from_raw_parts(
         first: *mut u8,
         dtype: DType,
@@ -143,15 +144,13 @@ impl RawTensor {
     /// # Safety
     ///
     /// Nothing writes any byte from the lowest element to the highest while the result, or anything
-    /// made from it, is in use.
+    /// made from it, is in use. Raw tensors copy whole aligned `usize` words, so an element that
+    /// shares a word with those bytes counts as one of them.
     pub unsafe fn assume_unchanged(&self) -> TensorRef<'_> {
         let (span, layout, provenance) = self.own_bytes();
-        // SAFETY: the caller's promise.
-        TensorRef::new(
-            Buffer::Memory(unsafe { self.memory().assume_still(span) }),
-            layout,
-            provenance,
-        )
+        // SAFETY: `span` is the bytes that the caller has promised will not be written.
+        let memory = unsafe { self.memory().assume_still(span) };
+        TensorRef::new(Buffer::Memory(memory), layout, provenance)
     }
 
     /// Views the elements; see [`TensorRef::view`].
@@ -169,7 +168,7 @@ impl RawTensor {
     /// # Safety
     ///
     /// Nothing else reads or writes any byte from the lowest element to the highest while the view
-    /// lives.
+    /// lives, nor copies an element that shares an aligned `usize` word with them.
     pub unsafe fn view_mut<T: Element>(&self) -> Result<ViewMut<'_, T>> {
         self.check_writable()?;
         let (span, layout, provenance) = self.own_bytes();

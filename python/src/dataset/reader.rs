@@ -40,11 +40,11 @@ impl Options {
         let Self(mmap, verify, lock) = self;
         let mut options = OpenOptions::new().verify(verify);
         if !lock {
-            // SAFETY: a change to a file can only give a mix of values, as it does in NumPy.
+            // SAFETY: by the user's promise (see the crate's docs), nothing changes bytes in use.
             options = unsafe { options.without_locks() };
         }
         let dataset = gil::released(py, || match mmap {
-            // SAFETY: as with `numpy.memmap`, not truncating the files is left to the user.
+            // SAFETY: by the same promise, nothing truncates them either.
             true => unsafe { options.open_dataset(what) },
             false => options.open_dataset_unmapped(what),
         })?;
@@ -203,7 +203,8 @@ impl Reader {
             );
         }
         let out = lent.in_memory(py)?;
-        // SAFETY: `out` is this many writable bytes, given to us to fill. A dataset's are read-only.
+        // SAFETY: `out` is this many writable, contiguous bytes. By the user's promise nothing else
+        // touches them, and they are not those of a buffer that the dataset was opened over.
         unsafe { gather.fill(py, out.dtype(), address(out), out.byte_len()) }
     }
 

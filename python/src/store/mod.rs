@@ -136,8 +136,7 @@ impl Options {
     fn for_library(&self) -> PyResult<OpenOptions> {
         let mut options = OpenOptions::new().verify(self.verify).copy_on_write(self.mode == "c");
         if !self.lock {
-            // SAFETY: a change to the file can only give a mix of values, as it does in NumPy. As
-            // with `numpy.memmap`, not truncating it is left to the user.
+            // SAFETY: by the user's promise (see the crate's docs), nothing changes bytes in use.
             options = unsafe { options.without_locks() };
         }
         if let Some(dtype) = &self.dtype {

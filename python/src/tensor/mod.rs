@@ -149,7 +149,7 @@ impl Steady {
 
     pub fn get(&self) -> TensorRef<'_> {
         match self {
-            // SAFETY: see above. No address or length is ever computed from an element.
+            // SAFETY: by the user's promise (see the crate's docs), nothing writes it meanwhile.
             Self::InMemory(raw) => unsafe { raw.assume_unchanged() },
             Self::OnDisk(tensor) => tensor.clone(),
         }
