@@ -2,6 +2,7 @@
 
 mod changing;
 mod checking;
+mod completions;
 mod datasets;
 mod reading;
 
@@ -93,9 +94,6 @@ fn usage_errors_have_status_two_and_help_has_zero() {
     assert_has(&shell.error("cat model.safetensors --dtype flaot32"), "did you mean");
     assert_has(&shell.error("ls absent.npy"), "absent.npy");
     assert_has(&shell.text(0, "--help"), "Exit status");
-    for name in ["bash", "zsh", "fish"] {
-        assert_has(&shell.text(0, &format!("completions {name}")), "max-shard-size");
-    }
 }
 
 #[test]
