@@ -57,6 +57,8 @@ mod error;
 mod format;
 #[allow(unsafe_code)]
 mod kernel;
+#[cfg(doctest)]
+mod misuse;
 pub mod ops;
 #[allow(unsafe_code)]
 mod storage;
