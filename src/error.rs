@@ -220,11 +220,18 @@ impl fmt::Display for Details {
         if let Some(io) = &self.io {
             write!(line, ": {io}")?;
         }
-        line.chars().try_for_each(|c| match c.is_control() {
+        line.chars().try_for_each(|c| match is_active(c) {
             true => write!(f, "{}", c.escape_debug()),
             false => f.write_char(c),
         })
     }
+}
+
+/// Whether a terminal or a log acts on `c`: controls, line separators and marks that reorder text.
+fn is_active(c: char) -> bool {
+    c.is_control()
+        || matches!(c, '\u{61c}' | '\u{200e}' | '\u{200f}')
+        || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
 // `main` and `unwrap` print with `Debug`, so it shows the message too.

@@ -101,7 +101,7 @@ impl Builder {
         let (dtype, shape, stored) = (item.dtype, &item.stacked(items), start..start + len);
         let index = own.push(Entry { name, dtype, shape, stored, placement: None })?;
         if let Some(crc32) = crc32 {
-            own.set_checksum(index, Checksum { crc32, flag_offset: None });
+            own.set_checksum(index, Checksum { crc32, flag_offset: None })?;
         }
         self.catalog.adopt(&own, index, self.parts.len())?;
         self.parts.push(part);

@@ -5,11 +5,11 @@ use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
 
-use super::manifest::{FORMAT, Manifest, id_text, is_plain};
+use super::manifest::{FORMAT, Manifest, id_text, is_blank, is_plain};
 use crate::error::{Error, ErrorKind, IoContext, Quoted, Result, bail, error};
 use crate::format::Limits;
+use crate::format::json::decode_text;
 use crate::format::limits::within;
-use crate::format::shard_index::decode_text;
 use crate::storage::{
     Access, DiskFile, Locking, OpenFile, Origin, ReadAt, Replacement, disk, folder_of, lock,
     read_stream,
@@ -26,8 +26,15 @@ pub(super) const COLUMN_LOCKING: Locking = if cfg!(windows) { Locking::Skip } el
 /// Reads the start of that file.
 pub fn is_dataset(path: impl AsRef<Path>) -> bool {
     let folder = root(path.as_ref());
+    let is_ours = |name: &OsString| {
+        is_column_file(name) || name.as_encoded_bytes().starts_with(PART_PREFIX.as_bytes())
+    };
     // Other programs use the manifest's name too.
-    folder.join(LOCK).is_file() || manifest_mentions(folder, FORMAT, 1 << 20)
+    folder.join(LOCK).is_file()
+        || manifest_head(folder, 1 << 20).is_some_and(|head| match is_blank(&head) {
+            true => list(folder).is_ok_and(|names| names.iter().any(is_ours)),
+            false => decode_text(&head).contains(FORMAT),
+        })
 }
 
 /// The folder that `path` means.
@@ -102,7 +109,7 @@ fn create_with_ancestors(folder: &Path) -> Result<()> {
 
 /// Fails if the dataset in `folder` is no longer the one that has `id`.
 pub(super) fn expect_id(folder: &Path, id: u128, limits: &Limits) -> Result<()> {
-    if manifest_mentions(folder, &id_text(id), 128) {
+    if manifest_head(folder, 128).is_some_and(|head| decode_text(&head).contains(&id_text(id))) {
         return Ok(());
     }
     match read_manifest(folder, limits) {
@@ -116,10 +123,9 @@ pub(super) fn replaced(path: &Path) -> Error {
     error!(Conflict, "the dataset has been replaced or removed since it was opened").in_file(path)
 }
 
-fn manifest_mentions(folder: &Path, text: &str, within_bytes: u64) -> bool {
+fn manifest_head(folder: &Path, most_bytes: u64) -> Option<Vec<u8>> {
     let file = open_file(&folder.join(MANIFEST), Locking::Skip);
-    let head = file.and_then(|file| read_stream(file.handle(), within_bytes));
-    head.is_ok_and(|head| decode_text(&head).contains(text))
+    file.and_then(|file| read_stream(file.handle(), most_bytes)).ok()
 }
 
 /// Takes the lock that whoever changes the folder's files must hold.

@@ -9,8 +9,8 @@ use serde_json::{Map, Value, json};
 use super::schema::{Column, ColumnKind, Item, OFFSETS_SUFFIX, Schema};
 use crate::dtype::{ByteOrder, DType};
 use crate::error::{Error, ErrorKind, Quoted, Result, bail, error};
+use crate::format::json::{decode_text, expect_room_to_parse};
 use crate::format::limits::within;
-use crate::format::shard_index::decode_text;
 use crate::format::{Limits, npy};
 use crate::storage::disk;
 
@@ -56,6 +56,13 @@ impl ColumnFile {
             (None, Some(1)) => npy::header(DType::U8, &item.stacked(*items)),
             (None, _) => npy::header(DType::U8, &[*items, item.bytes()]),
         }
+    }
+
+    /// The number of items that `header` describes, if it is one that this file could have.
+    pub fn items_in(&self, header: &[u8]) -> Option<usize> {
+        let shape = header.split(|&byte| byte == b'(').nth(1)?;
+        let items = str::from_utf8(shape.split(|&byte| byte == b',').next()?).ok()?.parse().ok()?;
+        (Self { items, ..self.clone() }.header().ok()? == header).then_some(items)
     }
 
     pub fn data_len(&self) -> u64 {
@@ -120,13 +127,25 @@ impl Manifest {
         };
         let text = format!("{{\n{}\n}}\n", fields.iter().map(line).collect::<Vec<_>>().join(",\n"));
         let limits = Limits::default();
+        within!(limits.tensors, self.files.len().max(self.schema.columns().len()), "columns")?;
         within!(limits.header_bytes, text.len(), "bytes of manifest")?;
         Ok(text)
     }
 
     pub fn parse(bytes: &[u8], limits: &Limits) -> Result<Self> {
-        let mut object: Map<String, Value> = serde_json::from_str(&decode_text(bytes))
-            .map_err(|why| error!(Malformed, "the manifest is not a JSON object: {why}"))?;
+        const LOST: &str = "so nothing says which rows are committed; restore it from a copy, or \
+                            open each column's .npy file by itself";
+        expect_room_to_parse(bytes)?;
+        if is_blank(bytes) {
+            bail!(Truncated, "the dataset's manifest is empty, {LOST}");
+        }
+        let mut object: Map<String, Value> =
+            serde_json::from_str(&decode_text(bytes)).map_err(|why| match why.is_eof() {
+                true => error!(Truncated, "the dataset's manifest is cut short, {LOST}"),
+                false => error!(Malformed, "the manifest is not a JSON object: {why}"),
+            })?;
+        // What is made of the values takes no more than they do.
+        expect_room_to_parse(bytes)?;
         if object.get("format").and_then(Value::as_str) != Some(FORMAT) {
             bail!(UnknownFormat, "it is not a dataset's manifest: its format is not {FORMAT:?}");
         }
@@ -181,6 +200,11 @@ impl Manifest {
         }
         Ok(manifest)
     }
+}
+
+/// Whether this is what an unfinished copy or a careless editor leaves of a manifest.
+pub(super) fn is_blank(bytes: &[u8]) -> bool {
+    decode_text(bytes).chars().all(|c| c == '\0' || c.is_whitespace())
 }
 
 pub(super) fn id_text(id: u128) -> String {

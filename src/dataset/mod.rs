@@ -15,6 +15,7 @@ mod check;
 mod crash_tests;
 mod folder;
 mod lane;
+mod lengths;
 mod manifest;
 mod order;
 mod passes;

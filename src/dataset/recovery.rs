@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::folder::{self, COLUMN_LOCKING};
 use super::manifest::{ColumnFile, Manifest};
-use crate::error::{Result, error};
+use crate::error::{Result, bail, error};
 use crate::storage::{Access, DiskFile, Locking, OpenFile, ReadAt, disk, lock};
 
 /// Something harmless to our readers that an interrupted writer left in a file.
@@ -52,7 +52,8 @@ pub(super) fn expect_len(file: &OpenFile, needed: u64) -> Result<()> {
     Ok(())
 }
 
-/// Finds the leftovers in a folder that has no appender. Fails if committed bytes are missing.
+/// Finds the leftovers in a folder that has no appender. Fails if committed bytes are missing, or
+/// would be taken for leftovers.
 pub(super) fn survey(folder: &Path, manifest: &Manifest) -> Result<Vec<Leftover>> {
     let drafts = folder::abandoned_drafts(folder)?.into_iter();
     let mut found: Vec<_> =
@@ -75,10 +76,29 @@ fn survey_file(path: &Path, file: &ColumnFile) -> Result<Vec<LeftoverKind>> {
     if !file.is_blank() {
         expect_len(&opened, end)?;
     }
-    let is_current = opened.read_vec(0, opened.len().min(start.len() as u64))? == start;
-    let header = (!is_current).then_some(LeftoverKind::Header);
+    let found = opened.read_vec(0, opened.len().min(start.len() as u64))?;
+    let header = (found != start).then_some(LeftoverKind::Header);
     let tail = (opened.len() > end).then(|| LeftoverKind::Tail(opened.len() - end));
+    if tail.is_some() {
+        refuse_stale_manifest(file, &found).map_err(|error| error.in_file(path))?;
+    }
     Ok(header.into_iter().chain(tail).collect())
+}
+
+/// A header is written only once its commit is durable, so it can lag but never lead. If it does,
+/// an older manifest has been put back, and the file's tail holds rows that were committed.
+fn refuse_stale_manifest(file: &ColumnFile, start: &[u8]) -> Result<()> {
+    let header = start.get(..file.header()?.len());
+    match header.and_then(|header| file.items_in(header)) {
+        Some(items) if items > file.items => bail!(
+            Damaged,
+            "the manifest is older than this file: it counts {} items, but {items} were committed; \
+             restore the newer manifest, or to give those rows up, cut the file to {} bytes",
+            file.items,
+            committed_len(file)?
+        ),
+        _ => Ok(()),
+    }
 }
 
 /// Mends every leftover, and says what they were. The caller holds the appender's lock.

@@ -2,29 +2,27 @@
 
 use std::path::{Path, PathBuf};
 
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::folder;
+use super::lengths::Lengths;
 use super::manifest::id_text;
 use super::order::mix;
 use super::source::{Segment, Source, SourceKind};
 use super::table::{Selection, Windows};
 use crate::error::{Result, bail, error};
 use crate::format::Format;
+use crate::format::json::expect_room_to_parse;
 use crate::storage::MapPermit;
 use crate::store::OpenOptions;
 
 const VERSION: u64 = 1;
 
-/// The most parts whose lengths are listed, which keeps a reference under a kilobyte.
-const LISTED_PARTS: usize = 16;
-
 /// What [`Dataset::open`](super::Dataset::open) opens: any path, or the very rows that a dataset
 /// had when it gave its [`reference`](super::Dataset::reference).
 ///
 /// Opening the latter fails with [`Conflict`](crate::ErrorKind::Conflict) if the dataset has been
-/// replaced. Rows committed since are left out until a refresh. Only where a dataset of more than
-/// 16 parts has grown elsewhere than at its end is that a conflict too.
+/// replaced. Rows committed since are left out until a refresh.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Reference {
     sources: Vec<(PathBuf, Option<Pin>)>,
@@ -35,11 +33,9 @@ pub struct Reference {
 #[derive(Clone, Debug, PartialEq, Eq)]
 struct Pin {
     id: String,
-    rows: usize,
     /// Of the identity and the length of each segment that has rows.
     digest: u64,
-    /// The same in full, if they are few.
-    listed: Option<Vec<(u32, usize)>>,
+    lengths: Lengths,
 }
 
 impl<P: AsRef<Path>> From<P> for Reference {
@@ -48,15 +44,16 @@ impl<P: AsRef<Path>> From<P> for Reference {
     }
 }
 
-type EncodedPin = (String, usize, u64, Option<Vec<(u32, usize)>>);
+type EncodedPin = (String, u64, String);
 type EncodedSource = (String, Vec<u8>, Option<EncodedPin>);
 type Encoded = (u64, Vec<EncodedSource>, Option<Vec<String>>, Option<(usize, usize)>);
 
 impl Reference {
-    /// Bytes to send to another process: the paths, and some hundreds more for each at most.
+    /// Bytes to send to another process: for each source its path, about a hundred more, and a few
+    /// for each of its parts. Parts with consecutive numbers and equal lengths count as one.
     pub fn to_bytes(&self) -> Vec<u8> {
         let encode = |(path, pin): &(PathBuf, Option<Pin>)| -> EncodedSource {
-            let pin = pin.clone().map(|pin| (pin.id, pin.rows, pin.digest, pin.listed));
+            let pin = pin.clone().map(|pin| (pin.id, pin.digest, pin.lengths.to_string()));
             match path.to_str() {
                 Some(text) => (text.to_owned(), Vec::new(), pin),
                 None => (String::new(), path.as_os_str().as_encoded_bytes().to_vec(), pin),
@@ -69,20 +66,27 @@ impl Reference {
 
     /// Reads what [`to_bytes`](Self::to_bytes) gave. Touches no file.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
-        let (version, sources, columns, windows): Encoded = serde_json::from_slice(bytes)
-            .map_err(|why| error!(Malformed, "this is not a reference to a dataset: {why}"))?;
-        if version != VERSION {
+        let malformed = |why| error!(Malformed, "this is not a reference to a dataset: {why}");
+        expect_room_to_parse(bytes)?;
+        let encoded: Value = serde_json::from_slice(bytes).map_err(malformed)?;
+        if let Some(version) = encoded[0].as_u64().filter(|&version| version != VERSION) {
             bail!(
                 Unsupported,
-                "the reference has version {version}; version {VERSION} can be read"
+                "the reference has version {version}, and this release of tensorfile reads version \
+                 {VERSION}; upgrade tensorfile"
             );
         }
+        let (_, sources, columns, windows): Encoded =
+            serde_json::from_value(encoded).map_err(malformed)?;
         if sources.is_empty() {
             bail!(Malformed, "the reference names no dataset");
         }
         let decode = |(text, bytes, pin): EncodedSource| {
             let path = if bytes.is_empty() { text.into() } else { path_from_bytes(bytes)? };
-            Ok((path, pin.map(|(id, rows, digest, listed)| Pin { id, rows, digest, listed })))
+            let pin = pin.map(|(id, digest, lengths)| {
+                Lengths::parse(&lengths).map(|lengths| Pin { id, digest, lengths })
+            });
+            Ok((path, pin.transpose()?))
         };
         let windows = windows.map(|(length, stride)| Windows { length, stride });
         let sources = sources.into_iter().map(decode).collect::<Result<_>>()?;
@@ -123,12 +127,10 @@ impl Pin {
         let filled = source.segments.iter().filter(|segment| segment.rows > 0);
         let digest =
             |digest, segment: &Segment| mix(mix(digest ^ tag(segment)) ^ segment.rows as u64);
-        let listed = filled.clone().map(|segment| (tag(segment) as u32, segment.rows));
         Self {
             id: id_text(source.id),
-            rows: filled.clone().map(|segment| segment.rows).sum(),
             digest: filled.clone().fold(0, digest),
-            listed: (filled.count() <= LISTED_PARTS).then(|| listed.collect()),
+            lengths: Lengths::of(filled.map(|segment| (name(segment), segment.rows))),
         }
     }
 
@@ -138,15 +140,9 @@ impl Pin {
         if id_text(source.id) != self.id {
             return Err(folder::replaced(&path));
         }
-        let mut left = self.rows;
         if let SourceKind::Folder { .. } = source.kind {
             for segment in &mut source.segments {
-                let rows = self.listed.as_ref().map_or(left, |listed| {
-                    let entry = listed.iter().find(|(known, _)| *known == tag(segment) as u32);
-                    entry.map_or(0, |&(_, rows)| rows.min(left))
-                });
-                *segment = segment.prefix(rows.min(segment.rows))?;
-                left -= segment.rows;
+                *segment = segment.prefix(self.lengths.rows(name(segment)).min(segment.rows))?;
             }
         }
         if Self::of(&source) != *self {
@@ -162,8 +158,11 @@ impl Pin {
 
 /// Tells a segment from the others, and from any that may take its place.
 fn tag(segment: &Segment) -> u64 {
-    let name = segment.part.as_deref().unwrap_or_default();
-    name.bytes().fold(segment.id as u64, |tag, byte| mix(tag ^ u64::from(byte)))
+    name(segment).bytes().fold(segment.id as u64, |tag, byte| mix(tag ^ u64::from(byte)))
+}
+
+fn name(segment: &Segment) -> &str {
+    segment.part.as_deref().unwrap_or_default()
 }
 
 #[cfg(unix)]

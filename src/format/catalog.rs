@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use hashbrown::{DefaultHashBuilder, HashTable, hash_table};
 
+use super::headroom::Headroom;
 use super::limits::{Limits, within};
 use super::{Format, Input, Metadata, TensorSpec};
 use crate::dtype::{ByteOrder, DType, element_count};
@@ -170,6 +171,8 @@ pub(crate) struct Catalog {
     /// By entry number; shorter than `records` when the last entries have none.
     checksums: Vec<Option<Checksum>>,
     unreadable: Vec<(String, ErrorKind, String)>,
+    /// For what is allocated piece by piece.
+    headroom: Headroom,
 }
 
 impl Catalog {
@@ -189,18 +192,15 @@ impl Catalog {
             hasher: DefaultHashBuilder::default(),
             checksums: Vec::new(),
             unreadable: Vec::new(),
+            headroom: Headroom::default(),
         }
     }
 
     /// Makes room for `entries` more. The number must be bounded by bytes that really exist.
-    pub fn reserve(&mut self, entries: usize) {
+    pub fn reserve(&mut self, entries: usize) -> Result<()> {
         let entries = entries.min(usize::try_from(self.limits.tensors).unwrap_or(usize::MAX));
-        self.records.reserve(entries);
-        // Growing would copy them; what is reserved and never touched costs nothing.
-        self.names.reserve(entries.saturating_mul(32));
-        self.shapes.reserve(entries.saturating_mul(2));
-        let Self { by_name, records, names, hasher, .. } = self;
-        by_name.reserve(entries, |&i| hasher.hash_one(&names[widen(&records[i as usize].name)]));
+        // Growing would copy the names and shapes; what is reserved and never touched costs nothing.
+        self.make_room(entries, entries.saturating_mul(32), entries.saturating_mul(2))
     }
 
     /// Validates an entry and adds it, returning its number.
@@ -214,25 +214,38 @@ impl Catalog {
         let entry = other.entry(index);
         let adopted = self.insert(&entry, file as u32).map_err(|e| e.in_tensor(entry.name))?;
         if let Some(checksum) = other.checksum(index) {
-            self.set_checksum(adopted, checksum);
+            self.set_checksum(adopted, checksum)?;
         }
         Ok(adopted)
     }
 
     /// Notes a member that exists but cannot be given as a tensor, without spoiling the others.
-    pub fn push_unreadable(&mut self, name: &str, why: &Error) {
+    pub fn push_unreadable(&mut self, name: &str, why: &Error) -> Result<()> {
+        let limits = &self.limits;
+        within!(limits.tensors, self.members() + 1, "tensors")?;
+        self.headroom.claim(Headroom::ITEM + name.len() + why.message().len())?;
         self.unreadable.push((name.to_owned(), why.kind(), why.message().to_owned()));
+        Ok(())
     }
 
-    pub fn set_checksum(&mut self, index: usize, checksum: Checksum) {
-        if self.checksums.len() <= index {
-            self.checksums.resize(self.records.len(), None);
+    pub fn set_checksum(&mut self, index: usize, checksum: Checksum) -> Result<()> {
+        let Self { checksums, records, .. } = self;
+        if checksums.len() <= index {
+            let reserved = checksums.try_reserve(records.len() - checksums.len());
+            reserved.map_err(|_| out_of_memory(records.len()))?;
+            checksums.resize(records.len(), None);
         }
-        self.checksums[index] = Some(checksum);
+        checksums[index] = Some(checksum);
+        Ok(())
     }
 
     pub fn len(&self) -> usize {
         self.records.len()
+    }
+
+    /// The entries, and the members that are unreadable.
+    pub fn members(&self) -> usize {
+        self.records.len() + self.unreadable.len()
     }
 
     pub fn find(&self, name: &str) -> Option<usize> {
@@ -337,10 +350,16 @@ impl Catalog {
 
     #[inline]
     fn insert(&mut self, entry: &Entry<'_>, file: u32) -> Result<usize> {
-        let Self { limits, records, names, shapes, by_name, hasher, .. } = self;
-        let index = records.len();
-        within!(limits.tensors, index + 1, "tensors")?;
-        within!(limits.header_bytes, names.len() + entry.name.len(), "bytes of names")?;
+        let (limits, index) = (&self.limits, self.records.len());
+        within!(limits.tensors, self.members() + 1, "tensors")?;
+        within!(limits.header_bytes, self.names.len() + entry.name.len(), "bytes of names")?;
+        let placement = entry.placement.filter(|&placement| *placement != Placement::default());
+        if placement.is_some() {
+            self.headroom.claim(Headroom::ITEM + size_of_val(entry.shape))?;
+        }
+        self.make_room(1, entry.name.len(), entry.shape.len())?;
+
+        let Self { records, names, shapes, by_name, hasher, .. } = self;
         let name = narrow(names.len(), entry.name.len())?;
         let shape = narrow(shapes.len(), entry.shape.len())?;
         let name_of = |&i: &u32| &names[widen(&records[i as usize].name)];
@@ -351,7 +370,6 @@ impl Catalog {
         };
         names.push_str(entry.name);
         shapes.extend_from_slice(entry.shape);
-        let placement = entry.placement.filter(|&placement| *placement != Placement::default());
         records.push(Record {
             name,
             shape,
@@ -362,6 +380,22 @@ impl Catalog {
         });
         Ok(index)
     }
+
+    #[inline]
+    fn make_room(&mut self, entries: usize, name_bytes: usize, axes: usize) -> Result<()> {
+        let Self { records, names, shapes, by_name, hasher, .. } = self;
+        let hash = |&i: &u32| hasher.hash_one(&names[widen(&records[i as usize].name)]);
+        let fits = by_name.try_reserve(entries, hash).is_ok()
+            && records.try_reserve(entries).is_ok()
+            && names.try_reserve(name_bytes).is_ok()
+            && shapes.try_reserve(axes).is_ok();
+        if fits { Ok(()) } else { Err(out_of_memory(records.len().saturating_add(entries))) }
+    }
+}
+
+#[cold]
+fn out_of_memory(entries: usize) -> Error {
+    error!(OutOfMemory, "cannot allocate a list of {entries} tensors")
 }
 
 /// The bytes that a strided entry touches, counted from its first element.

@@ -4,6 +4,8 @@ mod catalog;
 pub(crate) mod dataset_files;
 mod detect;
 pub(crate) mod gguf;
+pub(crate) mod headroom;
+pub(crate) mod json;
 pub(crate) mod limits;
 mod metadata;
 pub(crate) mod npy;

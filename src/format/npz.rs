@@ -13,7 +13,7 @@ const SUFFIX: &str = ".npy";
 pub(crate) fn parse(input: &Input<'_>, archive: &Archive) -> Result<Catalog> {
     let (members, limits) = (archive.members(), input.limits);
     let mut catalog = Catalog::new(Format::Npz, input);
-    catalog.reserve(members.len());
+    catalog.reserve(members.len())?;
     let mut inflated = 0;
     for member in members {
         let name = array_name(member, archive);
@@ -27,7 +27,7 @@ pub(crate) fn parse(input: &Input<'_>, archive: &Archive) -> Result<Catalog> {
             }
             // macOS adds these to every zip that it makes.
             ErrorKind::UnknownFormat if name.starts_with("__MACOSX/") => {}
-            _ => catalog.push_unreadable(name, &error),
+            _ => catalog.push_unreadable(name, &error)?,
         }
     }
     if let ([first, ..], 0) = (members, catalog.len())
@@ -67,7 +67,7 @@ fn push(catalog: &mut Catalog, name: &str, member: &Member, header: Header) -> R
     let stored = member.stored()?;
     let index = catalog.push(Entry { name, dtype, shape: &shape, stored, placement })?;
     if let Some(crc32) = member.crc32 {
-        catalog.set_checksum(index, Checksum { crc32, flag_offset: None });
+        catalog.set_checksum(index, Checksum { crc32, flag_offset: None })?;
     }
     Ok(())
 }

@@ -1,15 +1,13 @@
 //! `model.safetensors.index.json` and its kin, which say which shard holds each tensor.
 
 use std::collections::BTreeMap;
-use std::fmt;
-use std::marker::PhantomData;
 use std::path::{Component, Path};
 
-use serde::de::{Deserialize, Deserializer, MapAccess, Visitor};
 use serde_json::value::RawValue;
 
+use super::json::{Pairs, decode_text, expect_room_to_parse};
 use super::limits::within;
-use super::{Input, Metadata};
+use super::{Input, Limits, Metadata};
 use crate::error::{Quoted, Result, bail, error};
 
 pub(crate) const INDEX_SUFFIX: &str = ".index.json";
@@ -35,6 +33,7 @@ impl ShardIndex {
         let (limits, len) = (input.limits, input.source.len());
         within!(limits.header_bytes, len, "bytes of index")?;
         let bytes = input.source.read_vec(0, len)?;
+        expect_room_to_parse(&bytes)?;
         let malformed = |cause: serde_json::Error| match cause.is_eof() {
             true => error!(Truncated, "the shard index is cut short: {cause}"),
             false => error!(Malformed, "the shard index is not valid: {cause}"),
@@ -44,8 +43,9 @@ impl ShardIndex {
         let Some(weight_map) = others.remove("weight_map") else {
             bail!(UnknownFormat, "this is JSON, but not a shard index: it has no \"weight_map\"");
         };
-        let Pairs::<String, String>(mut weight_map) =
+        let Pairs::<String, String>(pairs) =
             serde_json::from_str(weight_map.get()).map_err(malformed)?;
+        let mut weight_map = pairs?;
         within!(limits.tensors, weight_map.len(), "tensors")?;
         if let Some((_, shard)) = weight_map.iter().find(|(_, shard)| !stays_inside(shard)) {
             bail!(Malformed, "the shard name {} would leave the model's folder", Quoted(shard));
@@ -84,7 +84,8 @@ impl ShardIndex {
         };
     }
 
-    pub fn to_json(&self, total_size: u64) -> Vec<u8> {
+    /// Fails if the default limits would refuse the result.
+    pub fn to_json(&self, total_size: u64) -> Result<Vec<u8>> {
         #[derive(Clone, Copy)]
         enum Part<'a> {
             Raw(&'a RawValue),
@@ -108,7 +109,9 @@ impl ShardIndex {
         let index: BTreeMap<_, _> = others.chain(ours).collect();
         let mut json = serde_json::to_vec_pretty(&index).expect("the keys are text");
         json.push(b'\n');
-        json
+        let limits = Limits::default();
+        within!(limits.header_bytes, json.len(), "bytes of index")?;
+        Ok(json)
     }
 }
 
@@ -123,40 +126,4 @@ pub(crate) fn stays_inside(name: &str) -> bool {
     parts.peek().is_some()
         && parts.all(|part| matches!(part, Component::Normal(_)))
         && !name.contains('\\')
-}
-
-/// Reads JSON text as editors save it: UTF-8 with or without a mark, or UTF-16 with one.
-pub(crate) fn decode_text(bytes: &[u8]) -> std::borrow::Cow<'_, str> {
-    let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
-        let units: Vec<u16> = bytes.as_chunks().0.iter().map(|&pair| unit(pair)).collect();
-        String::from_utf16_lossy(&units).into()
-    };
-    match bytes {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        [0xef, 0xbb, 0xbf, rest @ ..] | rest => String::from_utf8_lossy(rest),
-    }
-}
-
-/// A JSON object's members, in the order written and with repeats kept.
-pub(super) struct Pairs<K, V>(pub Vec<(K, V)>);
-
-impl<'de, K: Deserialize<'de>, V: Deserialize<'de>> Deserialize<'de> for Pairs<K, V> {
-    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
-        struct Collect<K, V>(PhantomData<(K, V)>);
-        impl<'de, K: Deserialize<'de>, V: Deserialize<'de>> Visitor<'de> for Collect<K, V> {
-            type Value = Pairs<K, V>;
-
-            fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                f.write_str("an object")
-            }
-
-            fn visit_map<A: MapAccess<'de>>(self, mut members: A) -> Result<Self::Value, A::Error> {
-                std::iter::from_fn(|| members.next_entry().transpose())
-                    .collect::<Result<_, _>>()
-                    .map(Pairs)
-            }
-        }
-        input.deserialize_map(Collect(PhantomData))
-    }
 }

@@ -9,6 +9,8 @@ use super::source::Place;
 use super::{Headerless, Inventory, OpenOptions, Part, Source, Store, locate};
 use crate::error::{Error, ErrorKind, Quoted, Result, bail, error};
 use crate::format::dataset_files::parse_headerless;
+use crate::format::headroom::Headroom;
+use crate::format::limits::within;
 use crate::format::{
     self, Catalog, Companions, Entry, Format, Input, Parsed, ShardIndex, TensorSpec, gguf,
     strip_suffix,
@@ -262,7 +264,7 @@ impl Opener<'_> {
             let adopted = gguf::check_split(&catalog, file, names.len())
                 .and_then(|()| (0..catalog.len()).try_for_each(adopt));
             adopted.map_err(|error| error.in_file(&*path))?;
-            catalog.unreadable().for_each(|(name, why)| joined.catalog.push_unreadable(name, &why));
+            adopt_unreadable(&mut joined.catalog, &catalog)?;
             if file == 0 {
                 joined.catalog.metadata = catalog.metadata;
             }
@@ -277,14 +279,19 @@ impl Opener<'_> {
         let (mut joined, mut catalogs) = (self.nothing(Format::Safetensors), Vec::new());
         let shards = index.shards();
         self.refuse_twins(folder, &shards)?;
+        let (limits, mut members, mut headroom) = (&self.options.limits, 0, Headroom::default());
         for shard in &shards {
             let (catalog, opened) = self.open_member(&folder.join(shard), shards.len())?;
+            members += catalog.members();
+            within!(limits.tensors, members, "tensors")?;
+            // The file itself counts as a few items.
+            headroom.claim((catalog.members() + catalog.metadata.len() + 8) * Headroom::ITEM)?;
             joined.push(opened);
             catalogs.push(catalog);
         }
 
         let all = &mut joined.catalog;
-        all.reserve(index.weight_map.len());
+        all.reserve(index.weight_map.len())?;
         let numbers: HashMap<&str, usize> = shards.iter().copied().zip(0..).collect();
         let unreadable = catalogs
             .iter()
@@ -322,7 +329,7 @@ impl Opener<'_> {
         name: &OsStr,
         spec: &TensorSpec,
     ) -> Result<Joined> {
-        let path = folder.join(name);
+        let path = locate::with_extension_in_any_case(folder.join(name));
         let opened = self.open_companion(&path)?;
         let input = Input {
             source: opened.part.buffer.reader()?,
@@ -377,12 +384,15 @@ fn adopt_leftovers(
             None => {
                 let why =
                     error!(Malformed, "it is in {}, but not in the index", Quoted(shard_name));
-                all.push_unreadable(name, &why);
+                all.push_unreadable(name, &why)?;
             }
         }
     }
-    shard.unreadable().for_each(|(name, why)| all.push_unreadable(name, &why));
-    Ok(())
+    adopt_unreadable(all, shard)
+}
+
+fn adopt_unreadable(all: &mut Catalog, file: &Catalog) -> Result<()> {
+    file.unreadable().try_for_each(|(name, why)| all.push_unreadable(name, &why))
 }
 
 /// Siblings are found beside the path as given: where a cache's link ends, there are none.

@@ -58,8 +58,11 @@ impl Recipe {
     }
 
     pub fn copy_reason(&self) -> CopyReason {
-        let is_encoded = self.deflated.is_some() || self.extracted.is_some();
-        if is_encoded { CopyReason::Compressed } else { CopyReason::SignFlipped }
+        match (&self.extracted, self.deflated) {
+            (Some(_), _) => CopyReason::Encoded,
+            (_, Some(_)) => CopyReason::Compressed,
+            _ => CopyReason::SignFlipped,
+        }
     }
 
     pub fn decode(&self, file: &dyn ReadAt) -> Result<MemoryMut> {

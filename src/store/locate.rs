@@ -1,12 +1,13 @@
 //! Finding the file that a path means, when it names a model's folder.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::fs;
 use std::path::{Path, PathBuf};
 
 use crate::error::{IoContext, Result, bail};
 use crate::format::shard_index::stays_inside;
 use crate::format::{INDEX_SUFFIX, strip_suffix};
+use crate::storage::folder_of;
 
 /// The names that `transformers` and `diffusers` look for, in their order.
 const USUAL_NAMES: &[&str] = &["model.safetensors", "diffusion_pytorch_model.safetensors"];
@@ -41,6 +42,19 @@ pub(super) fn is_index_name(path: &Path) -> bool {
 /// `path` if it is there, or else its index if that is.
 pub(super) fn file_or_index(path: &Path) -> Option<PathBuf> {
     [path.to_owned(), index_beside(path)].into_iter().find(|path| path.exists())
+}
+
+/// `path`, or if that is not there, a file whose name differs only in the case of its extension.
+pub(super) fn with_extension_in_any_case(path: PathBuf) -> PathBuf {
+    if path.exists() {
+        return path;
+    }
+    let parts = |path: &Path| {
+        (path.file_stem().map(OsStr::to_owned), path.extension().map(OsStr::to_ascii_lowercase))
+    };
+    let siblings = fs::read_dir(folder_of(&path)).into_iter().flatten().flatten();
+    let matches = siblings.map(|entry| entry.path()).filter(|other| parts(other) == parts(&path));
+    matches.min().unwrap_or(path)
 }
 
 /// The snapshot that a repository's folder in a Hugging Face cache points to, or else `folder`.

@@ -39,6 +39,7 @@ pub use update::StoreMut;
 use crate::dtype::{DType, DTypeKind};
 use crate::error::{Result, error};
 use crate::format::Catalog;
+use crate::format::headroom::Headroom;
 use crate::kernel;
 use crate::tensor::{Layout, Tensor};
 
@@ -108,7 +109,12 @@ impl Store {
 
     /// Every tensor with its name, as [`save`] takes them.
     pub fn tensors(&self) -> Result<Vec<(&str, Tensor)>> {
-        self.names().enumerate().map(|(index, name)| Ok((name, self.tensor_at(index)?))).collect()
+        let mut headroom = Headroom::default();
+        let named = |(index, name)| {
+            headroom.claim(size_of::<(&str, Tensor)>())?;
+            Ok((name, self.tensor_at(index)?))
+        };
+        self.names().enumerate().map(named).collect()
     }
 
     /// Copies every tensor into memory of its own, row-major and native-order, on several threads.
@@ -116,7 +122,10 @@ impl Store {
     /// share their copy.
     pub fn load(&self, float_dtype: Option<DType>) -> Result<Vec<(&str, Tensor)>> {
         let (mut firsts, mut sources, mut named) = (HashMap::new(), Vec::new(), Vec::new());
+        let mut headroom = Headroom::default();
         for (name, tensor) in self.tensors()? {
+            // It is listed as a source, as a job, as a copy and as a result.
+            headroom.claim(4 * size_of::<Tensor>())?;
             let next = sources.len();
             let copy = tensor.tie_key().map_or(next, |key| *firsts.entry(key).or_insert(next));
             if copy == next {

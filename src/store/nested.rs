@@ -6,6 +6,7 @@ use super::{SaveOptions, Store};
 use crate::dtype::DType;
 use crate::error::Result;
 use crate::format::Format;
+use crate::format::headroom::expect_room;
 use crate::tensor::Tensor;
 use crate::tree::{Key, Tree, saved};
 
@@ -48,6 +49,7 @@ impl Store {
     }
 
     fn arrange(&self, tensors: Vec<(&str, Tensor)>) -> Result<Tree<'static>> {
+        expect_room(4 * size_of_val(&*tensors) as u64)?;
         match &self.catalog().tree {
             Some(json) => saved::restore(json, tensors, &self.catalog().limits)
                 .map_err(|error| error.in_file(self.path())),

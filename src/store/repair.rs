@@ -147,7 +147,7 @@ fn diagnose(file: &OpenFile) -> Result<Option<Need>> {
 pub(crate) fn clear_leftovers(folder: &Path) -> Result<Vec<Repair>> {
     let lock = FolderLock::take(folder, Access::Update)?;
     let is_abandoned = |path: &Path| File::open(path).is_ok_and(|file| lock::claim(&file));
-    let (mut removed, mut dead_lists, mut wanted) = (Vec::new(), Vec::new(), Vec::new());
+    let (mut removed, mut dead_lists, mut wanted) = (Vec::new(), Vec::new(), BTreeSet::new());
     for path in list(folder)? {
         let name = path.file_name().unwrap_or_default();
         if Replacement::is_temporary(name) && is_abandoned(&path) {

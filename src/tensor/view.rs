@@ -25,6 +25,8 @@ pub enum CopyReason {
     Strided,
     /// The elements are stored compressed.
     Compressed,
+    /// The elements are stored as text, as older pickles hold NumPy arrays.
+    Encoded,
     /// The elements are stored negated or conjugated.
     SignFlipped,
     /// The file is not mapped.
@@ -42,6 +44,7 @@ impl fmt::Display for CopyReason {
             Self::ByteOrder => "the elements are in a foreign byte order",
             Self::Strided => "the elements are strided",
             Self::Compressed => "the elements are compressed",
+            Self::Encoded => "the elements are stored as text",
             Self::SignFlipped => "the elements are stored negated or conjugated",
             Self::Unmapped => "the file is unmapped",
             Self::ReadOnly => "the file is read-only",

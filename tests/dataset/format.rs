@@ -154,6 +154,50 @@ fn no_change_to_a_manifest_goes_unnoticed() {
 }
 
 #[test]
+fn an_older_manifest_that_is_put_back_costs_no_rows() {
+    let copy = copy_of("parts/part-2");
+    let path = copy.path().join("dataset.json");
+    let older = fs::read(&path).unwrap();
+    commit(Appender::open(&copy).unwrap(), 4..12);
+    let newer = fs::read(&path).unwrap();
+
+    fs::write(&path, &older).unwrap();
+    let words = ["older than this file", "x.npy", "4 items", "12 were committed", "176 bytes"];
+    refusal(Appender::open(&copy), Damaged, &words);
+    refusal(tensorfile::ops::repair(&copy), Damaged, &words);
+    assert_holds(&open(&copy), 0..4);
+    fs::write(&path, newer).unwrap();
+    assert_holds(&open(&copy), 0..12);
+
+    // Whoever means to go back cuts the files, as the message says.
+    fs::write(&path, older).unwrap();
+    for file in files_under(&fixture("parts/part-2")) {
+        let grown =
+            fs::File::options().write(true).open(copy.path().join(file.file_name().unwrap()));
+        grown.unwrap().set_len(fs::metadata(file).unwrap().len()).unwrap();
+    }
+    commit(Appender::open(&copy).unwrap(), 4..6);
+    assert_holds(&open(&copy), 0..6);
+}
+
+#[test]
+fn a_manifest_that_is_empty_or_cut_short_is_named() {
+    for name in ["parts", "dtypes"] {
+        let copy = copy_of(name);
+        let path = copy.path().join("dataset.json");
+        let sound = fs::read(&path).unwrap();
+        let blanks = [&b""[..], b"\xef\xbb\xbf\r\n", &[0; 600]].map(|bytes| (bytes, "is empty"));
+        for (bytes, fault) in blanks.into_iter().chain([(&sound[..80], "is cut short")]) {
+            fs::write(&path, bytes).unwrap();
+            let words = ["dataset.json", fault, "restore it"];
+            refusal(try_open(&copy), Truncated, &words);
+            refusal(try_open(&path), Truncated, &words);
+            refusal(Appender::open(&copy), Truncated, &words);
+        }
+    }
+}
+
+#[test]
 fn damaged_columns_give_errors_and_never_other_bytes() {
     let change = |name: &str, change: &dyn Fn(&mut Vec<u8>)| {
         let copy = copy_of("parts/part-2");
@@ -183,5 +227,7 @@ fn another_programs_dataset_json_is_not_ours() {
     let folder = scratch();
     fs::write(folder.path().join("dataset.json"), "{\"labels\": []}").unwrap();
     assert!(!is_dataset(&folder) && !is_dataset(fixture("parts/part-2/x.npy")));
+    fs::write(folder.path().join("dataset.json"), "").unwrap();
+    assert!(!is_dataset(&folder));
     assert!(is_dataset(fixture("parts")) && is_dataset(fixture("dtypes/dataset.json")));
 }

@@ -191,14 +191,18 @@ fn a_reference_is_still_verified_after_growth() {
 }
 
 #[test]
-fn a_reference_to_many_parts_allows_growth_at_the_end_only() {
+fn a_reference_to_many_parts_allows_growth_anywhere() {
     let folder = scratch();
     (0..40).for_each(|part| write_part(folder.path(), part, part..part + 1));
     let reference = by_reference(&open(&folder));
     write_part(folder.path(), 39, 70..72);
     write_part(folder.path(), 40, 80..82);
     assert_holds(&open(reference.clone()), 0..40);
-    write_part(folder.path(), 3, 90..91);
+    (0..40).for_each(|part| write_part(folder.path(), part, 90..91));
+    write_part(folder.path(), "3b", 91..92);
+    write_part(folder.path(), "03", 92..93);
+    assert_holds(&open(reference.clone()), 0..40);
+    fs::remove_dir_all(folder.path().join("part-7")).unwrap();
     refusal(try_open(reference), Conflict, &["changed"]);
 }
 
@@ -222,6 +226,7 @@ fn a_replaced_dataset_is_never_mistaken_for_the_old_one() {
     let in_memory = Store::from_bytes(fs::read(&file).unwrap()).unwrap();
     refusal(Dataset::from_store(&in_memory).unwrap().reference(), Unsupported, &[]);
     refusal(Reference::from_bytes(b"[1,[],null,null]"), Malformed, &[]);
+    refusal(Reference::from_bytes(b"[2,{}]"), Unsupported, &["version 2", "upgrade"]);
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! PyTorch checkpoints as stores. `tests/interop` holds those that PyTorch itself writes.
 
-use tensorfile::{OpenOptions, Source, Store};
+use tensorfile::{CopyReason, OpenOptions, Source, Store};
 
 use crate::Outcome;
 
@@ -12,7 +12,8 @@ const CHECKPOINT: &[u8] = b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50
 
 #[test]
 fn an_array_held_as_text_is_read_and_changed_copy_on_write() -> Outcome {
-    assert_eq!(Store::from_bytes(CHECKPOINT)?.tensor("data")?.view::<u8>()?[..], [1, 255]);
+    let view = Store::from_bytes(CHECKPOINT)?.tensor("data")?.view::<u8>()?;
+    assert_eq!((&view[..], view.copy_reason()), (&[1, 255][..], Some(CopyReason::Encoded)));
 
     let options = OpenOptions::new().copy_on_write(true);
     let mut store = options.open_mut_unmapped(Source::bytes(CHECKPOINT))?;

@@ -3,7 +3,9 @@
 use crate::dtype::ByteOrder;
 use crate::error::{Result, bail};
 use crate::format::Input;
+use crate::format::headroom::Headroom;
 use crate::format::limits::within;
+use crate::storage::addressable;
 
 const WINDOW: u64 = 64 << 10;
 
@@ -15,6 +17,7 @@ pub(super) struct Cursor<'a> {
     end: u64,
     window: Vec<u8>,
     window_start: u64,
+    headroom: Headroom,
 }
 
 impl<'a> Cursor<'a> {
@@ -26,6 +29,7 @@ impl<'a> Cursor<'a> {
             end: input.source.len().min(input.limits.header_bytes),
             window: Vec::new(),
             window_start: 0,
+            headroom: Headroom::default(),
         }
     }
 
@@ -99,12 +103,18 @@ impl<'a> Cursor<'a> {
     }
 
     /// Copies out what has been passed since the position was `start`.
-    pub fn copy_since(&self, start: u64) -> Result<Vec<u8>> {
+    pub fn copy_since(&mut self, start: u64) -> Result<Vec<u8>> {
+        self.claim(self.position - start)?;
         let base = self.window_start;
         if start >= base && self.position <= base + self.window.len() as u64 {
             return Ok(self.window[(start - base) as usize..(self.position - base) as usize].into());
         }
         self.input.source.read_vec(start, self.position - start)
+    }
+
+    /// Fails unless there is memory for one more thing, which holds `bytes`.
+    pub fn claim(&mut self, bytes: u64) -> Result<()> {
+        self.headroom.claim(addressable(bytes)? + Headroom::ITEM)
     }
 
     #[cold]

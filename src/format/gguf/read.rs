@@ -8,6 +8,7 @@ use super::cursor::Cursor;
 use super::{ALIGNMENT_KEY, DEFAULT_ALIGNMENT, MAGIC, split, types};
 use crate::dtype::{ByteOrder, DType, element_count};
 use crate::error::{Error, Quoted, Result, bail, error};
+use crate::format::headroom::expect_room;
 use crate::format::limits::within;
 use crate::format::{Array, Catalog, Entry, Format, Input, Metadata, Placement, Value, ValueKind};
 
@@ -27,16 +28,17 @@ pub(crate) fn parse(input: &Input<'_>) -> Result<Catalog> {
     let records = records?;
     let data_start = cursor.position().next_multiple_of(alignment(&catalog.metadata)?);
 
+    expect_room(size_of_val(&*records) as u64)?;
     let mut located = Vec::with_capacity(records.len());
     for record in &records {
         match record.dtype() {
             Ok(dtype) => located.push((record, dtype, record.stored(dtype, data_start)?)),
-            Err(why) => catalog.push_unreadable(&record.name, &why),
+            Err(why) => catalog.push_unreadable(&record.name, &why)?,
         }
     }
     check_extents(&located, input.source.len())?;
 
-    catalog.reserve(located.len());
+    catalog.reserve(located.len())?;
     let big_endian = Placement { byte_order: ByteOrder::Big, ..Placement::default() };
     for (Record { name, shape, .. }, dtype, stored) in located {
         let is_swapped = cursor.order == ByteOrder::Big && dtype.has_byte_order();
@@ -119,6 +121,7 @@ fn read_array(cursor: &mut Cursor<'_>, depth: u64) -> Result<Array> {
         Some(size) => read_numbers(cursor, count, size)?,
         None if kind == ValueKind::String => read_texts(cursor, count)?,
         None => {
+            cursor.claim(0)?;
             let arrays = (0..count).map(|_| read_array(cursor, depth + 1));
             return arrays.collect::<Result<Vec<_>>>().map(Array::from);
         }
@@ -169,6 +172,8 @@ impl Record {
         let (name, limits) = (read_name(cursor)?, cursor.input.limits);
         let rank = cursor.u32()?;
         within!(limits.rank, rank, "axes").map_err(|error| error.in_tensor(&name))?;
+        cursor.expect(rank.into(), 8)?;
+        cursor.claim(8 * u64::from(rank))?;
         let mut shape = SmallVec::new();
         for _ in 0..rank {
             // One that does not fit is refused along with all that are too long to address.

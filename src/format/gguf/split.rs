@@ -66,7 +66,7 @@ pub(crate) fn check_split(catalog: &Catalog, position: usize, count: usize) -> R
 
 /// Checks that the splits, once joined, hold as many tensors as the first says.
 pub(crate) fn check_joined(catalog: &Catalog) -> Result<()> {
-    let found = (catalog.len() + catalog.unreadable().len()) as u64;
+    let found = catalog.members() as u64;
     match catalog.metadata.get(TENSORS_KEY).and_then(Value::as_u64) {
         Some(promised) if promised != found => bail!(
             Malformed,

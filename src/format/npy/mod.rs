@@ -10,6 +10,7 @@ use std::io::Read;
 pub(crate) use descr::{parse_type_string, type_string};
 use literal::Literal;
 
+use super::headroom::expect_room;
 use super::limits::within;
 use super::{
     Catalog, Contents, Entry, Format, Input, Limits, Placement, Plan, TensorSpec, UNNAMED,
@@ -102,6 +103,8 @@ impl Header {
         let text_len = take(len_bytes)?.iter().rfold(0, |len, &byte| len << 8 | u64::from(byte));
         within!(limits.header_bytes, text_len, "bytes of header")?;
         let text = take(text_len)?;
+        // For the text as UTF-8, and for the copies that describing its type makes.
+        expect_room(8 * text_len)?;
         let text = match is_utf8 {
             true => String::from_utf8(text)
                 .map_err(|_| error!(Malformed, "the npy header is not UTF-8"))?,
@@ -175,8 +178,12 @@ pub(crate) fn header_for(tensor: &TensorSpec) -> Result<Vec<u8>> {
         }
         header_with_descr(&descr.to_string(), shape)
     };
+    // An opaque type may be too deeply nested, or have too many elements of no size.
+    let readable =
+        |header: Vec<u8>| Header::read(&header[..], u64::MAX, &Limits::default()).map(|_| header);
     match (dtype, numpy_descr) {
-        (DType::Opaque(_), Some(text)) => described(text),
+        (DType::Opaque(_), Some(text)) => described(text).and_then(readable),
+        (DType::Opaque(_), None) => header(*dtype, shape).and_then(readable),
         _ => header(*dtype, shape),
     }
     .map_err(|error| error.in_tensor(name))

@@ -6,7 +6,7 @@
 use std::fmt::Write as _;
 
 use crate::error::{Quoted, Result, bail, error};
-use crate::format::shard_index::Pairs;
+use crate::format::json::{Pairs, expect_room_to_parse};
 use crate::format::{Catalog, Checksum, Entry};
 
 pub(crate) const PREFIX: &str = "tensorfile.";
@@ -86,7 +86,7 @@ fn apply_checksums(catalog: &mut Catalog, text: &str, offset: u64) -> Result<()>
             .try_fold(0, |crc, &digit| Some(crc << 4 | char::from(digit).to_digit(16)?));
         let flag_offset = Some(offset + (index * CHECKSUM_LEN) as u64);
         match (*flag, crc32) {
-            (KNOWN, Some(crc32)) => catalog.set_checksum(index, Checksum { crc32, flag_offset }),
+            (KNOWN, Some(crc32)) => catalog.set_checksum(index, Checksum { crc32, flag_offset })?,
             (UNKNOWN, _) => {}
             _ => {
                 return Err(
@@ -99,10 +99,11 @@ fn apply_checksums(catalog: &mut Catalog, text: &str, offset: u64) -> Result<()>
 }
 
 fn apply_aliases(catalog: &mut Catalog, json: &str) -> Result<()> {
+    expect_room_to_parse(json.as_bytes())?;
     let Pairs::<String, String>(aliases) = serde_json::from_str(json)
         .map_err(|cause| error!(Malformed, "{ALIASES} is not valid: {cause}"))?;
     let stored_tensors = catalog.len();
-    for (name, target) in &aliases {
+    for (name, target) in &aliases? {
         let Some(index) = catalog.find(target).filter(|&index| index < stored_tensors) else {
             bail!(
                 Malformed,
@@ -116,7 +117,7 @@ fn apply_aliases(catalog: &mut Catalog, json: &str) -> Result<()> {
         let alias = catalog.push(Entry { name, dtype, shape, stored, placement: None })?;
         catalog.aliases.push((alias, index));
         if let Some(checksum) = catalog.checksum(index) {
-            catalog.set_checksum(alias, checksum);
+            catalog.set_checksum(alias, checksum)?;
         }
     }
     Ok(())

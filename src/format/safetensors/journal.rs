@@ -14,8 +14,9 @@ use std::ops::Range;
 use crc32fast::Hasher;
 
 use crate::error::{Result, bail};
-use crate::format::Input;
+use crate::format::headroom::expect_room;
 use crate::format::limits::within;
+use crate::format::{Input, Limits};
 use crate::storage::ReadAt;
 
 const MAGIC: &[u8; 16] = b"tensorfile redo\n";
@@ -44,16 +45,19 @@ pub(crate) struct Trailer {
 }
 
 impl Trailer {
-    /// For a journal that will write these ranges of the file.
-    pub fn new(old_len: u64, new_len: u64, extents: &[Range<u64>]) -> Self {
-        Self {
+    /// For a journal that will write these ranges of the file. Fails if the default limits would
+    /// refuse to read it.
+    pub fn new(old_len: u64, new_len: u64, extents: &[Range<u64>]) -> Result<Self> {
+        let (limits, table_len) = (Limits::default(), extents.len() as u64 * EXTENT_LEN);
+        within!(limits.header_bytes, table_len, "bytes of journal extents")?;
+        Ok(Self {
             old_len,
             new_len,
             start: old_len.max(new_len).next_multiple_of(PAGE),
             payload_len: extents.iter().map(|extent| extent.end - extent.start).sum(),
             extents: extents.len() as u64,
             nonce: RandomState::new().hash_one(old_len) | 1,
-        }
+        })
     }
 
     /// The file's trailer, if it has one.
@@ -133,6 +137,7 @@ impl Trailer {
 
         within!(limits.header_bytes, self.extents * EXTENT_LEN, "bytes of journal extents")?;
         let table = source.read_vec(self.start + self.payload_len, self.extents * EXTENT_LEN)?;
+        expect_room(2 * table.len() as u64)?;
         let pairs = table
             .as_chunks::<8>()
             .0

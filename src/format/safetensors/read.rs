@@ -12,8 +12,9 @@ use super::compact::Compact;
 use super::{DTYPES, LONGEST_HEADER, METADATA_KEY, PREFIX_LEN, extras};
 use crate::dtype::{DType, element_count};
 use crate::error::{Error, Quoted, Result, bail, error, suggest};
+use crate::format::headroom::{Headroom, expect_room};
+use crate::format::json::Pairs;
 use crate::format::limits::within;
-use crate::format::shard_index::Pairs;
 use crate::format::{Catalog, Entry, Format, Input, Limits};
 use crate::storage::ReadAt;
 
@@ -45,12 +46,13 @@ pub(crate) fn parse(input: &Input<'_>) -> Result<Catalog> {
 
     let json = header.trim_end_matches(' ');
     let reader = || Reader::new(input, data_start, json);
-    reader().read_compact(json).map_or_else(|| reader().read_any(json), Ok)?.finish(source, header)
+    let quick = reader()?.read_compact(json);
+    quick.map_or_else(|| reader()?.read_any(json), Ok)?.finish(source, header)
 }
 
 struct Reader<'h> {
     catalog: Catalog,
-    metadata: Option<Vec<(Text<'h>, Text<'h>)>>,
+    metadata: Option<Pairs<Text<'h>, Text<'h>>>,
     limits: Limits,
     file_len: u64,
     data_start: u64,
@@ -64,11 +66,13 @@ struct Reader<'h> {
 }
 
 impl<'h> Reader<'h> {
-    fn new(input: &Input<'_>, data_start: u64, json: &str) -> Self {
+    fn new(input: &Input<'_>, data_start: u64, json: &str) -> Result<Self> {
         let mut catalog = Catalog::new(Format::Safetensors, input);
         // Few entries are shorter than this, and the guess is bounded by the header.
-        catalog.reserve(json.len() / 64);
-        Self {
+        catalog.reserve(json.len() / 64)?;
+        // serde copies a text that has escapes, and the whole header may be one.
+        expect_room(3 * json.len() as u64)?;
+        Ok(Self {
             catalog,
             metadata: None,
             limits: *input.limits,
@@ -78,7 +82,7 @@ impl<'h> Reader<'h> {
             in_order: true,
             shape: Numbers { kept: Vec::new(), count: 0, most: input.limits.rank },
             failure: None,
-        }
+        })
     }
 
     /// `None` if the header is spelled in an unusual way, or if anything is wrong with it.
@@ -88,7 +92,7 @@ impl<'h> Reader<'h> {
         loop {
             match json.key()? {
                 METADATA_KEY if self.metadata.is_some() => return None,
-                METADATA_KEY => self.metadata = Some(json.value::<Pairs<_, _>>()?.0),
+                METADATA_KEY => self.metadata = Some(json.value()?),
                 name => {
                     let (dtype, offsets) = json.entry(&mut self.shape.kept, self.shape.most)?;
                     self.push(name, dtype, offsets).ok()?;
@@ -141,9 +145,10 @@ impl<'h> Reader<'h> {
         }
         check_tail(source, self.data_end..self.file_len)?;
 
-        let metadata = self.metadata.unwrap_or_default();
-        let mut found = Vec::new();
+        let metadata = self.metadata.map_or(Ok(Vec::new()), |Pairs(pairs)| pairs)?;
+        let (mut found, mut headroom) = (Vec::new(), Headroom::default());
         for (Text(key), Text(value)) in &metadata {
+            headroom.claim(Headroom::ITEM + key.len() + value.len())?;
             if key.starts_with(extras::PREFIX) {
                 let place = || PREFIX_LEN + (value.as_ptr().addr() - header.as_ptr().addr()) as u64;
                 found.push(extras::Found {
@@ -170,6 +175,7 @@ fn parse_dtype(name: &str) -> Result<DType> {
 
 fn check_tiling(catalog: &Catalog, data_start: u64) -> Result<()> {
     let range = |index| catalog.entry(index).stored;
+    expect_room(catalog.len() as u64 * size_of::<(u64, u64, usize)>() as u64)?;
     let mut ranges: Vec<_> =
         (0..catalog.len()).map(|i| (range(i).start, range(i).end, i)).collect();
     ranges.sort_unstable();
@@ -214,11 +220,7 @@ impl<'h> Visitor<'h> for &mut Reader<'h> {
         while let Some(Text(name)) = members.next_key()? {
             if name == METADATA_KEY {
                 let pairs = members.next_value::<Option<Pairs<_, _>>>()?;
-                if self
-                    .metadata
-                    .replace(pairs.map(|Pairs(pairs)| pairs).unwrap_or_default())
-                    .is_some()
-                {
+                if self.metadata.replace(pairs.unwrap_or(Pairs(Ok(Vec::new())))).is_some() {
                     return Err(de::Error::duplicate_field(METADATA_KEY));
                 }
                 continue;
@@ -355,10 +357,11 @@ mod tests {
         let input = Input { source: &&[0; 4096][..], file_name: None, limits: &Limits::default() };
         let describe = |Reader { catalog, metadata, data_end, in_order, .. }: Reader<'_>| {
             let entries: Vec<_> = (0..catalog.len()).map(|index| catalog.entry(index)).collect();
-            let pairs: Vec<_> = metadata.iter().flatten().map(|(k, v)| (&k.0, &v.0)).collect();
+            let pairs = metadata.iter().flat_map(|pairs| pairs.0.as_ref().unwrap());
+            let pairs: Vec<_> = pairs.map(|(k, v)| (&k.0, &v.0)).collect();
             format!("{entries:?} {pairs:?} {data_end} {in_order}")
         };
-        let reader = || Reader::new(&input, 0, json);
+        let reader = || Reader::new(&input, 0, json).unwrap();
         [reader().read_compact(json), reader().read_any(json).ok()].map(|way| way.map(describe))
     }
 

@@ -8,6 +8,7 @@ use super::storage::{Container, Location, StorageId};
 use super::walk::Listing;
 use crate::dtype::ByteOrder;
 use crate::error::{Quoted, Result, bail, error};
+use crate::format::headroom::Headroom;
 use crate::format::{Catalog, Input};
 
 const VERSION: i64 = 1001;
@@ -61,9 +62,10 @@ fn locate_storages<'k>(
     keys: &'k Graph,
     start: u64,
 ) -> Result<HashMap<&'k str, Location>> {
-    let mut declared = HashMap::new();
+    let (mut declared, mut headroom) = (HashMap::new(), Headroom::default());
     for id in graph.persistent_ids() {
         if let Some(storage) = StorageId::parse(id)? {
+            headroom.claim(Headroom::ITEM)?;
             declared.entry(storage.key).or_insert(storage);
         }
     }

@@ -48,7 +48,7 @@ impl View {
         let entry = Entry { name, dtype, shape: &shape, stored, placement: Some(&placement) };
         let index = catalog.push(entry)?;
         if let Some(crc32) = crc32 {
-            catalog.set_checksum(index, Checksum { crc32, flag_offset: None });
+            catalog.set_checksum(index, Checksum { crc32, flag_offset: None })?;
         }
         Ok(())
     }

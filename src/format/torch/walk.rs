@@ -14,6 +14,7 @@ use super::storage::Container;
 use super::view::View;
 use super::{plain, rebuild};
 use crate::error::{ErrorKind, Result, bail};
+use crate::format::headroom::Headroom;
 use crate::format::limits::{Limits, within};
 use crate::format::{Catalog, Format, Input, UNNAMED, Value};
 
@@ -22,6 +23,7 @@ pub struct Budget<'l> {
     spent: u64,
     allowed: u64,
     limits: &'l Limits,
+    headroom: Headroom,
 }
 
 impl<'l> Budget<'l> {
@@ -34,11 +36,11 @@ impl<'l> Budget<'l> {
 
     fn new(graph: &Graph, limits: &'l Limits) -> Self {
         let allowed = graph.pickle_len().saturating_mul(Self::PER_BYTE).saturating_add(Self::BASE);
-        Self { spent: 0, allowed, limits }
+        Self { spent: 0, allowed, limits, headroom: Headroom::default() }
     }
 
     pub fn spend(&mut self, bytes: usize) -> Result<()> {
-        let Self { spent, allowed, limits } = self;
+        let Self { spent, allowed, limits, headroom } = self;
         *spent += bytes as u64;
         if spent > allowed {
             bail!(
@@ -47,7 +49,8 @@ impl<'l> Budget<'l> {
                  limit for its size allows ({allowed} bytes)"
             );
         }
-        within!(limits.header_bytes, *spent, "bytes of names and values")
+        within!(limits.header_bytes, *spent, "bytes of names and values")?;
+        headroom.reach(*spent)
     }
 }
 
@@ -100,20 +103,15 @@ impl<'a> Listing<'a> {
         self.catalog
     }
 
-    fn tensors(&self) -> usize {
-        self.catalog.len() + self.unreadable.len()
-    }
-
     fn add_tensor(&mut self, name: &str, view: Result<View>) -> Result<()> {
-        let Self { catalog, limits, unreadable, repeated_tensors, .. } = self;
+        let Self { catalog, unreadable, repeated_tensors, .. } = self;
         let is_taken = |name: &str| catalog.find(name).is_some() || unreadable.contains(name);
         let renamed = rename(name, repeated_tensors, is_taken);
         let name = renamed.as_deref().unwrap_or(name);
         match view.and_then(|view| view.add_to(catalog, name)) {
             Err(why) if why.kind() == ErrorKind::Unsupported => {
-                catalog.push_unreadable(name, &why);
                 unreadable.insert(name.to_owned());
-                within!(limits.tensors, catalog.len() + unreadable.len(), "tensors")
+                catalog.push_unreadable(name, &why)
             }
             added => added.map_err(|error| error.in_tensor(name)),
         }
@@ -297,7 +295,7 @@ impl<'g> Walk<'_, '_, 'g> {
                 self.open.push(id);
             }
         }
-        let tensors_before = self.listing.tensors();
+        let tensors_before = self.listing.catalog.members();
         self.path.push(Frame {
             object,
             members,
@@ -322,7 +320,7 @@ impl<'g> Walk<'_, '_, 'g> {
         }
         let has_state = |object: &Object<'_>| object.record().is_some_and(|r| r.state.is_some());
         if let Some(instance) = frame.object.filter(has_state)
-            && self.listing.tensors() == frame.tensors_before
+            && self.listing.catalog.members() == frame.tensors_before
         {
             self.exhausted.insert((instance.id(), frame.place.interest));
         }

@@ -12,6 +12,7 @@ use hashbrown::{DefaultHashBuilder, HashTable, hash_table};
 use rawzip::{CompressionMethod, ZipArchive, ZipFileHeaderRecord, ZipLocator};
 pub(super) use write::Layout;
 
+use super::headroom::Headroom;
 use super::limits::within;
 use super::{Deflated, Input};
 use crate::error::{Error, ErrorKind, IoContext, Quoted, Result, bail, error};
@@ -50,10 +51,11 @@ impl Archive {
         let mut archive = Self::default();
         let mut extents = Vec::new();
         let mut records = zip.entries(&mut buffer);
-        let mut count = 0u64;
+        let (mut count, mut headroom) = (0u64, Headroom::default());
         while let Some(record) = records.next_entry().map_err(unreadable_directory)? {
             count += 1;
             let member = Member::new(&zip, &record)?;
+            headroom.claim(Headroom::ITEM + member.name.len())?;
             if let Ok(stored) = &member.stored {
                 extents.push(record.local_header_offset()..stored.end);
             }

@@ -86,7 +86,7 @@ pub(super) fn commit(edit: Edit<'_>, InPlace { file, original }: &InPlace) -> Re
 
     let mut extents: Vec<_> = placed.iter().flat_map(|placed| placed.extents(&source)).collect();
     extents.push(0..data_start);
-    let trailer = Trailer::new(old_len, new_len, &extents);
+    let trailer = Trailer::new(old_len, new_len, &extents)?;
     let meter = progress.start(extents.iter().map(|extent| extent.end - extent.start).sum());
     let journaled = begin(file, &trailer, &extents).and_then(|()| {
         let mut payload = Payload { file, next: trailer.start, hasher: Hasher::new(), meter };

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use super::pending::{Pending, Piece};
 use super::{Edit, tie};
 use crate::error::{Result, bail, error};
+use crate::format::limits::within;
 use crate::format::{Catalog, Format, Input, Limits, Metadata, Plan, ShardIndex, safetensors};
 use crate::storage::{Access, FolderLock, Staged, disk, folder_of};
 use crate::store::save::shards::{self, ShardCommit};
@@ -112,7 +113,8 @@ fn commit_shards(edit: Edit<'_>, index_path: &Path, replaces_source: bool) -> Re
     let Edit { source, tensors, metadata, progress, .. } = edit;
     let (_, old_index) = source.inventory().index.as_ref().expect("the model is in shards");
     let (old_names, mut index) = (old_index.shards(), old_index.clone());
-    let count = old_names.len();
+    let (count, limits) = (old_names.len(), Limits::default());
+    within!(limits.tensors, tensors.iter().flatten().count(), "tensors")?;
     if !replaces_source {
         touched.extend(0..count);
     }
@@ -178,7 +180,7 @@ fn commit_shards(edit: Edit<'_>, index_path: &Path, replaces_source: bool) -> Re
     index.weight_map =
         weights.into_iter().map(|(name, number)| (name, names[number].clone())).collect();
     let superseded = (!replaces_source).then(|| shards::plain_file_of(index_path));
-    commit.finish(&index.to_json(total_size), superseded.as_deref(), || {
+    commit.finish(&index.to_json(total_size)?, superseded.as_deref(), || {
         check_unchanged(&source, replaces_source)
     })
 }
@@ -188,7 +190,7 @@ fn read_header(source: &Store, file: usize) -> Result<Catalog> {
     let input = Input {
         source: source.parts()[file].buffer.reader()?,
         file_name: None,
-        limits: &Limits::default(),
+        limits: &source.catalog().limits,
     };
     safetensors::parse(&input).map_err(|error| error.in_file(source.inventory().file_path(file)))
 }

@@ -11,8 +11,9 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::{fs, io};
 
-use super::{Batch, SaveOptions, total_len};
+use super::{Batch, SaveOptions, check_specs, total_len};
 use crate::error::{IoContext, Result, bail, error};
+use crate::format::json::expect_room_to_parse;
 use crate::format::shard_index::stays_inside;
 use crate::format::{Format, INDEX_SUFFIX, Input, Limits, ShardIndex, strip_suffix};
 use crate::storage::{
@@ -66,6 +67,7 @@ pub(super) fn save(
     batch: Batch<'_>,
     meter: &Arc<Meter>,
 ) -> Result<()> {
+    check_specs(&batch.specs, batch.aliases.len())?;
     let total_size = total_len(&batch.specs)?;
     let batches = divide(batch, options.max_shard_size.unwrap_or(u64::MAX))?;
     if batches[0].specs.is_empty() {
@@ -90,7 +92,7 @@ pub(super) fn save(
             batch.write(&index_path.with_file_name(&name), Format::Safetensors, plan, meter)?;
         commit.add(number, staged)?;
     }
-    commit.finish(&index.to_json(total_size), Some(&single), || options.check_source(&single))
+    commit.finish(&index.to_json(total_size)?, Some(&single), || options.check_source(&single))
 }
 
 /// The file that an index stands for. Whoever looks for the model finds that first, if it exists.
@@ -280,11 +282,13 @@ pub(crate) fn is_list(name: &OsStr) -> bool {
 pub(crate) fn read_list(path: &Path) -> Result<Vec<String>> {
     let bytes =
         fs::read(path).while_trying("read the list of shards").map_err(|e| e.in_file(path))?;
+    expect_room_to_parse(&bytes)?;
     let list: serde_json::Value = serde_json::from_slice(&bytes).unwrap_or_default();
     if let Some(version) = list["version"].as_u64().filter(|&version| version > LIST_VERSION) {
         let error = error!(
             Unsupported,
-            "this list of shards has version {version}, past our {LIST_VERSION}"
+            "this list of shards has version {version}, but this release reads only up to version \
+             {LIST_VERSION}; upgrade tensorfile"
         );
         return Err(error.in_file(path));
     }
@@ -303,8 +307,11 @@ pub(crate) fn sweep(list_path: &Path, names: &[String], _: &FolderLock) -> Resul
         }
     }
     // Indexes and lists come from anywhere, so they get nothing removed that is not a shard.
-    let is_shard =
-        |name: &&String| stays_inside(name) && name.ends_with(SHARD_SUFFIX) && !name.contains('/');
+    let is_shard = |name: &&String| {
+        stays_inside(name)
+            && !name.contains('/')
+            && strip_suffix(name.as_ref(), SHARD_SUFFIX).is_some()
+    };
     let unused = names.iter().filter(is_shard).map(|name| folder.join(name));
     let mut removed: Vec<_> =
         unused.filter(|path| !in_use.contains(path) && path.exists()).collect();

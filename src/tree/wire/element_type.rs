@@ -3,13 +3,11 @@
 use std::borrow::Cow;
 use std::sync::Arc;
 
+use super::{OUR_PREFIX, newer_extension};
 use crate::dtype::{ByteOrder, DType};
 use crate::error::{Quoted, Result, bail};
 use crate::format::npy::{parse_type_string, type_string};
 use crate::tensor::TensorRef;
-
-/// Marks the packed and quantized types. One of them, `f4`, means something else to NumPy.
-const BLOCK_PREFIX: &str = "tensorfile.";
 
 /// The name of a tensor's type, and the byte order that the name stands for.
 pub(super) fn name_of<'t>(tensor: &'t TensorRef<'_>) -> (Cow<'t, str>, ByteOrder) {
@@ -22,7 +20,8 @@ pub(super) fn name_of<'t>(tensor: &'t TensorRef<'_>) -> (Cow<'t, str>, ByteOrder
     match (type_string(dtype, order).filter(|_| dtype != DType::BF16), dtype.numpy_name()) {
         (Some(name), _) => (name.into(), order),
         (None, Some(name)) if dtype.size().is_some() => (name.into(), ByteOrder::Little),
-        _ => (format!("{BLOCK_PREFIX}{dtype}").into(), ByteOrder::Little),
+        // Unmarked, `f4` would mean something else to NumPy.
+        _ => (format!("{OUR_PREFIX}{dtype}").into(), ByteOrder::Little),
     }
 }
 
@@ -31,10 +30,10 @@ pub(super) fn parse(name: &str) -> Result<(DType, ByteOrder, Option<Arc<str>>)> 
     if !name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"<>|=?[]_.".contains(&byte)) {
         bail!(Malformed, "{} is not the name of a type", Quoted(name));
     }
-    if let Some(ours) = name.strip_prefix(BLOCK_PREFIX) {
+    if let Some(ours) = name.strip_prefix(OUR_PREFIX) {
         return match DType::ALL.iter().find(|dtype| dtype.name() == ours) {
             Some(&dtype) => Ok((dtype, ByteOrder::Little, None)),
-            None => bail!(Unsupported, "this release has no dtype called {}", Quoted(ours)),
+            None => Err(newer_extension(name)),
         };
     }
     let (dtype, order) = parse_type_string(name)?;

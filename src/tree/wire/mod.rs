@@ -8,11 +8,25 @@ mod unpack;
 pub use pack::{Packed, Piece};
 pub use unpack::UnpackOptions;
 
+use crate::error::{Error, Quoted, error};
+
 /// The bytes of the count of buffers, and of each one's size.
 const WORD: usize = 8;
 
 /// The buffer of a leaf that has nothing to send.
 const FILLER: &[u8] = &[0];
+
+/// Starts the name of each of our extensions. The wire has no place for a version, so a name never
+/// changes its meaning, and a later version takes a new one.
+const OUR_PREFIX: &str = "tensorfile.";
+
+fn newer_extension(name: &str) -> Error {
+    error!(
+        Unsupported,
+        "the packed tree uses the extension {}, which this release lacks; upgrade tensorfile",
+        Quoted(name)
+    )
+}
 
 /// The word that starts each leaf's spec.
 mod kind {

@@ -6,10 +6,11 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use super::msgpack::{Reader, Token};
-use super::{FILLER, WORD, element_type, kind};
+use super::{FILLER, OUR_PREFIX, WORD, element_type, kind, newer_extension};
 use crate::dtype::{ByteOrder, DType};
 use crate::error::{Error, ErrorKind, Quoted, Result, bail, error};
 use crate::format::Limits;
+use crate::format::headroom::{Headroom, expect_room};
 use crate::format::limits::within;
 use crate::storage::{Buffer, Memory};
 use crate::tensor::{Layout, Provenance, TensorRef, View};
@@ -114,11 +115,13 @@ impl UnpackOptions {
         });
         let [structure, specs] = [(); 2].map(|()| buffers.next().expect("there are two or more"));
         within!(limits.header_bytes, structure.len() + specs.len(), "bytes of header")?;
+        // Keys are copied.
+        expect_room(structure.len() as u64)?;
         let documents = message.read(structure.start..specs.end)?;
         let (structure, specs) = documents.split_at(structure.len());
 
-        let mut leaves =
-            Leaves { options: self, message, specs: Reader::new(specs, "list of specs") };
+        let specs = Reader::new(specs, "list of specs");
+        let mut leaves = Leaves { options: self, message, specs, headroom: Headroom::default() };
         let (wanted, listed) = (count - 2, leaves.specs.array("an array")?);
         if listed as u64 != wanted {
             bail!(Malformed, "the packed tree has {listed} specs for {wanted} buffers of leaves");
@@ -144,6 +147,7 @@ impl UnpackOptions {
         struct Open<'a>(Key, Tree<'a>, usize);
 
         let (limits, mut open, mut nodes) = (&self.limits, Vec::<Open<'a>>::new(), 0u64);
+        let mut headroom = Headroom::default();
         loop {
             nodes += 1;
             within!(limits.tensors, nodes, "values")?;
@@ -155,6 +159,8 @@ impl UnpackOptions {
                 Token::Map(len) => (Tree::Map(Map::new()), len),
                 _ => return Err(structure.lacks("nil, an array or a map")),
             };
+            // A branch starts with room for four children.
+            headroom.claim(size_of::<(Key, Tree<'_>)>() * if children > 0 { 4 } else { 1 })?;
             if !node.is_leaf() {
                 within!(limits.nesting, open.len() + 1, "levels of nesting")?;
             }
@@ -202,6 +208,7 @@ struct Leaves<'r, 'a> {
     options: &'r UnpackOptions,
     message: &'r Message<'r, 'a>,
     specs: Reader<'r>,
+    headroom: Headroom,
 }
 
 impl<'a> Leaves<'_, 'a> {
@@ -214,6 +221,9 @@ impl<'a> Leaves<'_, 'a> {
             (kind::WIDE_INT, 1) => self.text(buffer)?.parse().map(Tree::Int).map_err(as_malformed),
             (kind::ARRAY, 3) => self.array(buffer),
             (kind::SHARED, 4) => self.shared(buffer),
+            (kind, _) if kind.starts_with(OUR_PREFIX) && kind != kind::WIDE_INT => {
+                Err(newer_extension(kind))
+            }
             (kind, _) => Err(self.specs.malformed(format_args!(
                 "has an unknown kind of leaf: {} in {parts} parts",
                 Quoted(kind)
@@ -221,9 +231,9 @@ impl<'a> Leaves<'_, 'a> {
         }
     }
 
-    fn text(&self, buffer: Range<usize>) -> Result<String> {
+    fn text(&mut self, buffer: Range<usize>) -> Result<String> {
         match str::from_utf8(&self.message.read(buffer)?) {
-            Ok(text) => Ok(text.to_owned()),
+            Ok(text) => self.headroom.claim(text.len()).map(|()| text.to_owned()),
             Err(cause) => bail!(Malformed, "the packed tree has text that is not UTF-8: {cause}"),
         }
     }

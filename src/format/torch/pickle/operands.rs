@@ -5,6 +5,7 @@ use std::str::FromStr;
 
 use super::graph::reserve;
 use crate::error::{IoContext, Quoted, Result, bail, error};
+use crate::format::headroom::expect_room;
 use crate::format::limits::{Limits, within};
 
 const READING: &str = "read the pickle";
@@ -54,7 +55,7 @@ impl<'a> Reader<'a> {
             let wanted = len - self.operand.len() as u64;
             self.take_buffered(|buffered| wanted.min(buffered.len() as u64) as usize)?;
         }
-        Ok((&self.operand, start))
+        self.operand().map(|operand| (operand, start))
     }
 
     /// The bytes before the next newline.
@@ -66,7 +67,13 @@ impl<'a> Reader<'a> {
             })?;
             self.advance(taken as u64)?;
         }
-        Ok(&self.operand[..self.operand.len() - 1])
+        self.operand.pop();
+        self.operand()
+    }
+
+    /// Decoding it as text may make three bytes of each.
+    fn operand(&self) -> Result<&[u8]> {
+        expect_room(3 * self.operand.len() as u64).map(|()| &self.operand[..])
     }
 
     fn take_buffered(&mut self, how_many: impl FnOnce(&[u8]) -> usize) -> Result<usize> {
