@@ -3,5 +3,6 @@
 mod checkpoints;
 mod refusals;
 mod update;
+mod versions;
 
 type Outcome = Result<(), Box<dyn std::error::Error>>;

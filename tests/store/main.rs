@@ -20,4 +20,5 @@ mod raw;
 mod saving;
 mod shards;
 mod streaming;
+mod text;
 mod views;

@@ -5,6 +5,7 @@ use std::io::{self, Seek, Write};
 use std::process::Stdio;
 
 use serde_json::json;
+use tensorfile::dataset::{Appender, Column, Rows, Schema};
 use tensorfile::{Metadata, SaveOptions};
 
 use crate::{Shell, assert_has, vector};
@@ -56,7 +57,16 @@ fn names_and_metadata_cannot_drive_a_terminal() {
     let (options, tensor) =
         (SaveOptions::new().metadata(Metadata::from_iter([(name, name)])), vector([f32::NAN]));
     options.save(shell.path("a.safetensors"), [(name, &tensor), ("tied", &tensor)]).unwrap();
-    shell.save("one.npz", [(name, tensor)]);
+    shell.save("one.npz", [(name, tensor.clone())]);
+    shell.save("bad.npz", [(name, tensor)]);
+    shell.rewrite("bad.npz", |bytes| {
+        let at = bytes.windows(3).position(|text| text == b"<f4").unwrap();
+        bytes[at..][..3].copy_from_slice(b"\x1b[m");
+    });
+    let schema = Schema::new([Column::text(name)]).unwrap();
+    let mut appender = Appender::create(shell.path("rows"), &schema).unwrap();
+    appender.append([(name, Rows::Text(vec![name]))]).unwrap();
+    appender.commit_with_state(name).unwrap();
     for line in [
         "ls a.safetensors",
         "ls a.safetensors --json",
@@ -68,11 +78,28 @@ fn names_and_metadata_cannot_drive_a_terminal() {
         "diff a.safetensors model.safetensors --metadata",
         "cache a.safetensors",
         "convert a.safetensors a.npz",
+        "verify a.safetensors --json",
+        "diff a.safetensors model.safetensors --metadata --json",
+        "cache a.safetensors --json",
+        "edit a.safetensors --remove absent",
+        "edit a.safetensors --remove-meta absent",
+        "ls bad.npz",
+        "ls bad.npz --json",
+        "show bad.npz",
+        "verify bad.npz",
+        "diff bad.npz one.npz",
+        "convert bad.npz b.safetensors",
+        "ls rows",
+        "show rows",
+        "verify rows --json",
     ] {
         let output = shell.command(line).output().unwrap();
         let text = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
         assert_has(&text, "[2J");
         assert!(text.chars().all(|c| c == '\n' || c == ' ' || c.is_ascii_graphic()), "{text:?}");
+        if line.ends_with("--json") {
+            serde_json::from_str::<serde_json::Value>(&text).unwrap();
+        }
     }
     assert_eq!(shell.json(0, "ls a.safetensors")["metadata"][name], name);
 }
