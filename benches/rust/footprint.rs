@@ -84,7 +84,7 @@ fn replace(path: &Path) -> Result<usize> {
     counter("io", "wchar")
 }
 
-fn counter(file: &str, key: &str) -> Result<usize> {
+pub fn counter(file: &str, key: &str) -> Result<usize> {
     let text = fs::read_to_string(Path::new("/proc/self").join(file))?;
     let value = text.lines().find_map(|line| line.strip_prefix(key)?.split_whitespace().nth(1));
     Ok(value.ok_or_else(|| format!("/proc/self/{file} has no {key}"))?.parse()?)

@@ -12,6 +12,8 @@ mod hints;
 mod open;
 mod race;
 mod replace;
+#[cfg(target_os = "linux")]
+mod scaling;
 mod scan;
 mod widen;
 
@@ -31,11 +33,13 @@ const JOBS: &[(&str, Job)] = &[
     ("hints", hints::run),
     #[cfg(target_os = "linux")]
     ("footprint", footprint::run),
+    #[cfg(target_os = "linux")]
+    ("scaling", scaling::run),
 ];
 
 fn main() -> Result {
     #[cfg(target_os = "linux")]
-    footprint::serve_if_child()?;
+    footprint::serve_if_child().and_then(|()| scaling::serve_if_child())?;
 
     let (flags, chosen): (Vec<String>, Vec<String>) =
         std::env::args().skip(1).partition(|argument| argument.starts_with('-'));
