@@ -95,4 +95,4 @@ def scan_bare_map(path: Path, pieces: list[int]) -> int:
         mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     with warnings.catch_warnings(action="ignore"):  # torch has no read-only tensors.
         words = torch.frombuffer(mapped, dtype=torch.int64, offset=data_start(path))
-    return scan(words.split(pieces))
+    return scan(torch.split(words, pieces))

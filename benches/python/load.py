@@ -123,7 +123,7 @@ def load_with_ztensor(path: Path, prefetch: bool) -> int:
     if prefetch:
         for tensor in tensors:
             tensor.prefetch()
-    return scan([torch.from_dlpack(tensor) for tensor in tensors])
+    return scan([torch.from_dlpack(tensor) for tensor in tensors])  # type: ignore[attr-defined]
 
 
 def read_directly(path: Path) -> int:

@@ -13,7 +13,7 @@ import mfusepy
 DELAY_SECONDS = 0.002
 
 
-class SlowFolder(mfusepy.Operations):
+class SlowFolder(mfusepy.Operations):  # type: ignore[misc]
     use_ns = True
 
     def __init__(self, folder: str) -> None:

@@ -16,6 +16,7 @@ import tensorfile
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from torch.multiprocessing.spawn import spawn
 
 # Weights are [out, in]. A layer split by its outputs feeds one that is split by its inputs.
 SPLIT_AXES = {
@@ -70,7 +71,7 @@ def main() -> None:
         return
     with tempfile.TemporaryDirectory() as folder:
         shared = (arguments.ranks, Path(folder, "rendezvous").as_uri(), arguments.model)
-        torch.multiprocessing.spawn(run_locally, shared, nprocs=arguments.ranks)
+        spawn(run_locally, shared, nprocs=arguments.ranks)  # type: ignore[no-untyped-call]
 
 
 if __name__ == "__main__":
