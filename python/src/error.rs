@@ -1,5 +1,7 @@
 //! The library's errors as Python's built-in exceptions.
 
+use std::io;
+
 use pyo3::exceptions::{
     PyIndexError, PyKeyError, PyMemoryError, PyOSError, PyTypeError, PyValueError,
 };
@@ -33,7 +35,13 @@ impl<T> OrRaise<T> for tensorfile::Result<T> {
 pub(crate) fn exception(error: Error) -> PyErr {
     let message = error.to_string();
     let has_code = error.io_error().is_some_and(|cause| cause.raw_os_error().is_some());
+    let cause = error.io_error().map(io::Error::kind);
     match error.kind() {
+        _ if cause == Some(io::ErrorKind::AlreadyExists) => os_error(&error, "EEXIST"),
+        // A path with a NUL, which the system was never asked about.
+        _ if cause == Some(io::ErrorKind::InvalidInput) && !has_code => {
+            PyValueError::new_err(message)
+        }
         ErrorKind::OutOfMemory => PyMemoryError::new_err(message),
         ErrorKind::FileNotFound => os_error(&error, "ENOENT"),
         ErrorKind::Locked => os_error(&error, "EWOULDBLOCK"),
@@ -55,7 +63,7 @@ fn os_error(error: &Error, fallback: &str) -> PyErr {
     let line = error.to_string();
     let prefix = error.path().map(|path| format!("{}: ", path.display())).unwrap_or_default();
     let message = line.strip_prefix(&prefix).unwrap_or(&line);
-    let code = error.io_error().and_then(std::io::Error::raw_os_error);
+    let code = error.io_error().and_then(io::Error::raw_os_error);
     let (errno, winerror) = if cfg!(windows) { (None, code) } else { (code, None) };
     Python::attach(|py| {
         let build = || {

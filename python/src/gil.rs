@@ -61,56 +61,74 @@ pub(crate) fn until_unlocked<T: Send>(
 
 /// Runs long `work` without the GIL, and cancels it through its [`Progress`] when a signal's handler
 /// or `report` raises. `report` is called with the bytes done and the bytes in all.
-///
-/// Python runs handlers only on the main thread, and the library may report from any of its own. So
-/// the work gets a thread, and this one watches.
 pub(crate) fn interruptible<T: Send>(
     py: Python<'_>,
     report: Option<&Bound<'_, PyAny>>,
     work: impl FnOnce(Progress) -> tensorfile::Result<T> + Send,
 ) -> PyResult<T> {
     let watch = Arc::new(Watch::default());
-    let report = report.map(Bound::as_unbound);
-    let tell = |py: Python<'_>| match (report, watch.done.load(Relaxed)) {
-        (Some(report), done @ 1..) => report.call1(py, (done, watch.total.load(Relaxed))).map(drop),
-        _ => Ok(()),
-    };
-    let outcome = py.detach(|| {
-        std::thread::scope(|scope| {
-            let (running, ended) = mpsc::channel::<()>();
-            let progress = watch.clone().into_progress();
-            let worker = std::thread::Builder::new().spawn_scoped(scope, move || {
-                let _until_the_end = running;
-                catch_unwind(AssertUnwindSafe(|| work(progress)))
-            })?;
-            while ended.recv_timeout(POLL) == Err(mpsc::RecvTimeoutError::Timeout) {
-                Python::attach(|py| py.check_signals().and_then(|()| tell(py)))
-                    .inspect_err(|_| watch.cancelled.store(true, Relaxed))?;
-            }
-            worker.join().flatten().map_err(bug)?.or_raise()
-        })
-    })?;
-    tell(py)?;
-    Ok(outcome)
+    watch.over(py, report, || work(watch.progress()))
 }
 
+/// Stands between Python and work that reports to a [`Progress`].
 #[derive(Default)]
-struct Watch {
+pub(crate) struct Watch {
     done: AtomicU64,
     total: AtomicU64,
     cancelled: AtomicBool,
 }
 
 impl Watch {
-    fn into_progress(self: Arc<Self>) -> Progress {
+    pub fn progress(self: &Arc<Self>) -> Progress {
+        let watch = self.clone();
         Progress::new(move |done, total| {
-            self.total.store(total, Relaxed);
-            self.done.fetch_max(done, Relaxed);
-            match self.cancelled.load(Relaxed) {
+            watch.total.store(total, Relaxed);
+            watch.done.fetch_max(done, Relaxed);
+            match watch.is_cancelled() {
                 true => ControlFlow::Break(()),
                 false => ControlFlow::Continue(()),
             }
         })
+    }
+
+    pub fn is_cancelled(&self) -> bool {
+        self.cancelled.load(Relaxed)
+    }
+
+    /// Like [`interruptible`], for `work` that already has this [`progress`](Self::progress).
+    /// Cancelling is for good.
+    ///
+    /// Python runs handlers only on the main thread, and the library may report from any of its
+    /// own. So the work gets a thread, and this one watches.
+    pub fn over<T: Send>(
+        &self,
+        py: Python<'_>,
+        report: Option<&Bound<'_, PyAny>>,
+        work: impl FnOnce() -> tensorfile::Result<T> + Send,
+    ) -> PyResult<T> {
+        let report = report.map(Bound::as_unbound);
+        let tell = |py: Python<'_>| match (report, self.done.load(Relaxed)) {
+            (Some(report), done @ 1..) => {
+                report.call1(py, (done, self.total.load(Relaxed))).map(drop)
+            }
+            _ => Ok(()),
+        };
+        let outcome = py.detach(|| {
+            std::thread::scope(|scope| {
+                let (running, ended) = mpsc::channel::<()>();
+                let worker = std::thread::Builder::new().spawn_scoped(scope, move || {
+                    let _until_the_end = running;
+                    catch_unwind(AssertUnwindSafe(work))
+                })?;
+                while ended.recv_timeout(POLL) == Err(mpsc::RecvTimeoutError::Timeout) {
+                    Python::attach(|py| py.check_signals().and_then(|()| tell(py)))
+                        .inspect_err(|_| self.cancelled.store(true, Relaxed))?;
+                }
+                worker.join().flatten().map_err(bug)?.or_raise()
+            })
+        })?;
+        tell(py)?;
+        Ok(outcome)
     }
 }
 

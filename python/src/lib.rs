@@ -17,6 +17,7 @@ mod edit;
 mod error;
 mod gil;
 mod glue;
+mod limits;
 mod metadata;
 mod numpy;
 mod ops;

@@ -4,23 +4,34 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 use pyo3::prelude::*;
-use tensorfile::ops::{self, ConvertOptions, DiffOptions, Integrity, Verification, VerifyOptions};
+use pyo3::types::PyDict;
+use tensorfile::dataset::is_dataset;
+use tensorfile::ops::{self, ConvertOptions, DiffOptions, Integrity, Statistics, VerifyOptions};
 use tensorfile::{OpenOptions, Store};
 
 use crate::dtype::DTypeArg;
-use crate::gil;
+use crate::tensor::{PyTensor, Steady};
+use crate::{gil, limits, metadata};
 
 pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(convert, module)?)?;
     module.add_function(wrap_pyfunction!(verify, module)?)?;
     module.add_function(wrap_pyfunction!(diff, module)?)?;
+    module.add_function(wrap_pyfunction!(statistics, module)?)?;
     module.add_function(wrap_pyfunction!(repair, module)?)?;
     module.add_function(wrap_pyfunction!(run_command, module)?)
 }
 
-fn open(path: &Path) -> tensorfile::Result<Store> {
+fn opening(limits: &limits::Changes) -> PyResult<OpenOptions> {
+    let options = OpenOptions::new().limits(limits::defaults_with(limits)?);
     // SAFETY: by the user's promise (see the crate's docs), nothing changes the file during the job.
-    unsafe { OpenOptions::new().without_locks().open(path) }
+    Ok(unsafe { options.without_locks() })
+}
+
+/// Opens a file, a model or a dataset.
+fn open(path: &Path, options: &OpenOptions) -> tensorfile::Result<Store> {
+    // SAFETY: as in `opening`.
+    unsafe { ops::open(path, options) }
 }
 
 /// `tensorfile._ops.Conversion`.
@@ -41,6 +52,7 @@ fn convert(
     source: PathBuf,
     target: PathBuf,
     asked: Conversion,
+    limits: limits::Changes,
     progress: Option<&Bound<'_, PyAny>>,
 ) -> PyResult<Vec<String>> {
     let mut options =
@@ -51,10 +63,13 @@ fn convert(
     if let Some(dtype) = asked.dtype {
         options = options.float_dtype(dtype.native()?);
     }
+    let opening = opening(&limits)?;
     gil::interruptible(py, progress, |progress| {
+        // Offsets that span a dataset's parts have no checksum, but the files behind them do.
+        let store = open(&source, &opening.verify(asked.verify && is_dataset(&source)))?;
         let mut losses = Vec::new();
         let note = |loss: &str| losses.push(loss.to_owned());
-        ops::convert(&open(&source)?, target, &options.progress(progress), note)?;
+        ops::convert(&store, target, &options.progress(progress), note)?;
         Ok(losses)
     })
 }
@@ -62,17 +77,20 @@ fn convert(
 /// A name, its integrity, what is wrong, and its counts of NaN and of infinities.
 type Check = (String, &'static str, Option<String>, Option<(u64, u64)>);
 
-/// Returns whether it passes, each tensor's check, and the faults of the files as a whole.
+/// Whether it passes, each tensor's check, the faults of the files as a whole, and the notes.
+type Verified = (bool, Vec<Check>, Vec<String>, Vec<String>);
+
 #[pyfunction]
 fn verify(
     py: Python<'_>,
     path: PathBuf,
     finite: bool,
+    limits: limits::Changes,
     progress: Option<&Bound<'_, PyAny>>,
-) -> PyResult<(bool, Vec<Check>, Vec<String>)> {
-    let found = gil::interruptible(py, progress, |progress| match open(&path) {
-        Ok(store) => ops::verify(&store, &VerifyOptions::new().finite(finite).progress(progress)),
-        Err(error) => Verification::from_open_error(error),
+) -> PyResult<Verified> {
+    let (opening, options) = (opening(&limits)?, VerifyOptions::new().finite(finite));
+    let found = gil::interruptible(py, progress, |progress| {
+        ops::verify_path(path, &opening, open, &options.progress(progress))
     })?;
     let checks = found.tensors.iter().map(|check| {
         let why = match &check.integrity {
@@ -81,7 +99,8 @@ fn verify(
         };
         (check.name.clone(), check.integrity.name(), why, check.non_finite)
     });
-    Ok((found.passes(), checks.collect(), found.faults.iter().map(ToString::to_string).collect()))
+    let faults = found.faults.iter().map(ToString::to_string).collect();
+    Ok((found.passes(), checks.collect(), faults, found.notes))
 }
 
 /// A name, its verdict, whether that passes, how many elements differ, and by how much at most.
@@ -95,12 +114,15 @@ fn diff(
     tolerance: (f64, f64),
     ignore_dtype: bool,
     metadata: bool,
+    limits: limits::Changes,
     progress: Option<&Bound<'_, PyAny>>,
 ) -> PyResult<(bool, Vec<Compared>, Vec<String>)> {
     let options = DiffOptions::new().tolerance(tolerance.0, tolerance.1);
     let options = options.ignore_dtype(ignore_dtype).metadata(metadata);
+    let opening = opening(&limits)?;
     let found = gil::interruptible(py, progress, |progress| {
-        ops::diff(&open(&paths.0)?, &open(&paths.1)?, &options.progress(progress))
+        let (a, b) = (open(&paths.0, &opening)?, open(&paths.1, &opening)?);
+        ops::diff(&a, &b, &options.progress(progress))
     })?;
     let compared = found.tensors.iter().map(|tensor| {
         let by = tensor.deviation.map(|by| (by.differing, by.max_absolute, by.max_relative));
@@ -109,8 +131,31 @@ fn diff(
     Ok((found.is_same(), compared.collect(), found.metadata))
 }
 
-/// Finishes or discards interrupted edits, and removes what killed writers left in the same folder.
-/// Returns a line for each thing that it did.
+/// Returns the fields of `tensorfile.Statistics`.
+#[pyfunction]
+fn statistics<'py>(
+    array: &Bound<'py, PyAny>,
+    progress: Option<&Bound<'py, PyAny>>,
+) -> PyResult<Bound<'py, PyDict>> {
+    let (py, steady) = (array.py(), Steady::new(&PyTensor::on_host(array)?));
+    let Statistics { finite, nan, infinite, zeros, min, max, mean, std, .. } =
+        gil::interruptible(py, progress, |progress| ops::statistics(&steady.get(), &progress))?;
+    let fields = PyDict::new(py);
+    for (name, count) in
+        [("finite", finite), ("nan", nan), ("infinite", infinite), ("zeros", zeros)]
+    {
+        fields.set_item(name, count)?;
+    }
+    for (name, bound) in [("min", min), ("max", max)] {
+        fields.set_item(name, bound.map(|value| metadata::to_object(py, &value)).transpose()?)?;
+    }
+    fields.set_item("mean", mean)?;
+    fields.set_item("std", std)?;
+    Ok(fields)
+}
+
+/// Finishes or discards interrupted edits, cuts a dataset's uncommitted rows, and removes what killed
+/// writers left in the same folder. Returns a line for each thing that it did.
 #[pyfunction]
 fn repair(py: Python<'_>, path: PathBuf) -> PyResult<Vec<String>> {
     Ok(gil::released(py, || ops::repair(path))?.iter().map(ToString::to_string).collect())

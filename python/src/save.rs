@@ -1,21 +1,26 @@
 //! Writing new files.
 
 use std::path::PathBuf;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
 use pyo3::prelude::*;
-use pyo3::types::PyMapping;
+use pyo3::types::{PyBytes, PyMapping};
 use tensorfile::tree::Tree;
-use tensorfile::{Format, SaveOptions, TensorSpec};
+use tensorfile::{Format, SaveOptions, TensorSpec, ops};
 
 use crate::dtype::DTypeArg;
 use crate::error::{OrRaise, raise};
+use crate::gil::{self, Watch};
 use crate::store::lock;
 use crate::tensor::{PyTensor, Steady};
-use crate::{gil, metadata, tree};
+use crate::{metadata, tree};
+
+/// A part of fewer elements is written in a moment, and is not worth a thread to watch it.
+const BRIEF_ELEMENTS: usize = 4 << 20;
 
 pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<Writer>()?;
+    module.add_function(wrap_pyfunction!(safetensors_header, module)?)?;
     module.add_function(wrap_pyfunction!(save, module)?)
 }
 
@@ -74,9 +79,25 @@ fn save(
     })
 }
 
+/// What precedes the bytes of these tensors, in this order, in a safetensors file.
+#[pyfunction]
+fn safetensors_header<'py>(
+    py: Python<'py>,
+    tensors: Vec<(String, Bound<'py, PyTensor>)>,
+    metadata: Option<&Bound<'py, PyMapping>>,
+) -> PyResult<Bound<'py, PyBytes>> {
+    let specs = tensors.into_iter().map(|(name, tensor)| Ok(tensor.get().host()?.spec(name)));
+    let (specs, metadata) =
+        (specs.collect::<PyResult<Vec<_>>>()?, metadata::from_mapping(metadata)?);
+    Ok(PyBytes::new(py, &gil::released(py, || ops::safetensors_header(&specs, &metadata))?))
+}
+
 /// Writes a file a part at a time. `tensorfile.Writer` makes it a context manager.
 #[pyclass(module = "tensorfile._native", frozen, subclass)]
-struct Writer(Mutex<Option<tensorfile::Writer>>);
+struct Writer {
+    writer: Mutex<Option<tensorfile::Writer>>,
+    watch: Arc<Watch>,
+}
 
 #[pymethods]
 impl Writer {
@@ -94,34 +115,43 @@ impl Writer {
             Ok(TensorSpec::new(name, dtype.native()?, &shape))
         };
         let specs = specs.into_iter().map(spec).collect::<PyResult<Vec<_>>>()?;
-        let options = settings.for_library()?;
-        Ok(Self(Mutex::new(Some(gil::released(py, || options.writer(path, specs))?))))
+        let watch = Arc::new(Watch::default());
+        let options = settings.for_library()?.progress(watch.progress());
+        let writer = gil::released(py, || options.writer(path, specs))?;
+        Ok(Self { writer: Mutex::new(Some(writer)), watch })
     }
 
     /// Appends the elements of `part`, in row-major order, to the tensor called `name`, converting
-    /// them to its dtype.
+    /// them to its dtype. Ctrl-C during a long write aborts the writer.
     fn write(&self, name: &str, part: &Bound<'_, PyAny>) -> PyResult<()> {
-        let steady = Steady::new(&PyTensor::on_host(part)?);
-        let write =
-            || lock(&self.0).as_mut().map(|writer| writer.write(name, &steady.get())).transpose();
-        gil::released(part.py(), write)?.ok_or_else(ended)
+        let (py, steady) = (part.py(), Steady::new(&PyTensor::on_host(part)?));
+        let part = steady.get();
+        let write = || lock(&self.writer).as_mut().map(|w| w.write(name, &part)).transpose();
+        let written = match part.len() < BRIEF_ELEMENTS {
+            true => gil::released(py, write),
+            false => self.watch.over(py, None, write),
+        };
+        if self.watch.is_cancelled() {
+            self.abort(py);
+        }
+        written?.ok_or_else(ended)
     }
 
     /// Checks that every tensor is complete, then makes the file durable under its name.
     fn finish(&self, py: Python<'_>) -> PyResult<()> {
-        let finish = || lock(&self.0).take().map(tensorfile::Writer::finish).transpose();
+        let finish = || lock(&self.writer).take().map(tensorfile::Writer::finish).transpose();
         gil::released(py, finish)?.ok_or_else(ended)
     }
 
     /// Discards what has been written.
     fn abort(&self, py: Python<'_>) {
-        py.detach(|| drop(lock(&self.0).take()));
+        py.detach(|| drop(lock(&self.writer).take()));
     }
 
     /// Whether it has been finished or aborted.
     #[getter]
     fn closed(&self, py: Python<'_>) -> bool {
-        py.detach(|| lock(&self.0).is_none())
+        py.detach(|| lock(&self.writer).is_none())
     }
 }
 

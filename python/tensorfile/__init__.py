@@ -17,7 +17,7 @@ from ._native import (
     threads,
     unpack,
 )
-from ._ops import Diff, Verification, convert, diff, verify
+from ._ops import Diff, Statistics, Verification, convert, diff, statistics, verify
 from ._pickle import register_torch_reducer
 from ._store import Store, open
 from ._warnings import CopyWarning, ReadOnlyWarning
@@ -34,6 +34,7 @@ __all__ = [
     "Part",
     "ReadOnlyWarning",
     "SharedTensor",
+    "Statistics",
     "Store",
     "Tensor",
     "Verification",
@@ -54,6 +55,7 @@ __all__ = [
     "safetensors",
     "save",
     "set_threads",
+    "statistics",
     "threads",
     "tree",
     "unpack",

@@ -4,10 +4,12 @@ import os
 from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from typing import Any, Self
 
+import numpy as np
 from numpy.typing import NDArray
 
 from . import _native
 from ._native import Tensor, as_tensor
+from ._order import natural
 from ._types import Progress, StrPath
 
 
@@ -88,7 +90,8 @@ class Edit(MutableMapping[str, Any]):
 
         Axes that `corner` leaves out start at 0. The values are converted to the tensor's dtype.
         """
-        self._edit.overwrite(name, corner if isinstance(corner, Sequence) else [corner], values)
+        positions = [natural("corner", position) for position in np.atleast_1d(corner)]
+        self._edit.overwrite(name, positions, values)
         self._sources[name] = None
 
     def append(self, name: str, rows: Any) -> None:

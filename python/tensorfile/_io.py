@@ -11,8 +11,8 @@ from . import _native
 from . import tree as trees
 from ._files import Readable
 from ._native import DType, Tensor
-from ._store import open
-from ._types import Device, DTypeLike, Framework, Progress, StrPath, Tree
+from ._store import natural_shape, open
+from ._types import Device, DTypeLike, Framework, Limits, Progress, StrPath, Tree
 
 Format: TypeAlias = Literal["safetensors", "npy", "npz", "gguf"]
 
@@ -25,6 +25,7 @@ def load(
     *,
     device: "Device | None" = None,
     verify: bool = False,
+    limits: Limits | None = None,
 ) -> Tree:
     """The tree that `save` was given, or for any other file a dict of its tensors.
 
@@ -37,13 +38,14 @@ def load(
         mmap: Give arrays over the mapped file, as a store does, in place of writable copies.
         device: Where PyTorch should put the tensors.
         verify: Check the tensors against their checksums.
+        limits: As in `open`.
     """
     if framework not in ("numpy", "torch", "tensorfile"):
         raise ValueError(f"framework must be 'numpy', 'torch' or 'tensorfile', not {framework!r}")
     if framework == "numpy" and device is not None and str(device) != "cpu":
         raise ValueError(f"NumPy arrays cannot be on {device!r}; use framework='torch'")
     float_dtype = None if dtype is None else DType(dtype)
-    with open(path, mmap=mmap, verify=verify) as store:
+    with open(path, mmap=mmap, verify=verify, limits=limits) as store:
         for why in store.unreadable.values():
             warnings.warn(f"left out: {why}", stacklevel=2)
         firsts = {name: first for name, _, first in store._placements() if first is not None}
@@ -175,5 +177,7 @@ def writer(
 
     It appears under `path` when the `with` block ends without an exception, or at `finish()`.
     """
-    declared = [(name, DType(dtype), tuple(shape)) for name, (dtype, shape) in specs.items()]
+    declared = [
+        (name, DType(dtype), natural_shape(shape)) for name, (dtype, shape) in specs.items()
+    ]
     return Writer(os.fspath(path), declared, Settings(check_metadata(metadata), format, checksums))

@@ -1,4 +1,8 @@
-"""Whole jobs over files. All of them stream, so a model may be larger than memory."""
+"""Whole jobs. All of them stream, so a model may be larger than memory.
+
+A path is a file, a shard index, a model's folder or a dataset's. A dataset has a tensor for each
+column, and for a ragged column `x` also `x.offsets`.
+"""
 
 import os
 import warnings
@@ -9,7 +13,8 @@ from typing import NamedTuple
 from . import _native
 from ._io import byte_count
 from ._native import DType
-from ._types import DTypeLike, Progress, StrPath
+from ._store import limit_changes
+from ._types import DTypeLike, Limits, Progress, StrPath
 
 
 class Conversion(NamedTuple):
@@ -31,9 +36,10 @@ def convert(
     max_shard_size: int | str | None = None,
     duplicate_tied: bool = False,
     verify: bool = True,
+    limits: Limits | None = None,
     progress: Progress | None = None,
 ) -> None:
-    """Saves the tensors and metadata of `source` in the format that `target`'s extension names.
+    """Saves a model or a dataset in the format that `target`'s extension names.
 
     `only` and `exclude` are patterns such as "model.layers.[0-3].*". `verify` checks the source
     against its checksums. The rest are as in `save`. Whatever is lost on the way is a warning.
@@ -46,7 +52,8 @@ def convert(
         duplicate_tied,
         verify,
     )
-    for loss in _native.convert(os.fspath(source), os.fspath(target), asked, progress):
+    paths = os.fspath(source), os.fspath(target)
+    for loss in _native.convert(*paths, asked, limit_changes(limits), progress):
         warnings.warn(loss, stacklevel=2)
 
 
@@ -67,6 +74,8 @@ class Verification:
     tensors: dict[str, TensorCheck]
     faults: list[str]
     """What is wrong with the files as a whole."""
+    notes: list[str]
+    """Oddities that are no damage, such as what a dataset's killed appender left."""
 
     @property
     def damaged(self) -> list[str]:
@@ -78,18 +87,24 @@ class Verification:
 
 
 def verify(
-    path: StrPath, *, finite: bool = False, progress: Progress | None = None
+    path: StrPath,
+    *,
+    finite: bool = False,
+    limits: Limits | None = None,
+    progress: Progress | None = None,
 ) -> Verification:
-    """Checks tensors against their checksums, and shards against their index.
+    """Checks a model or a dataset against its checksums, and shards against their index.
 
     With `finite`, it also counts NaN and infinite values, and passes only if there are none.
     """
-    ok, checks, faults = _native.verify(os.fspath(path), finite, progress)
+    ok, checks, faults, notes = _native.verify(
+        os.fspath(path), finite, limit_changes(limits), progress
+    )
     tensors = {
         name: TensorCheck(integrity, error, *(counts or (None, None)))
         for name, integrity, error, counts in checks
     }
-    return Verification(ok, tensors, faults)
+    return Verification(ok, tensors, faults, notes)
 
 
 @dataclass(frozen=True)
@@ -130,13 +145,38 @@ def diff(
     rtol: float = 0.0,
     ignore_dtype: bool = False,
     metadata: bool = False,
+    limits: Limits | None = None,
     progress: Progress | None = None,
 ) -> Diff:
-    """Compares two files by name, whatever their formats, with `numpy.allclose`'s tolerances."""
+    """Compares two models or datasets, of any formats, with `numpy.allclose`'s tolerances."""
     paths = os.fspath(a), os.fspath(b)
-    same, compared, keys = _native.diff(paths, (atol, rtol), ignore_dtype, metadata, progress)
+    same, compared, keys = _native.diff(
+        paths, (atol, rtol), ignore_dtype, metadata, limit_changes(limits), progress
+    )
     tensors = {
         name: TensorDiff(verdict, passes, *(deviation or (None, None, None)))
         for name, verdict, passes, deviation in compared
     }
     return Diff(same, tensors, keys)
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """What `statistics` found. Only finite elements count in the last four, which may be None."""
+
+    finite: int
+    nan: int
+    infinite: int
+    zeros: int
+    min: int | float | None
+    max: int | float | None
+    mean: float | None
+    std: float | None
+
+
+def statistics(array: object, *, progress: Progress | None = None) -> Statistics:
+    """Summarizes a tensor or an array in one pass, as the `show` command does.
+
+    Quantized tensors count by their values, and complex numbers by their magnitudes.
+    """
+    return Statistics(**_native.statistics(array, progress))

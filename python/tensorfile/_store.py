@@ -9,19 +9,21 @@ from typing import Any, Literal, NamedTuple, Self
 from . import _native
 from ._files import Readable
 from ._native import DType, Tensor
-from ._types import ByteOrder, DTypeLike, StrPath
+from ._order import natural
+from ._types import ByteOrder, DTypeLike, Limits, StrPath
 
 
 class Options(NamedTuple):
-    mode: str = "r"
-    lock: bool = False
-    wait: bool = False
-    verify: bool = False
-    mmap: bool = True
-    dtype: DType | None = None
-    shape: tuple[int, ...] | None = None
-    offset: int = 0
-    byte_order: str = "little"
+    mode: str
+    lock: bool
+    wait: bool
+    verify: bool
+    mmap: bool
+    dtype: DType | None
+    shape: tuple[int, ...] | None
+    offset: int
+    byte_order: str
+    limits: dict[str, int]
 
 
 class Store(_native.Store, Mapping[str, Tensor]):
@@ -101,6 +103,7 @@ def open(
     shape: Sequence[int] | None = None,
     offset: int = 0,
     byte_order: ByteOrder = "little",
+    limits: Limits | None = None,
 ) -> Store:
     """Opens a file of any format, a shard index or a model's folder. It reads only headers.
 
@@ -113,6 +116,7 @@ def open(
         mmap: If false, nothing is mapped, and just the bytes that are needed are read.
         dtype: Takes the file to be bare elements, with `shape`, `offset` and `byte_order`. Its one
             tensor is called "data".
+        limits: Changes bounds on what the file may cost, as in `{"header_bytes": 1 << 20}`.
     """
     if mode not in ("r", "r+", "c"):
         raise ValueError(f"mode must be 'r', 'r+' or 'c', not {mode!r}; `save` makes new files")
@@ -125,11 +129,20 @@ def open(
         verify=verify,
         mmap=mmap,
         dtype=None if dtype is None else DType(dtype),
-        shape=None if shape is None else tuple(shape),
-        offset=offset,
+        shape=None if shape is None else natural_shape(shape),
+        offset=natural("offset", offset),
         byte_order="big" if str(dtype).startswith(">") else byte_order,
+        limits=limit_changes(limits),
     )
     return Store(_source(path), options)
+
+
+def natural_shape(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(natural("the length of an axis", length) for length in shape)
+
+
+def limit_changes(limits: Limits | None) -> dict[str, int]:
+    return {name: natural(name, value) for name, value in (limits or {}).items()}
 
 
 def _source(path: Any) -> str | bytes:

@@ -1,7 +1,7 @@
 """Names for the types of arguments."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 if TYPE_CHECKING:
@@ -15,6 +15,8 @@ DTypeLike: TypeAlias = "str | DType | numpy.typing.DTypeLike | torch.dtype"
 Device: TypeAlias = "str | int | torch.device"
 ByteOrder: TypeAlias = Literal["little", "big", "native"]
 Framework: TypeAlias = Literal["numpy", "torch", "tensorfile"]
+Limits: TypeAlias = Mapping[str, int]
+"""New values for some of the bounds on what a file may cost, as in `{"header_bytes": 1 << 20}`."""
 Progress: TypeAlias = Callable[[int, int], object]
 """Called now and then with the bytes done and the bytes in all. If it raises, the work stops."""
 Tree: TypeAlias = Any

@@ -21,7 +21,8 @@ _Path: TypeAlias = tuple[Any, ...]
 def map(function: Callable[..., Any], tree: Tree, *others: Tree, is_leaf: _IsLeaf = None) -> Tree:
     """A tree like `tree`, whose leaves are `function` of its own and those of `others`.
 
-    Branches keep their types. If the trees differ in structure, a `ValueError` says where.
+    Branches keep their types, but a mapping that cannot be made from a dict becomes a dict. If the
+    trees differ in structure, a `ValueError` says where.
     """
     return _map(function, (tree, *others), is_leaf, ())
 
@@ -118,7 +119,12 @@ def _rebuild(model: Any, keys: Iterable[Any], children: list[Any]) -> Tree:
     entries = dict(zip(keys, children, strict=True))
     if isinstance(model, collections.defaultdict):
         return kind(model.default_factory, entries)
-    return entries if kind is dict or isinstance(model, Store) else kind(entries)
+    if kind is dict or isinstance(model, Store):
+        return entries
+    try:
+        return kind(entries)
+    except TypeError:
+        return entries  # A mapping over something else, such as NumPy's over an npz file.
 
 
 def _is_array(leaf: Any) -> bool:

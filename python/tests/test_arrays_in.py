@@ -179,6 +179,15 @@ def test_str_shows_live_values_device_dtype_and_shape():
     )
 
 
+def test_one_element_is_a_number_and_its_bytes_are_not_text():
+    assert int(as_tensor(np.uint8([ord("7")]))) == float(as_tensor(np.uint8(ord("7")))) == 55
+    assert float(as_tensor(sample("bfloat16"))[1, 1]) == 16
+    assert complex(as_tensor(np.complex64(1 + 2j))) == 1 + 2j
+    assert as_tensor(np.array([2**64 - 1], ">u8")).item() == 2**64 - 1
+    with pytest.raises(ValueError, match="not one element"):
+        int(as_tensor(b"12"))
+
+
 def test_to_converts_into_new_memory():
     x = np.random.default_rng(0).normal(size=(5, 7)).astype(np.float32)
     for dtype in ("bf16", "bfloat16", ml_dtypes.bfloat16, torch.bfloat16, DType("bf16")):

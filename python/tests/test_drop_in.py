@@ -99,6 +99,24 @@ def test_errors(tmp_path, module):
             fail()
 
 
+@pytest.mark.parametrize("arrays", [{"__metadata__": np.ones(1)}, {"a": np.ones(1, complex)}])
+def test_what_the_format_cannot_hold_is_refused(tmp_path, arrays):
+    with pytest.raises(ours.SafetensorError, match="safetensors (keeps|cannot hold)"):
+        ours.numpy.save(arrays)
+    with pytest.raises(ours.SafetensorError, match="safetensors (keeps|cannot hold)"):
+        ours.numpy.save_file(arrays, tmp_path / "a.safetensors")
+
+
+def test_metadata_that_the_stock_reader_found_in_our_file_can_be_saved(tmp_path):
+    path = tmp_path / "a.safetensors"
+    tensorfile.save(path, ARRAYS, {"by": "me"})
+    metadata = real.safe_open(path, "np").metadata()
+    assert len(metadata) > 1
+    assert ours.numpy.save(ARRAYS, metadata) == real.numpy.save(ARRAYS, {"by": "me"})
+    ours.numpy.save_file(ARRAYS, path, metadata)
+    assert real.safe_open(path, "np").metadata() == {"by": "me"}
+
+
 @pytest.mark.parametrize(("saver", "loader"), [(ours, real), (real, ours)])
 def test_models_with_tied_weights(tmp_path, saver, loader):
     def model():

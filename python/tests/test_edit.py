@@ -12,6 +12,7 @@ import safetensors
 import tensorfile
 import torch
 from safetensors.numpy import load_file, save_file
+from sample_dataset import write
 
 W = np.arange(12, dtype=np.float32).reshape(3, 4)
 
@@ -117,6 +118,40 @@ def test_repair_cuts_a_tail_of_zeros(path):
         load_file(path)
     (done,) = tensorfile.repair(path)
     assert "512" in done and len(load_file(path)) == 5
+
+
+@pytest.mark.parametrize("parts", [[None], [0, 1]])
+def test_whole_jobs_take_a_dataset(tmp_path, parts):
+    folder, other, joined = tmp_path / "rows", tmp_path / "other", tmp_path / "rows.safetensors"
+    for part, numbers in zip(parts, np.split(np.arange(6), len(parts)), strict=True):
+        write(folder, numbers, part)
+    write(other, [0, 1, 2, 3, 4, 65])
+    assert tensorfile.verify(folder).tensors["tokens"].integrity == "sound"
+    tensorfile.convert(folder, joined)
+    assert load_file(joined)["tokens.offsets"].tolist() == [0, 0, 1, 3, 6, 10, 10]
+    assert tensorfile.diff(folder, joined).same
+    assert tensorfile.diff(folder, other).different == ["id", "x", "boxes", "blob"]
+
+    column = max(folder.rglob("tokens.offsets.npy"))
+    whole = column.read_bytes()
+    column.write_bytes(whole + bytes(16))
+    found = tensorfile.verify(folder)
+    assert found and "tokens.offsets.npy" in found.notes[0]
+    assert len(tensorfile.repair(folder)) == 1 and column.read_bytes() == whole
+
+    column.write_bytes(whole[:-24] + bytes([whole[-24] ^ 1]) + whole[-23:])
+    assert not tensorfile.verify(folder)
+    with pytest.raises(ValueError, match="damaged|checksum"):
+        tensorfile.convert(folder, joined)
+
+
+def test_statistics_are_numpys(path):
+    found = tensorfile.statistics(tensorfile.open(path)["a"])
+    assert (found.min, found.max, found.zeros, found.finite) == (0, 11, 1, 12)
+    assert (found.mean, found.std) == pytest.approx((W.mean(), W.std()))
+    found = tensorfile.statistics(torch.tensor([np.nan, np.inf, -np.inf], dtype=torch.bfloat16))
+    assert found == tensorfile.Statistics(0, 1, 2, 0, None, None, None, None)
+    assert tensorfile.statistics(np.uint64([2**64 - 1, 1])).max == 2**64 - 1
 
 
 def test_the_package_installs_the_command(path):

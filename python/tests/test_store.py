@@ -5,6 +5,7 @@ import io
 import os
 import signal
 import threading
+import time
 from collections.abc import Mapping
 
 import gguf
@@ -64,6 +65,22 @@ def test_errors_are_the_built_in_ones(path, tmp_path):
     np.savez(tmp_path / "a.npz", w=W)
     with pytest.raises(io.UnsupportedOperation, match="zip"):
         tensorfile.open(tmp_path / "a.npz", "r+")
+
+
+def test_bad_arguments_are_value_errors_that_name_them(path):
+    with tensorfile.Dataset.create(path.parent / "rows", {"x": "f32"}):
+        pass
+    for words, call in [
+        ("tensorfile.Dataset", lambda: tensorfile.load(path.parent / "rows")),
+        ("NUL", lambda: tensorfile.open("a\0b")),
+        ("offset", lambda: tensorfile.open(path, dtype="u8", offset=-1)),
+        ("axis", lambda: tensorfile.open(path, dtype="u8", shape=(-1, 2))),
+        ("rank", lambda: tensorfile.open(path, limits={"rank": -1})),
+        ("axis", lambda: tensorfile.writer(path, {"w": ("u8", (-1,))})),
+        ("corner", lambda: tensorfile.edit(path).overwrite("weight", np.array([-1, 0]), W[:1])),
+    ]:
+        with pytest.raises(ValueError, match=words):
+            call()
 
 
 def test_readers_take_no_lock_unless_asked(path):
@@ -181,6 +198,55 @@ def test_ctrl_c_stops_a_save_and_leaves_the_old_file(path, ctrl_c):
     with pytest.raises(KeyboardInterrupt):
         tensorfile.save(path, {"w": slow}, dtype="f32", progress=lambda *_: begun.set())
     assert path.read_bytes() == before and os.listdir(path.parent) == [path.name]
+
+
+def test_ctrl_c_stops_a_long_write_and_aborts_the_writer(path, ctrl_c):
+    def interrupt_once_it_has_begun():
+        with open(draft, "rb", buffering=0) as file:
+            while not any(os.pread(file.fileno(), 8, 1 << 16)):
+                time.sleep(0.001)
+        signal.raise_signal(signal.SIGINT)
+
+    before, slow = path.read_bytes(), np.broadcast_to(np.arange(1.0, 1025), (1 << 18, 1024))
+    writer = tensorfile.writer(path, {"w": ("f32", slow.shape)})
+    (draft,) = set(path.parent.iterdir()) - {path}
+    with open(draft, "rb") as file, pytest.raises(KeyboardInterrupt):
+        threading.Thread(target=interrupt_once_it_has_begun, daemon=True).start()
+        try:
+            writer.write("w", slow)
+        finally:
+            file.seek(-(1 << 20), os.SEEK_END)
+            near_the_end = file.read(8)
+    assert near_the_end == bytes(8) and writer.closed
+    assert path.read_bytes() == before and os.listdir(path.parent) == [path.name]
+
+
+def test_a_long_write_that_is_refused_leaves_the_writer_usable(path):
+    ones = np.broadcast_to(np.uint8(1), (5 << 20,))
+    with tensorfile.writer(path, {"w": ("u8", ones.shape)}) as writer:
+        with pytest.raises(KeyError):
+            writer.write("absent", ones)
+        writer.write("w", ones)
+    np.testing.assert_array_equal(safetensors.numpy.load_file(path)["w"], ones)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        tensorfile.open,
+        tensorfile.load,
+        tensorfile.verify,
+        lambda path, limits: tensorfile.diff(path, path, limits=limits),
+        lambda path, limits: tensorfile.convert(path, path, limits=limits),
+    ],
+)
+def test_limits_can_be_changed(path, call):
+    for name in ("header_bytes", "tensors", "rank"):
+        with pytest.raises(ValueError, match=f"limit `{name}`"):
+            call(path, limits={name: 1})
+    with pytest.raises(ValueError, match="the limits are header_bytes"):
+        call(path, limits={"size": 1})
+    call(path, limits={"tensors": 2, "rank": 2})
 
 
 def test_ctrl_c_stops_a_wait_for_a_lock(path, ctrl_c):

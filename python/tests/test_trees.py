@@ -198,6 +198,12 @@ def test_tree_functions_keep_any_mapping_type(kind):
     assert tree.flatten(nested, is_leaf=is_tuple)[0] == [1, (2, None), (3,)]
 
 
+def test_a_mapping_that_cannot_be_made_from_a_dict_becomes_one(tmp_path):
+    np.savez(tmp_path / "a.npz", w=np.ones(3))
+    with np.load(tmp_path / "a.npz") as arrays:
+        assert tree.map(len, {"file": arrays}) == {"file": {"w": 3}}
+
+
 def test_a_mismatch_names_its_path():
     for other, message in [
         ({"a": [1, {"c": 2}]}, r"tree\['a'\]\[1\]: only one has the key 'b'"),

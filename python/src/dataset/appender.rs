@@ -1,10 +1,9 @@
 //! Appending rows.
 
-use std::io::ErrorKind::AlreadyExists;
 use std::path::PathBuf;
 use std::sync::Mutex;
 
-use pyo3::exceptions::{PyOSError, PyTypeError, PyValueError};
+use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::pybacked::{PyBackedBytes, PyBackedStr};
 use pyo3::types::PyList;
@@ -12,9 +11,8 @@ use tensorfile::dataset::{Appender, ColumnKind, Rows, Schema};
 
 use super::schema::{self, Described};
 use crate::dtype::{DTypeArg, PyDType};
-use crate::error::{OrRaise, exception, raise};
+use crate::error::{OrRaise, raise};
 use crate::gil;
-use crate::glue::lookup;
 use crate::store::lock;
 use crate::tensor::{PyTensor, Steady};
 
@@ -70,27 +68,12 @@ fn in_column(py: Python<'_>, name: &str, error: PyErr) -> PyErr {
     }
 }
 
-/// The library finds a folder taken by looking, so that error has no number from the system.
-fn refusal(py: Python<'_>, error: tensorfile::Error) -> PyErr {
-    let is_taken = error.io_error().is_some_and(|cause| cause.kind() == AlreadyExists);
-    let raised = exception(error);
-    let renumbered = || {
-        let (errno, old) = (lookup!(py, "errno", "EEXIST")?, raised.value(py));
-        py.get_type::<PyOSError>().call1((
-            errno,
-            old.getattr("strerror")?,
-            old.getattr("filename")?,
-        ))
-    };
-    if is_taken { renumbered().map_or_else(|failure| failure, PyErr::from_value) } else { raised }
-}
-
 impl Writer {
     fn new(
         py: Python<'_>,
         open: impl FnOnce() -> tensorfile::Result<Appender> + Send,
     ) -> PyResult<Self> {
-        let appender = gil::released(py, || Ok(open()))?.map_err(|error| refusal(py, error))?;
+        let appender = gil::released(py, open)?;
         let schema = appender.schema().clone();
         Ok(Self { appender: Mutex::new(Some(appender)), schema, process: std::process::id() })
     }

@@ -8,6 +8,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyList, PyString};
+use tensorfile::dataset::is_dataset;
 use tensorfile::tree::Tree;
 use tensorfile::{Advice, Headerless, OpenOptions, RawStore, Source, Store, StoreMut, Tensor};
 
@@ -16,7 +17,7 @@ use crate::buffer::LentBytes;
 use crate::dtype::{self, DTypeArg};
 use crate::error::{OrRaise, raise};
 use crate::tensor::{PyTensor, address};
-use crate::{gil, metadata};
+use crate::{gil, limits, metadata};
 
 pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<PyStore>()
@@ -130,11 +131,13 @@ struct Options {
     shape: Option<Vec<usize>>,
     offset: u64,
     byte_order: String,
+    limits: limits::Changes,
 }
 
 impl Options {
     fn for_library(&self) -> PyResult<OpenOptions> {
         let mut options = OpenOptions::new().verify(self.verify).copy_on_write(self.mode == "c");
+        options = options.limits(limits::defaults_with(&self.limits)?);
         if !self.lock {
             // SAFETY: by the user's promise (see the crate's docs), nothing changes bytes in use.
             options = unsafe { options.without_locks() };
@@ -195,6 +198,11 @@ impl PyStore {
             true => Place::Path(source.extract()?),
             false => Place::Bytes(LentBytes::of(source)?),
         };
+        if let Place::Path(path) = &place
+            && is_dataset(path)
+        {
+            raise!(PyValueError, "{path:?} is a dataset; open it with tensorfile.Dataset");
+        }
         let (py, for_library) = (source.py(), options.for_library()?);
         let opened = gil::until_unlocked(py, options.wait, || options.open(&for_library, &place))?;
         let slow = options.verify || matches!(opened, Opened::Write(_));

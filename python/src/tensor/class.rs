@@ -215,6 +215,14 @@ impl PyTensor {
         super::to_numpy(py, self.host()?.clone(), false)?.call_method0("tolist")
     }
 
+    /// The only element, as a Python number.
+    fn item<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        if self.size() != 1 {
+            raise!(PyValueError, "shape {:?} is not one element", self.tensor.shape());
+        }
+        super::to_numpy(py, self.host()?.clone(), false)?.call_method0("item")
+    }
+
     /// A seekable binary file that reads the elements' row-major, little-endian bytes.
     fn open<'py>(this: &Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {
         lookup!(this.py(), "tensorfile._files", "open_tensor")?.call1((this,))
@@ -274,6 +282,19 @@ impl PyTensor {
 
     fn __bool__(&self, py: Python<'_>) -> PyResult<bool> {
         super::to_numpy(py, self.host()?.clone(), false)?.is_truthy()
+    }
+
+    // Without these, `int` and `float` would parse the buffer as text.
+    fn __int__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        lookup!(py, "builtins", "int")?.call1((self.item(py)?,))
+    }
+
+    fn __float__(&self, py: Python<'_>) -> PyResult<f64> {
+        self.item(py)?.extract()
+    }
+
+    fn __complex__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        lookup!(py, "builtins", "complex")?.call1((self.item(py)?,))
     }
 
     fn __getitem__<'py>(&self, key: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {

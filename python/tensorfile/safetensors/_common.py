@@ -1,7 +1,6 @@
 """What the NumPy and the PyTorch fronts share."""
 
 import contextlib
-import json
 import os
 import sys
 from collections.abc import Iterator, Mapping
@@ -160,31 +159,36 @@ def save_file(
 ) -> None:
     _check(arrays, metadata)
     # With no checksums and no tree, other readers see just the metadata that was given.
-    settings = Settings(metadata, "safetensors", checksums=False, duplicate_tied=duplicate_tied)
+    settings = Settings(
+        _own(metadata), "safetensors", checksums=False, duplicate_tied=duplicate_tied
+    )
     with _as_safetensor_error():
         _native.save(os.fspath(filename), arrays, settings, True, None)
 
 
 def save(arrays: Mapping[str, Any], metadata: Mapping[str, str] | None) -> bytes:
-    """The very bytes that that library gives, where our own files pad the header to a page."""
+    """Laid out as that library does it, where our own files pad the header to a page."""
     _check(arrays, metadata)
-    tensors = {name: _on_host(array) for name, array in arrays.items()}
-    for name, tensor in tensors.items():
-        if tensor.dtype.short_name not in _DTYPE_ORDER:
-            raise SafetensorError(f"{name!r} is {tensor.dtype}, which safetensors cannot hold")
-    names = sorted(tensors, key=lambda n: (_DTYPE_ORDER.index(tensors[n].dtype.short_name), n))
-    header: dict[str, object] = {} if metadata is None else {"__metadata__": dict(metadata)}
-    buffers, end = [], 0
-    for name in names:
-        tensor = tensors[name]
-        start, end = end, end + tensor.nbytes
-        dtype = tensor.dtype.short_name.upper()
-        header[name] = {"dtype": dtype, "shape": tensor.shape, "data_offsets": (start, end)}
-        is_little = sys.byteorder == "little"
-        buffers.append(_native.bytes_of(tensor)[0] if is_little else tensor.open().read())
-    text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
-    text += b" " * (-len(text) % 8)
-    return b"".join([len(text).to_bytes(8, "little"), text, *buffers])
+    tensors = sorted(((name, _on_host(array)) for name, array in arrays.items()), key=_place)
+    with _as_safetensor_error():
+        header = _native.safetensors_header(tensors, _own(metadata))
+    return b"".join([header, *(_little_endian_bytes(tensor) for _, tensor in tensors)])
+
+
+def _place(named: tuple[str, Tensor]) -> tuple[int, str]:
+    name, tensor = named
+    dtype = tensor.dtype.short_name
+    return _DTYPE_ORDER.index(dtype) if dtype in _DTYPE_ORDER else -1, name
+
+
+def _little_endian_bytes(tensor: Tensor) -> "bytes | _native.Bytes":
+    return _native.bytes_of(tensor)[0] if sys.byteorder == "little" else tensor.open().read()
+
+
+def _own(metadata: Mapping[str, str] | None) -> dict[str, str]:
+    """Without our extras, which another reader may have handed on from the file that they describe."""
+    items = (metadata or {}).items()
+    return {key: value for key, value in items if not key.startswith("tensorfile.")}
 
 
 def _check(arrays: Mapping[str, Any], metadata: Mapping[str, str] | None) -> None:
@@ -194,8 +198,6 @@ def _check(arrays: Mapping[str, Any], metadata: Mapping[str, str] | None) -> Non
     for name, array in arrays.items():
         if not isinstance(name, str) or not hasattr(array, "dtype"):
             raise ValueError(f"{name!r} must be a name with a tensor, not {type(array).__name__}")
-    if "__metadata__" in arrays:
-        raise SafetensorError("a tensor cannot be called '__metadata__'")
     for key, value in (metadata or {}).items():
         if not (isinstance(key, str) and isinstance(value, str)):
             raise TypeError(f"metadata must be text, unlike {key!r}: {value!r}")

@@ -59,16 +59,27 @@ impl Header {
         Ok(bytes)
     }
 
-    /// A length that leaves room to grow and starts the data on a page.
-    fn roomy_len(&self) -> Result<u64> {
-        // The length is itself recorded, so allow for all its digits.
-        let needed = self.encode(0).err().unwrap_or(0) + 8;
+    /// The length prefix and the header, padded only so far that any element is aligned.
+    pub fn encode_tight(&self) -> Result<Vec<u8>> {
+        let len = self.needed_len(0)?.next_multiple_of(PREFIX_LEN);
+        Ok(self.encode(len).expect("a header with no extras does not record its length"))
+    }
+
+    fn needed_len(&self, spare: u64) -> Result<u64> {
+        let needed = self.encode(0).err().unwrap_or(0) + spare;
         if needed > LONGEST_HEADER {
             bail!(
                 Unsupported,
                 "the header needs {needed} bytes, past safetensors' {LONGEST_HEADER}; use shards"
             );
         }
+        Ok(needed)
+    }
+
+    /// A length that leaves room to grow and starts the data on a page.
+    fn roomy_len(&self) -> Result<u64> {
+        // The length is itself recorded, so allow for all its digits.
+        let needed = self.needed_len(8)?;
         let roomy = PREFIX_LEN + needed + LEAST_ROOM.max(needed / 16);
         Ok((roomy.next_multiple_of(DATA_ALIGNMENT) - PREFIX_LEN).min(LONGEST_HEADER))
     }
