@@ -1,7 +1,6 @@
 import itertools
 import json
 import multiprocessing
-import re
 import subprocess
 import sys
 from pathlib import Path
@@ -185,12 +184,3 @@ def test_the_example_loads_a_slice_for_each_rank(tmp_path):
     whole = weights["down"] @ (torch.nn.functional.silu(weights["gate"] @ x) * (weights["up"] @ x))
     assert held == [3 * 4 * 4 + 4, 3 * 3 * 4 + 4]
     torch.testing.assert_close(torch.tensor(outputs), whole)
-
-
-def test_the_manuals_examples_run(tmp_path, monkeypatch):
-    """Those that need Ray are run with the tests of Ray."""
-    monkeypatch.chdir(tmp_path)
-    text = (ROOT / "docs/python-data.md").read_text().partition("\n## Ray")[0]
-    examples = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
-    assert examples
-    exec("\n".join(examples), {})  # noqa: S102

@@ -2,17 +2,16 @@
 
 import copyreg
 import os
-import re
 import secrets
 import signal
 import sys
 import tempfile
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from helpers import PLAIN, SMALL_FLOATS, address, mapped_file, raw, sample
+from manual import PAGES, blocks, needs_ray, run_python
 from sample_dataset import SCHEMA, assert_same, batch, write
 from tensorfile import Dataset
 
@@ -196,8 +195,9 @@ def test_tasks_killed_before_and_after_their_commit_add_no_rows_twice(ray, ours,
     assert_same(dataset[:]["id"], np.arange(900_000))
 
 
-def test_the_manuals_examples_run(ray, tmp_path):
-    text = (Path(__file__).parents[2] / "docs/python-data.md").read_text().partition("\n## Ray")[2]
-    examples = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
+def test_the_manuals_examples_run(ray, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    examples = [(page, block) for page in PAGES for block in blocks(page) if needs_ray(block)]
     assert examples
-    exec("\n".join(examples), {"shared_folder": tmp_path})  # noqa: S102
+    for page, block in examples:
+        run_python(page, block, {})

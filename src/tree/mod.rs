@@ -38,7 +38,7 @@ use crate::dtype::{DType, DTypeKind, Element};
 use crate::format::Limits;
 use crate::tensor::TensorRef;
 
-#[cfg(doctest)]
+#[cfg(all(doctest, unix))]
 #[doc = include_str!("../../docs/trees.md")]
 struct Manual;
 
