@@ -276,23 +276,28 @@ impl fmt::Display for Quoted<'_> {
 /// Advice for someone who asked for `name` when only `known` exist.
 pub(crate) fn suggest<'a>(name: &str, known: impl IntoIterator<Item = &'a str>) -> String {
     const FEW: usize = 8;
-    let known: Vec<&str> = known.into_iter().collect();
-    let listed = |names: &[&str]| {
-        names.iter().map(|name| Quoted(name).to_string()).collect::<Vec<_>>().join(", ")
-    };
-    let nearest = known
-        .iter()
-        // Edit distance is quadratic, and names come from files.
-        .filter(|candidate| candidate.len().max(name.len()) <= LONGEST_QUOTE)
-        .map(|candidate| (likeness(name, candidate), candidate))
-        .reduce(|best, next| if next.0 > best.0 { next } else { best });
-    match nearest {
-        Some((likeness, nearest)) if likeness >= 0.6 => {
-            format!("did you mean {}?", Quoted(nearest))
+    // Edit distance is quadratic and names come from files, so only so many pairs of characters
+    // are compared: enough for some 50,000 ordinary names.
+    let mut effort_left: usize = 1 << 27;
+    let (mut count, mut first, mut nearest) = (0, Vec::new(), None);
+    for candidate in known {
+        count += 1;
+        if count <= FEW {
+            first.push(Quoted(candidate).to_string());
         }
-        _ if known.is_empty() => "there are none".to_owned(),
-        _ if known.len() <= FEW => format!("the choices are {}", listed(&known)),
-        _ => format!("there are {}, such as {}", known.len(), listed(&known[..FEW])),
+        if candidate.len().max(name.len()) <= LONGEST_QUOTE && effort_left > 0 {
+            effort_left = effort_left.saturating_sub((candidate.len() + 8) * (name.len() + 8));
+            let likeness = likeness(name, candidate);
+            if nearest.is_none_or(|(best, _)| likeness > best) {
+                nearest = Some((likeness, candidate));
+            }
+        }
+    }
+    match (nearest, count) {
+        (Some((0.6.., nearest)), _) => format!("did you mean {}?", Quoted(nearest)),
+        (_, 0) => "there are none".to_owned(),
+        (_, ..=FEW) => format!("the choices are {}", first.join(", ")),
+        _ => format!("there are {count}, such as {}", first.join(", ")),
     }
 }
 
@@ -316,6 +321,7 @@ mod tests {
         assert_eq!(suggest("wpe.weight", known), r#"did you mean "model.wpe.weight"?"#);
         assert_eq!(suggest("zzz", ["a", "b"]), r#"the choices are "a", "b""#);
         assert_eq!(suggest("zzz", []), "there are none");
+        assert!(suggest("zzz", ["a"; 9]).starts_with(r#"there are 9, such as "a", "a""#));
     }
 
     #[test]
