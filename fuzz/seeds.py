@@ -167,6 +167,8 @@ def manifests() -> Seeds:
     manifest |= {"rows": 2, "state": None, "columns": columns}
     plain = join(json.dumps(manifest).encode(), *(written(np.save, a) for a in arrays.values()))
     yield plain
+    reference = [1, [["path", [], ["1", 2, "a1:5*3,7"]]], ["x"], [2, 1]]
+    yield join(plain, b"", json.dumps(reference).encode())
     yield join(plain, json.dumps(manifest | {"parts": True, "rows": 0}).encode())
 
 

@@ -1,5 +1,5 @@
 //! A dataset: its manifest, and the files of the columns `x` and `text`. With a second manifest,
-//! it is the one part of the dataset which that describes.
+//! it is the one part of the dataset which that describes. Last comes a reference to a dataset.
 
 #![no_main]
 
@@ -7,7 +7,11 @@ use tensorfile::dataset::{Appender, Reference};
 use tensorfile_fuzz::{Folder, options, parts, show, use_store, use_tensor, wrap};
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
-    let [manifest, x, text, offsets, parent] = parts(input);
+    let [manifest, x, text, offsets, parent, reference] = parts(input);
+    // It is not opened, since it may name any path.
+    if let Some(reference) = show(Reference::from_bytes(reference)) {
+        Reference::from_bytes(&reference.to_bytes()).expect("what we encode decodes");
+    }
     let [manifest, parent] =
         [manifest, parent].map(|text| wrap::sealed_manifest(text).unwrap_or(text.to_vec()));
     let folder = Folder::with(&[
