@@ -2,9 +2,9 @@
 
 // An emulator does not pass a limit on the address space on.
 #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
-mod memory;
+mod capped;
 mod refusals;
-// Only the test of memory needs a sample's usual size.
+// Only the capped processes need a sample's usual size.
 #[allow(dead_code)]
 mod samples;
 
