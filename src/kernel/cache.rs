@@ -1,5 +1,9 @@
 //! Working with the processor's caches: fetching ahead, and writing around them.
 
+use std::marker::PhantomData;
+
+use super::cpu::Cpu;
+
 pub(super) const LINE_BYTES: usize = 64;
 
 /// Asks for `bytes` to be brought into the cache. This never faults, so it reads nothing from disk.
@@ -12,8 +16,9 @@ pub(super) fn prefetch(bytes: &[u8]) {
     }
 }
 
+/// Like [`prefetch`] for the one line that holds this address.
 #[inline(always)]
-fn prefetch_line(line: *const u8) {
+pub(super) fn prefetch_line(line: *const u8) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: every x86-64 processor has SSE, and a prefetch accepts any address.
     unsafe {
@@ -80,38 +85,44 @@ fn is_resident(_: &u8) -> bool {
 
 /// Writes around the caches, and makes those writes visible when dropped. It is not `Send`, since a
 /// fence orders only its own thread's writes.
-pub(super) struct Streamer<'out>(std::marker::PhantomData<*mut &'out mut [u8]>);
+pub(super) struct Streamer<'out> {
+    #[cfg_attr(any(miri, not(target_arch = "x86_64")), expect(dead_code))]
+    cpu: Cpu,
+    written: PhantomData<*mut &'out mut [u8]>,
+}
 
 impl<'out> Streamer<'out> {
     /// What lies before the first such boundary of an output, or after the last, is cached.
     pub const ALIGNMENT: usize = 16;
 
     pub fn new() -> Self {
-        Self(std::marker::PhantomData)
+        Self { cpu: Cpu::detect(), written: PhantomData }
     }
 
     /// Keeps `out` borrowed, since nothing may touch it before the fence.
     #[inline]
     pub fn copy(&mut self, src: &[u8], out: &'out mut [u8]) {
         #[cfg(all(target_arch = "x86_64", not(miri)))]
-        {
-            use std::arch::x86_64::{__m128i, _mm_stream_si128};
-
-            let (head, body, tail) = bytemuck::pod_align_to_mut::<u8, __m128i>(out);
-            let (src_head, rest) = src.split_at(head.len());
-            let (src_body, src_tail) = rest.split_at(size_of_val(body));
-            for (from, to) in src_body.as_chunks::<16>().0.iter().zip(body) {
-                // SAFETY: `to` is aligned and ours until `drop` has run the fence.
-                unsafe { _mm_stream_si128(to, bytemuck::cast(*from)) };
-            }
-            for (from, to) in [(src_head, head), (src_tail, tail)] {
-                if !from.is_empty() {
-                    to.copy_from_slice(from);
-                }
-            }
+        if self.cpu.has_avx2() {
+            // SAFETY: the instructions are there, and `out` is ours until `drop` has run the fence.
+            return unsafe { super::x86::stream(src, out) };
         }
-        #[cfg(not(all(target_arch = "x86_64", not(miri))))]
         out.copy_from_slice(src);
+    }
+
+    /// Like [`copy`](Self::copy), and small enough to inline.
+    #[inline(always)]
+    pub fn copy_line(&mut self, src: &[u8; LINE_BYTES], out: &'out mut [u8; LINE_BYTES]) {
+        #[cfg(all(target_arch = "x86_64", not(miri)))]
+        if let Ok(quarters) = bytemuck::try_cast_slice_mut(out) {
+            for (&from, to) in src.as_chunks::<16>().0.iter().zip(quarters) {
+                let to: &mut std::arch::x86_64::__m128i = to;
+                // SAFETY: `to` is aligned and ours until `drop` has run the fence.
+                unsafe { std::arch::x86_64::_mm_stream_si128(to, bytemuck::cast(from)) };
+            }
+            return;
+        }
+        *out = *src;
     }
 }
 

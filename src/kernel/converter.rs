@@ -2,7 +2,7 @@
 
 use bytemuck::Zeroable;
 
-use super::cache::{Stores, Streamer, prefetch};
+use super::cache::{LINE_BYTES, Stores, Streamer, prefetch, prefetch_line};
 use super::conversion::{Conversion, Step};
 use super::cpu::Misfit;
 use crate::error::Result;
@@ -10,11 +10,11 @@ use crate::error::Result;
 /// Holds the largest block in the widest type. A few of these fit the fastest cache together.
 pub(super) const STAGE_BYTES: usize = 4096;
 
-/// Streamed output is made in pieces this small so that reading and writing overlap.
+/// Streaming goes in pieces this small, in and out, so that reading and writing overlap.
 const STREAMED_PIECE_BYTES: usize = 1024;
-/// With less than a few lines of output, most would be streamed in part, which is slow.
-const LEAST_STREAMED_BYTES: usize = 128;
-const PREFETCH_DISTANCE: usize = 4096;
+const PREFETCH_DISTANCE: usize = 2048;
+/// Within a run this long, the processor's own prefetcher catches on, and its ends hardly count.
+const LONG_BYTES: usize = 4096;
 
 /// Room on the stack for blocks on their way, cleared only if it turns out to be needed.
 pub(super) struct Stage(Option<Aligned>);
@@ -58,12 +58,39 @@ impl<'a> Converter<'a> {
         self.conversion
     }
 
+    /// Like [`convert`](Self::convert), and meanwhile fetches `later`, which is as long as `src`.
+    #[inline(always)]
+    pub fn convert_and_fetch(&mut self, src: &[u8], out: &'a mut [u8], later: &[u8]) -> Result<()> {
+        if !self.conversion.is_identity() || src.len() > LONG_BYTES / 2 {
+            prefetch(&later[..later.len().min(LONG_BYTES / 4)]);
+            return self.convert(src, out);
+        }
+        // With a line fetched for each line written, reading and writing never wait for each other.
+        let ((lines, rest), (outs, out_rest)) = (src.as_chunks(), out.as_chunks_mut());
+        let mut streamer = self.streamer.as_mut().filter(|_| rest.is_empty());
+        for ((line, out), later) in lines.iter().zip(outs).zip(later.as_chunks::<LINE_BYTES>().0) {
+            prefetch_line(&later[LINE_BYTES - 1]);
+            match &mut streamer {
+                Some(streamer) => streamer.copy_line(line, out),
+                None => *out = *line,
+            }
+        }
+        if !rest.is_empty() {
+            prefetch_line(&later[later.len() - 1]);
+            out_rest.copy_from_slice(rest);
+        }
+        Ok(())
+    }
+
     /// Converts all the blocks of `src` into `out`.
     #[inline]
     pub fn convert(&mut self, src: &[u8], out: &'a mut [u8]) -> Result<()> {
         let conversion = self.conversion;
-        let is_worth_streaming = out.len() >= LEAST_STREAMED_BYTES
-            && out.as_ptr().addr().is_multiple_of(Streamer::ALIGNMENT);
+        // A line that is streamed in part, with the rest coming later, is slow to write.
+        let is_worth_streaming = match out.len() {
+            len @ ..LONG_BYTES => (out.as_ptr().addr() | len).is_multiple_of(LINE_BYTES),
+            _ => out.as_ptr().addr().is_multiple_of(Streamer::ALIGNMENT),
+        };
         let Some(streamer) = self.streamer.as_mut().filter(|_| is_worth_streaming) else {
             return run(conversion, src, out, &mut self.between_steps);
         };
@@ -71,7 +98,8 @@ impl<'a> Converter<'a> {
             streamer.copy(src, out);
             return Ok(());
         }
-        let blocks = (STREAMED_PIECE_BYTES / conversion.output_block_bytes()).max(1);
+        let block_bytes = conversion.input_block_bytes().max(conversion.output_block_bytes());
+        let blocks = (STREAMED_PIECE_BYTES / block_bytes).max(1);
         let piece_bytes = blocks * conversion.input_block_bytes();
         let mut ahead = src.get(PREFETCH_DISTANCE..).unwrap_or_default().chunks(piece_bytes);
         let outs = out.chunks_mut(blocks * conversion.output_block_bytes());

@@ -18,6 +18,7 @@ mod neon;
 mod pack;
 pub(crate) mod pool;
 mod rounding;
+mod scattered;
 mod signs;
 mod strided;
 mod transpose;

@@ -2,12 +2,13 @@
 
 use smallvec::SmallVec;
 
-use super::cache::{LINE_BYTES, Stores, prefetch};
+use super::cache::{LINE_BYTES, Stores};
 use super::conversion::Conversion;
 use super::converter::{Converter, Stage};
 use super::grid::{Axis, Grid};
 use super::pack::{pack_and_convert, pieces, unpack};
 use super::pool;
+use super::scattered::convert_runs;
 use super::transpose::Transposition;
 use crate::error::Result;
 
@@ -63,41 +64,9 @@ fn read_piece<'a>(
     let runs = grid.runs();
     if runs.block_bytes >= LEAST_RUN_BYTES {
         let outs = out.chunks_exact_mut(out.len() / runs.blocks());
-        return convert_runs(
-            src,
-            runs.offsets(),
-            runs.offsets(),
-            runs.block_bytes,
-            outs,
-            converter,
-        );
+        return convert_runs(src, runs.offsets(), runs.block_bytes, outs, converter);
     }
     pack_and_convert(src, grid, out, converter, stage)
-}
-
-/// Converts the run of `run_bytes` at each of `starts`, which are given twice so as to fetch ahead:
-/// the processor cannot guess where the next run lies.
-fn convert_runs<'a, Starts: Iterator<Item = u64>>(
-    src: &[u8],
-    starts: Starts,
-    starts_again: Starts,
-    run_bytes: usize,
-    outs: impl Iterator<Item = &'a mut [u8]>,
-    converter: &mut Converter<'a>,
-) -> Result<()> {
-    const BYTES_AHEAD: usize = 4096;
-    // Further into a run, the processor's own prefetcher has caught on.
-    let fetched_bytes = run_bytes.min(1024);
-    let fetch = |start: u64| prefetch(&src[start as usize..][..fetched_bytes]);
-    let mut ahead = starts_again;
-    ahead.by_ref().take((BYTES_AHEAD / run_bytes).clamp(1, 32)).for_each(fetch);
-    for (start, out) in starts.zip(outs) {
-        if let Some(later) = ahead.next() {
-            fetch(later);
-        }
-        converter.convert(&src[start as usize..][..run_bytes], out)?;
-    }
-    Ok(())
 }
 
 /// Converts `row`, moved by each of `rows` times `row_stride` bytes, into consecutive parts of `out`.
@@ -132,7 +101,7 @@ pub(crate) fn gather(
         }
         let (converter, stage) = (&mut Converter::new(&conversion, stores), &mut Stage::new());
         if row.is_contiguous() {
-            return convert_runs(src, starts.clone(), starts, src_row_bytes, outs, converter);
+            return convert_runs(src, starts, src_row_bytes, outs, converter);
         }
         (starts.zip(outs))
             .try_for_each(|(start, out)| read_piece(src, &row.at(start), out, converter, stage))

@@ -8,6 +8,7 @@ use super::cpu::Misfit;
 use super::elementwise::map;
 use super::lanes::{Floats, Lanes, Simd};
 use super::rounding::{f16_to_f32, f32_to_f16};
+use crate::dtype::F8E5M2;
 
 #[target_feature(enable = "avx2,f16c")]
 pub(super) fn widen_f16(src: &[u8], out: &mut [u8]) -> Result<(), Misfit> {
@@ -18,6 +19,25 @@ pub(super) fn widen_f16(src: &[u8], out: &mut [u8]) -> Result<(), Misfit> {
     map(rest, out_rest, f16_to_f32)
 }
 
+/// An `e5m2` number is the high byte of an `f16`.
+#[target_feature(enable = "avx2,f16c")]
+pub(super) fn widen_e5m2(src: &[u8], out: &mut [u8]) -> Result<(), Misfit> {
+    const INFINITY: i8 = 0x7c;
+    const PLAIN_NAN: i8 = 0x7e;
+    let ((vectors, rest), (outs, out_rest)) = (src.as_chunks::<16>(), out.as_chunks_mut::<64>());
+    for (&codes, out) in vectors.iter().zip(outs) {
+        let codes: __m128i = cast(codes);
+        let magnitudes = _mm_and_si128(codes, _mm_set1_epi8(0x7f));
+        let is_nan = _mm_cmpgt_epi8(magnitudes, _mm_set1_epi8(INFINITY));
+        let payloads = _mm_xor_si128(magnitudes, _mm_set1_epi8(PLAIN_NAN));
+        let codes = _mm_xor_si128(codes, _mm_and_si128(is_nan, payloads));
+        let zero = _mm_setzero_si128();
+        let halves = [_mm_unpacklo_epi8(zero, codes), _mm_unpackhi_epi8(zero, codes)];
+        *out = cast([_mm256_cvtph_ps(halves[0]), _mm256_cvtph_ps(halves[1])]);
+    }
+    map(rest, out_rest, F8E5M2::to_f32)
+}
+
 #[target_feature(enable = "avx2,f16c")]
 pub(super) fn narrow_to_f16(src: &[u8], out: &mut [u8]) -> Result<(), Misfit> {
     let ((vectors, rest), (outs, out_rest)) = (src.as_chunks::<32>(), out.as_chunks_mut::<16>());
@@ -25,6 +45,31 @@ pub(super) fn narrow_to_f16(src: &[u8], out: &mut [u8]) -> Result<(), Misfit> {
         *out = cast(_mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(cast(singles)));
     }
     map(rest, out_rest, f32_to_f16)
+}
+
+/// Copies around the caches, all but the ends of `out` if it is not aligned to 16 bytes.
+///
+/// # Safety
+///
+/// Nothing touches `out` until this thread has run a store fence.
+#[cfg(not(miri))]
+#[target_feature(enable = "avx2")]
+pub(super) unsafe fn stream(src: &[u8], out: &mut [u8]) {
+    let (head, body, tail) = bytemuck::pod_align_to_mut::<u8, __m256i>(out);
+    let (src_head, rest) = src.split_at(head.len());
+    let (src_body, src_tail) = rest.split_at(size_of_val(body));
+    let copy_end = |src: &[u8], out: &mut [u8]| match bytemuck::try_from_bytes_mut::<__m128i>(out) {
+        // SAFETY: a reference is aligned, and the caller sees to the fence.
+        Ok(half) => unsafe { _mm_stream_si128(half, bytemuck::pod_read_unaligned(src)) },
+        Err(_) if src.is_empty() => {}
+        Err(_) => out.copy_from_slice(src),
+    };
+    copy_end(src_head, head);
+    for (&from, to) in src_body.as_chunks::<32>().0.iter().zip(body) {
+        // SAFETY: as above.
+        unsafe { _mm256_stream_si256(to, cast(from)) };
+    }
+    copy_end(src_tail, tail);
 }
 
 /// Alternates the `N`-byte elements of `a` and `b`.
