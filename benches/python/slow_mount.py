@@ -26,7 +26,7 @@ def load(path: Path, mmap: bool) -> None:
         f"cold {'mapped' if mmap else 'owned'} load at 2 ms a read, SmolLM2-135M",
         lambda: files.scan(tensorfile.load(path, framework="torch", mmap=mmap).values()),
         Peer({"a bare mmap scan": lambda: files.scan_bare_map(path, pieces)}, 4),
-        rounds=3,
+        rounds=5,
         warm_up=False,
         before=lambda: files.evict(path),
     )

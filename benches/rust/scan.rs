@@ -1,4 +1,4 @@
-//! Passing over every byte of a cached file: to read it, and to verify it.
+//! Passing over every byte of a file: to read it, and to verify it.
 
 use std::path::Path;
 use std::thread;
@@ -11,6 +11,20 @@ use crate::race::{Race, Result};
 pub fn run(folder: &Path) -> Result {
     let path = &folder.join("model.safetensors");
     files::write_model(path, GIB)?;
+
+    let evict = || Result::Ok(ops::evict(&files::open(path)?)?);
+    Race::new("cold mapped load in Rust with prefetch, 1 GiB", |clock| {
+        evict()?;
+        let store = clock.time(|| files::open(path))?;
+        clock.time(|| store.prefetch())?;
+        clock.time(|| files::sum_store(&store))
+    })
+    .against("a bare mmap scan", 1.3, |clock| {
+        evict()?;
+        let map = clock.time(|| files::map(path))?;
+        Ok(clock.time(|| files::sum(files::after_header(&map))))
+    })
+    .run(7)?;
 
     Race::new("warm mapped load in Rust, 1 GiB", |clock| {
         let store = clock.time(|| files::open(path))?;

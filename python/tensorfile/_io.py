@@ -8,7 +8,6 @@ from decimal import Decimal
 from typing import Any, Literal, NamedTuple, Self, TypeAlias
 
 from . import _native
-from . import tree as trees
 from ._files import Readable
 from ._native import DType, Tensor
 from ._store import natural_shape, open
@@ -36,6 +35,7 @@ def load(
         framework: The kind of array to give: "numpy", "torch", or "tensorfile" for `Tensor`.
         dtype: Converts the floating-point and quantized tensors, and leaves others alone.
         mmap: Give arrays over the mapped file, as a store does, in place of writable copies.
+            The file is read in the background for as long as any of them lives.
         device: Where PyTorch should put the tensors.
         verify: Check the tensors against their checksums.
         limits: As in `open`.
@@ -48,31 +48,28 @@ def load(
     with open(path, mmap=mmap, verify=verify, limits=limits) as store:
         for why in store.unreadable.values():
             warnings.warn(f"left out: {why}", stacklevel=2)
-        firsts = {name: first for name, _, first in store._placements() if first is not None}
-        tree, loaded = store.tree(), {}
-        store._expect_whole()
+        is_on_host = device is None or str(device) == "cpu"
+        if mmap and is_on_host and framework != "tensorfile":
+            store._expect_whole()
+        elif mmap or _native.threads() > 1:
+            store.prefetch()
 
-        def key(leaf: Tensor) -> str | None:
-            return firsts.get(leaf.name or "", leaf.name)
-
-        def load_together(tensors: dict[str | None, Tensor]) -> None:
+        def load_together(tensors: list[Tensor]) -> list[Any]:
             wanted = {}
-            for name, tensor in tensors.items():
-                target = _target_dtype(tensor.dtype, float_dtype, framework)
-                if not mmap or target != tensor.dtype:
-                    wanted[name] = (tensor, target)
-            copies = dict(zip(wanted, _native.copies(list(wanted.values())), strict=True))
-            for name, tensor in (tensors | copies).items():
-                loaded[name] = _as_framework(tensor, framework, device)
+            for position, tensor in enumerate(tensors):
+                stored = tensor.dtype
+                target = _target_dtype(stored, float_dtype, framework)
+                if not mmap or target != stored:
+                    wanted[position] = (tensor, target)
+            for position, copy in zip(wanted, _native.copies(list(wanted.values())), strict=True):
+                tensors[position] = copy
+            return [_as_framework(tensor, framework, device) for tensor in tensors]
 
-        stored = {key(leaf): leaf for leaf in trees.leaves(tree) if isinstance(leaf, Tensor)}
-        if device is None or str(device) == "cpu":
-            load_together(stored)
-        else:
-            # A model on its way to a GPU need not fit in the host's memory.
-            for name, tensor in stored.items():
-                load_together({name: tensor})
-        return trees.map(lambda leaf: loaded[key(leaf)] if isinstance(leaf, Tensor) else leaf, tree)
+        def load_singly(tensors: list[Tensor]) -> list[Any]:
+            """A model on its way to a GPU need not fit in the host's memory."""
+            return [load_together([tensor])[0] for tensor in tensors]
+
+        return store._converted_tree(load_together if is_on_host else load_singly)
 
 
 def _target_dtype(stored: DType, float_dtype: DType | None, framework: Framework) -> DType:

@@ -36,6 +36,12 @@ pub(super) fn share<T>(
     lock(&earliest_failure).take().map_or(Ok(()), |(_, error)| Err(error))
 }
 
+/// Queues `task` for a second pool, of `pool_size` workers that mostly wait for the disk.
+pub(super) fn queue(pool_size: usize, task: impl FnOnce() + Send + 'static) -> bool {
+    let pool = Process::current().readers.get(pool_size, "tensorfile-io");
+    pool.map(|pool| pool.spawn(task)).is_some()
+}
+
 type Job<'a> = &'a (dyn Fn() + Sync);
 
 /// A borrowed job that workers may run, under the read lock, until this is dropped.
@@ -49,7 +55,7 @@ impl Drop for Offer {
 
 /// Calls `job` here, and on each of up to `helpers` workers that arrives before that call ends.
 fn with_helpers(pool_size: usize, helpers: usize, job: Job<'_>) {
-    let Some(pool) = Process::current().pool(pool_size) else { return job() };
+    let Some(pool) = Process::current().helpers.get(pool_size, "tensorfile") else { return job() };
     let panic = Mutex::new(None);
     let caught = || {
         if let Err(payload) = catch_unwind(AssertUnwindSafe(job)) {
@@ -79,8 +85,8 @@ fn with_helpers(pool_size: usize, helpers: usize, job: Job<'_>) {
 /// lock may be held by a thread that the child does not have.
 struct Process {
     id: u32,
-    /// The number of workers last asked for, and their pool if they could be started.
-    pool: Mutex<(usize, Option<Arc<ThreadPool>>)>,
+    helpers: LazyPool,
+    readers: LazyPool,
 }
 
 impl Process {
@@ -94,16 +100,23 @@ impl Process {
             if let Some(process) = unsafe { seen.as_ref() }.filter(|process| process.id == id) {
                 return process;
             }
-            let fresh = Box::into_raw(Box::new(Self { id, pool: Mutex::default() }));
+            let (helpers, readers) = Default::default();
+            let fresh = Box::into_raw(Box::new(Self { id, helpers, readers }));
             // A thread that loses this race leaks a few bytes, and takes the winner's.
             let _ = CURRENT.compare_exchange(seen, fresh, Ordering::AcqRel, Ordering::Acquire);
         }
     }
+}
 
-    fn pool(&self, workers: usize) -> Option<Arc<ThreadPool>> {
-        let mut pool = lock(&self.pool);
+/// The number of workers last asked for, and their pool if they could be started.
+#[derive(Default)]
+struct LazyPool(Mutex<(usize, Option<Arc<ThreadPool>>)>);
+
+impl LazyPool {
+    fn get(&self, workers: usize, name: &'static str) -> Option<Arc<ThreadPool>> {
+        let mut pool = lock(&self.0);
         if pool.0 != workers {
-            let builder = ThreadPoolBuilder::new().thread_name(|i| format!("tensorfile-{i}"));
+            let builder = ThreadPoolBuilder::new().thread_name(move |i| format!("{name}-{i}"));
             let started = (workers > 0).then(|| builder.num_threads(workers).build().ok());
             *pool = (workers, started.flatten().map(Arc::new));
         }
@@ -169,7 +182,7 @@ mod tests {
             return assert!(report.contains("1 passed; 0 failed"), "{report}");
         }
         on_two_threads(|_| Ok(())).unwrap();
-        let _held_at_the_fork = lock(&Process::current().pool);
+        let _held_at_the_fork = lock(&Process::current().helpers.0);
         // SAFETY: the other threads are idle, and the child leaves by `_exit` or by the alarm.
         let status = unsafe {
             let (child, mut status) = (libc::fork(), -1);

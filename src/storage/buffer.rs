@@ -69,6 +69,12 @@ impl<'a> Buffer<'a> {
         }
     }
 
+    /// [`pages`](Self::pages) for the whole buffer.
+    pub fn all_pages(&self) -> Option<Pages<'_>> {
+        self.pages(0..0)?;
+        self.pages(0..self.reader().ok()?.len())
+    }
+
     /// The page cache's side of `range`, if a file lies directly behind it.
     pub fn pages(&self, range: Range<u64>) -> Option<Pages<'_>> {
         let (address, owner): (_, &Owner) = match self {

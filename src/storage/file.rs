@@ -5,6 +5,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
+use super::bulk::LazyBulkReader;
 use super::lock::{self, Locking};
 use super::{ReadAt, hub_cache};
 use crate::error::{Error, ErrorKind, IoContext, Result, bail};
@@ -52,6 +53,8 @@ pub(crate) struct Origin {
     len: u64,
     created: Option<SystemTime>,
     modified: Option<SystemTime>,
+    /// Linux reports every page of another user's file as cached, unless we may write it.
+    pub(super) hides_residency: bool,
 }
 
 impl Origin {
@@ -63,6 +66,7 @@ impl Origin {
             len: metadata.len(),
             created: metadata.created().ok(),
             modified: metadata.modified().ok(),
+            hides_residency: belongs_to_another(metadata),
         }
     }
 
@@ -103,8 +107,24 @@ impl Origin {
     pub fn reopen(&self) -> Option<OpenFile> {
         let file = File::open(self.absolute_path()?).ok()?;
         let same = self.is(&file.metadata().ok()?);
-        same.then(|| OpenFile { file, origin: self.clone(), regular: true })
+        same.then(|| OpenFile {
+            file,
+            origin: self.clone(),
+            regular: true,
+            bulk_reader: Default::default(),
+        })
     }
+}
+
+#[cfg(target_os = "linux")]
+fn belongs_to_another(metadata: &Metadata) -> bool {
+    let user = rustix::process::geteuid();
+    !user.is_root() && user.as_raw() != std::os::unix::fs::MetadataExt::uid(metadata)
+}
+
+#[cfg(not(target_os = "linux"))]
+fn belongs_to_another(_: &Metadata) -> bool {
+    false
 }
 
 /// An open file. Its lock, if it took one, lasts until it is closed and unmapped.
@@ -113,6 +133,7 @@ pub(crate) struct OpenFile {
     file: File,
     origin: Origin,
     regular: bool,
+    pub(super) bulk_reader: LazyBulkReader,
 }
 
 impl OpenFile {
@@ -145,7 +166,12 @@ impl OpenFile {
     /// Wraps a file that the caller opened. It is not locked.
     pub fn new(file: File, path: Option<&Path>) -> Result<Self> {
         let metadata = file.metadata().while_trying("examine the file")?;
-        Ok(Self { file, origin: Origin::new(path, &metadata), regular: metadata.is_file() })
+        Ok(Self {
+            file,
+            origin: Origin::new(path, &metadata),
+            regular: metadata.is_file(),
+            bulk_reader: Default::default(),
+        })
     }
 
     /// Another handle to the same file and lock, which knows the file's present length.

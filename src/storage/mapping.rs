@@ -9,6 +9,7 @@ use std::sync::atomic::AtomicBool;
 
 use memmap2::{MmapOptions, MmapRaw};
 
+use super::bulk::LazyBulkReader;
 use super::memory::Owner;
 use super::{Memory, MemoryMut, OpenFile, Origin};
 use crate::error::{IoContext, Result};
@@ -89,12 +90,14 @@ pub(crate) struct Mapping {
     #[cfg_attr(not(target_os = "linux"), expect(dead_code))]
     pub(super) has_wanted_huge_pages: AtomicBool,
     file: Result<Arc<OpenFile>, Origin>,
+    pub(super) bulk_reader: LazyBulkReader,
 }
 
 impl Mapping {
     fn new(map: MmapRaw, file: &Arc<OpenFile>, offset: u64, sharing: Sharing, open: bool) -> Self {
         let file = if open { Ok(file.clone()) } else { Err(file.origin().clone()) };
-        Self { map, file_offset: offset, sharing, has_wanted_huge_pages: false.into(), file }
+        let (has_wanted_huge_pages, bulk_reader) = Default::default();
+        Self { map, file_offset: offset, sharing, has_wanted_huge_pages, file, bulk_reader }
     }
 
     pub(super) fn bytes(&self) -> NonNull<[u8]> {
@@ -105,6 +108,10 @@ impl Mapping {
     /// The mapped file, opened again if its descriptor was let go and it is still at its path.
     pub(super) fn file(&self) -> Option<Arc<OpenFile>> {
         self.file.as_ref().map_or_else(|origin| origin.reopen().map(Arc::new), |f| Some(f.clone()))
+    }
+
+    pub(super) fn origin(&self) -> &Origin {
+        self.file.as_ref().map_or_else(|origin| origin, |file| file.origin())
     }
 
     pub(super) fn flush(&self) -> Result<()> {

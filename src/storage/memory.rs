@@ -10,7 +10,7 @@ use bytemuck::checked::CheckedCastError;
 use bytemuck::{CheckedBitPattern, NoUninit};
 
 use super::mapping::Mapping;
-use super::{RawMemory, ReadAt, zeroed_vec};
+use super::{Pages, RawMemory, ReadAt, zeroed_vec};
 use crate::error::Result;
 
 /// What keeps some memory valid.
@@ -201,6 +201,11 @@ impl MemoryMut {
     /// Writes a shared mapping's changed pages to its file. Does nothing for other memory.
     pub fn flush(&self) -> Result<()> {
         self.owner.mapping().map_or(Ok(()), Mapping::flush)
+    }
+
+    /// All the pages, if this is a mapping.
+    pub fn pages(&self) -> Option<Pages<'_>> {
+        self.owner.mapping().map(|mapping| Pages::Mapped(mapping, 0..self.slice.len()))
     }
 
     fn as_raw(&self) -> RawMemory {

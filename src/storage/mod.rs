@@ -2,6 +2,7 @@
 
 mod arena;
 mod buffer;
+mod bulk;
 pub(crate) mod disk;
 mod file;
 mod hub_cache;
@@ -20,6 +21,7 @@ pub(crate) mod simulator;
 use std::io::Read;
 
 pub(crate) use buffer::{Buffer, Deferred, Route};
+pub(crate) use bulk::read_ahead_budget;
 pub(crate) use disk::DiskFile;
 pub(crate) use file::{Access, Identity, OpenFile, Origin};
 pub(crate) use inflate::{gunzip, inflate};

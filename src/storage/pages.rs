@@ -1,9 +1,11 @@
 //! The page cache: hints to it, and questions about it.
 
 use std::ops::Range;
+use std::sync::Arc;
 
-use super::OpenFile;
+use super::bulk::BulkReader;
 use super::mapping::Mapping;
+use super::{OpenFile, Origin};
 use crate::error::{IoContext, Result};
 
 /// How a tensor's bytes are about to be read. A hint changes speed, never results.
@@ -40,7 +42,7 @@ pub(crate) enum Pages<'a> {
 pub(super) const HUGE_PAGE: usize = 2 << 20;
 
 /// The kernel cuts each read-ahead request down to the device's window, which can be this small.
-const READ_AHEAD_STEP: usize = 128 << 10;
+pub(super) const READ_AHEAD_STEP: usize = 128 << 10;
 
 impl Pages<'_> {
     pub fn advise(&self, advice: Advice) -> Result<()> {
@@ -54,29 +56,38 @@ impl Pages<'_> {
         self.hint(hint).while_trying("advise the system")
     }
 
-    /// Whether the page in the middle, or the last one, is not cached. The first may have come in
-    /// with whatever lies before it.
+    /// Whether the page in the middle, or the last one, may not be cached. The first may have come
+    /// in with whatever lies before it.
     pub fn seem_cold(&self) -> bool {
         let is_cold = |at| self.part(at..at + 1).resident_bytes().is_ok_and(|bytes| bytes == 0);
-        self.len() > 0 && (is_cold(self.len() - 1) || is_cold(self.len() / 2))
+        self.len() > 0
+            && (self.origin().hides_residency || is_cold(self.len() - 1) || is_cold(self.len() / 2))
     }
 
     /// Gets the pages cached by large reads, several at a time, and perhaps some beside them. It may
     /// wait for them. No advice stays behind, and failures are left for the real read to find.
     pub fn read_in(&self) {
-        #[cfg(target_os = "linux")]
-        if self.read_in_huge_pages().is_some() {
-            return;
+        match self.bulk_reader() {
+            Some(reader) => reader.read_in(self.in_file()),
+            None => _ = self.prefetch(),
         }
-        let _only_a_hint = self.prefetch();
+    }
+
+    /// [`read_in`](Self::read_in) as a task for another thread, which does nothing if the file has
+    /// been closed and unmapped by then.
+    pub fn read_in_later(&self) -> Option<impl FnOnce() + Send + 'static> {
+        let (reader, range) = (Arc::downgrade(self.bulk_reader()?), self.in_file());
+        Some(move || {
+            if let Some(reader) = reader.upgrade() {
+                reader.read_in(range);
+            }
+        })
     }
 
     /// Starts reading the pages, and does not wait for them.
     pub fn prefetch(&self) -> Result<()> {
-        let len = self.len();
-        let mut steps = (0..len).step_by(READ_AHEAD_STEP);
-        let step = |start| self.part(start..len.min(start + READ_AHEAD_STEP as u64));
-        steps.try_for_each(|start| step(start).hint(Hint::WillNeed)).while_trying("read ahead")
+        let mut steps = self.steps(READ_AHEAD_STEP);
+        steps.try_for_each(|step| step.hint(Hint::WillNeed)).while_trying("read ahead")
     }
 
     /// Takes the pages out of this process, leaving them cached for whoever comes next.
@@ -91,10 +102,9 @@ impl Pages<'_> {
     pub fn evict(&self) -> Result<()> {
         self.hint(Hint::DontNeed).while_trying("evict pages")?;
         match self {
-            Self::Mapped(mapping, range) => mapping.file().map_or(Ok(()), |file| {
-                let start = mapping.file_offset + range.start as u64;
-                Pages::Unmapped(&file, start..start + self.len()).evict()
-            }),
+            Self::Mapped(mapping, _) => {
+                mapping.file().map_or(Ok(()), |file| Pages::Unmapped(&file, self.in_file()).evict())
+            }
             Self::Unmapped(..) => Ok(()),
         }
     }
@@ -105,14 +115,42 @@ impl Pages<'_> {
         Ok(Residency { resident_bytes, total_bytes })
     }
 
-    fn len(&self) -> u64 {
+    pub fn len(&self) -> u64 {
         match self {
             Self::Mapped(_, range) => range.len() as u64,
             Self::Unmapped(_, range) => range.end - range.start,
         }
     }
 
-    fn part(&self, part: Range<u64>) -> Self {
+    pub fn steps(&self, bytes: usize) -> impl Iterator<Item = Self> {
+        let len = self.len();
+        (0..len).step_by(bytes).map(move |start| self.part(start..len.min(start + bytes as u64)))
+    }
+
+    fn origin(&self) -> &Origin {
+        match self {
+            Self::Mapped(mapping, _) => mapping.origin(),
+            Self::Unmapped(file, _) => file.origin(),
+        }
+    }
+
+    fn bulk_reader(&self) -> Option<&Arc<BulkReader>> {
+        match self {
+            Self::Mapped(mapping, _) => mapping.bulk_reader.get(self.origin()),
+            Self::Unmapped(file, _) => file.bulk_reader.get(self.origin()),
+        }
+    }
+
+    fn in_file(&self) -> Range<u64> {
+        match self {
+            Self::Mapped(Mapping { file_offset, .. }, range) => {
+                file_offset + range.start as u64..file_offset + range.end as u64
+            }
+            Self::Unmapped(_, range) => range.clone(),
+        }
+    }
+
+    pub fn part(&self, part: Range<u64>) -> Self {
         match *self {
             Self::Mapped(mapping, Range { start, .. }) => {
                 Self::Mapped(mapping, start + part.start as usize..start + part.end as usize)
@@ -178,8 +216,6 @@ impl Pages<'_> {
     }
 }
 
-/// A fault in a mapping that wants huge pages reads two of them at once, however small the device's
-/// own read-ahead is, and the cache then has far fewer pages to keep track of.
 #[cfg(target_os = "linux")]
 impl Pages<'_> {
     fn fault_in_huge_pages(&self, wanted: bool) {
@@ -199,23 +235,6 @@ impl Pages<'_> {
                 ((skew + range.end).next_multiple_of(HUGE_PAGE) - skew).min(mapping.map.len());
             let _not_every_kernel_can = mapping.map.advise_range(advice, start, end - start);
         }
-    }
-
-    /// Faults the pages in through a second mapping, which is never read and so needs no permit.
-    fn read_in_huge_pages(&self) -> Option<()> {
-        use memmap2::Advice::{HugePage, PopulateRead};
-
-        let map_all =
-            |file: &OpenFile| memmap2::MmapOptions::new().map_raw_read_only(file.handle());
-        let (map, start) = match self {
-            Self::Mapped(mapping, range) => {
-                (map_all(&*mapping.file()?).ok()?, mapping.file_offset + range.start as u64)
-            }
-            Self::Unmapped(file, range) => (map_all(file).ok()?, range.start),
-        };
-        (start + self.len() <= map.len() as u64).then_some(())?;
-        map.advise(HugePage).ok()?;
-        map.advise_range(PopulateRead, start as usize, self.len() as usize).ok()
     }
 }
 

@@ -9,6 +9,7 @@ mod locate;
 mod nested;
 mod options;
 mod part;
+mod prefetch;
 mod progress;
 mod raw;
 mod recover;
@@ -121,6 +122,7 @@ impl Store {
     /// Floating-point and quantized tensors become `float_dtype` if one is given. Tied tensors
     /// share their copy.
     pub fn load(&self, float_dtype: Option<DType>) -> Result<Vec<(&str, Tensor)>> {
+        self.prefetch_for_copying();
         let (mut firsts, mut sources, mut named) = (HashMap::new(), Vec::new(), Vec::new());
         let mut headroom = Headroom::default();
         for (name, tensor) in self.tensors()? {

@@ -35,6 +35,11 @@ impl RawStore {
         self.share(name, true)
     }
 
+    /// Like [`Store::prefetch`](crate::Store::prefetch).
+    pub fn prefetch(&self) -> Result<()> {
+        lock(&self.store).prefetch()
+    }
+
     /// Makes all writes so far durable, and blocks until they are.
     pub fn flush(&self) -> Result<()> {
         lock(&self.store).write_and_sync()

@@ -39,7 +39,7 @@ use crate::tensor::{Layout, Provenance, TensorMut, TensorRef};
 pub struct StoreMut {
     /// Unmapped. It serves whatever has no region.
     pub(super) store: Store,
-    regions: Regions,
+    pub(super) regions: Regions,
     /// One for each part in update mode, and none in copy-on-write mode.
     files: Vec<DiskFile>,
     /// By entry: whether its blocks are reserved and its checksum is marked unknown.

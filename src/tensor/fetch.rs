@@ -4,6 +4,7 @@ use std::cmp::Reverse;
 use std::ops::Range;
 
 use super::layout::PerAxis;
+use super::warmth;
 use crate::dtype::{ByteOrder, DType};
 use crate::error::Result;
 use crate::kernel::{self, Axis, Conversion, Grid, pool};
@@ -16,7 +17,7 @@ const READ_BYTES: usize = 2 << 20;
 const STAGED_BYTES: usize = 256 << 10;
 
 /// A cold read this large is worth huge pages, which bring in up to as much again beside it.
-const BULK_BYTES: usize = 4 << 20;
+pub(super) const BULK_BYTES: usize = 4 << 20;
 
 /// A gap this small costs less to read through than to skip with another call.
 const SMALL_GAP: u64 = 4096;
@@ -126,12 +127,19 @@ pub(super) fn gather(
 /// would wait its turn and bring in far more than itself.
 fn read_ahead_if_cold(buffer: &Buffer<'_>, rows: &[usize], span: impl Fn(usize) -> Range<u64>) {
     const SAMPLES: usize = 4;
+    const FEW_ROWS: usize = 1024;
     let is_cold = |&row: &usize| {
         let first = span(row).start;
         let residency = buffer.pages(first..first + 1).and_then(|pages| pages.residency().ok());
         residency.is_some_and(|residency| residency.resident_bytes == 0)
     };
-    if rows.iter().step_by(rows.len().div_ceil(SAMPLES)).any(is_cold) {
+    let ask = || rows.iter().step_by(rows.len().div_ceil(SAMPLES)).any(is_cold);
+    let is_cold = match rows.len() {
+        _ if !cfg!(unix) || buffer.pages(0..0).is_none() => false,
+        ..=FEW_ROWS => warmth::is_cold(buffer.identify(span(0).start), ask),
+        _ => ask(),
+    };
+    if is_cold {
         for pages in rows.iter().filter_map(|&row| buffer.pages(span(row))) {
             let _only_a_hint = pages.prefetch();
         }

@@ -15,6 +15,7 @@ mod read;
 mod subscript;
 mod together;
 mod view;
+mod warmth;
 
 use std::fmt;
 use std::sync::Arc;
@@ -23,6 +24,7 @@ pub(crate) use construct::raw_extent;
 pub use cursor::ByteCursor;
 pub(crate) use layout::Layout;
 pub use mutable::TensorMut;
+pub(crate) use paging::prefetch;
 pub use raw::RawTensor;
 pub use subscript::Subscript;
 pub use view::{CopyReason, View, ViewMut};

@@ -2,6 +2,7 @@
 
 use super::{TensorRef, fetch};
 use crate::error::Result;
+use crate::kernel::pool;
 use crate::storage::{Advice, Buffer, Pages, Residency};
 
 /// # The page cache
@@ -15,11 +16,12 @@ impl TensorRef<'_> {
         self.with_pages(|pages| pages.advise(advice))
     }
 
-    /// Starts reading the elements from the disk, and returns without waiting for them.
+    /// Starts reading the elements from the disk, and returns without waiting for them. Threads
+    /// read a large tensor in the background, and stop if its file is closed.
     pub fn prefetch(&self) -> Result<()> {
         let grid = self.layout.grid();
         if fetch::is_dense(&grid) {
-            return self.with_pages(|pages| pages.prefetch());
+            return self.with_pages(prefetch);
         }
         let runs = grid.runs();
         let run = |start| self.buffer.pages(start..start + runs.block_bytes as u64);
@@ -54,4 +56,18 @@ impl TensorRef<'_> {
     fn with_pages(&self, act: impl FnOnce(Pages<'_>) -> Result<()>) -> Result<()> {
         self.provenance.blame(self.buffer.pages(self.layout.span()).map_or(Ok(()), act))
     }
+}
+
+/// Starts reading pages that will all be needed.
+pub(crate) fn prefetch(pages: Pages<'_>) -> Result<()> {
+    const STEP_BYTES: usize = 2 * fetch::BULK_BYTES;
+    if pages.len() < fetch::BULK_BYTES as u64 {
+        return pages.prefetch();
+    }
+    // Asking about every page would take a tenth as long as reading a cached file.
+    let seems_cold = |step: &Pages<'_>| step.steps(STEP_BYTES / 4).any(|part| part.seem_cold());
+    pages.steps(STEP_BYTES).filter(seems_cold).try_for_each(|step| {
+        let is_queued = step.read_in_later().is_some_and(pool::in_background);
+        if is_queued { Ok(()) } else { step.prefetch() }
+    })
 }

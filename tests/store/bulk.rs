@@ -1,6 +1,6 @@
 //! Large reads of files that are not cached, which take ways of their own.
 
-use tensorfile::{Advice, DType, ErrorKind, RawTensor, Tensor, ops};
+use tensorfile::{Advice, DType, ErrorKind, RawTensor, StoreMut, Tensor, ops};
 
 use crate::support::*;
 
@@ -80,5 +80,47 @@ fn a_gather_reads_only_its_rows_whatever_came_before() -> Outcome {
     let before = table.residency()?.resident_bytes;
     table.gather(&(100..4096).step_by(128).collect::<Vec<_>>())?;
     assert!(table.residency()?.resident_bytes <= before + (1 << 20));
+    Ok(())
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn a_prefetch_caches_the_whole_store_and_leaves_it_evictable() -> Outcome {
+    use std::time::{Duration, Instant};
+
+    let folder = Folder::new();
+    let path = folder.join("model.safetensors");
+    let lens = [5, 9_000_001, 70_000, 11_000_000];
+    tensorfile::save(&path, lens.map(|len| (len.to_string(), tensor(&vec![1u8; len]))))?;
+    for backing in [Backing::Mapped, Backing::Unmapped] {
+        let store = backing.open(&path)?;
+        let cached = || ops::residency(&store).map(|report| report.files.resident_bytes);
+        let wait_until = |is_done: &dyn Fn() -> tensorfile::Result<bool>| -> Outcome {
+            let start = Instant::now();
+            while !is_done()? {
+                assert!(start.elapsed() < Duration::from_secs(60), "{} are cached", cached()?);
+                std::thread::sleep(Duration::from_millis(5));
+            }
+            Ok(())
+        };
+        ops::evict(&store)?;
+        let (least, all) = (cached()?, std::fs::metadata(&path)?.len());
+        store.prefetch()?;
+        wait_until(&|| Ok(cached()? == all))?;
+        wait_until(&|| ops::evict(&store).and_then(|()| Ok(cached()? <= least)))?;
+    }
+    Ok(())
+}
+
+#[test]
+fn a_prefetch_under_way_keeps_no_writer_out() -> Outcome {
+    let folder = Folder::new();
+    let path = folder.join("a.npy");
+    tensorfile::save(&path, [("data", tensor(&vec![1u8; 32 << 20]))])?;
+    let store = Backing::Mapped.open(&path)?;
+    ops::evict(&store)?;
+    store.prefetch()?;
+    drop(store);
+    StoreMut::open_unmapped(&path)?.close()?;
     Ok(())
 }

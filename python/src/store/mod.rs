@@ -2,6 +2,7 @@
 
 mod private_map;
 
+use std::collections::HashMap;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
@@ -238,6 +239,44 @@ impl PyStore {
         crate::tree::to_python(py, &tree, &mut leaf)
     }
 
+    /// Like `tree`, with other leaves. `convert` takes a list of the tensors, in which tied ones
+    /// stand once, and gives a list of what to put for them.
+    fn _converted_tree<'py>(&self, convert: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+        let (py, opened) = (convert.py(), self.opened()?);
+        let store = opened.read_only()?;
+        let tree = gil::released(py, || store.tree())?;
+        let listed = tensorfile::ops::list(store).or_raise()?;
+        let firsts: HashMap<_, _> =
+            listed.iter().filter_map(|tensor| Some((tensor.name, tensor.tied_to?))).collect();
+
+        let (named, mut distinct) = (tree.named_tensors().or_raise()?, Vec::new());
+        let mut of_first = HashMap::new();
+        let positions = named.iter().map(|(name, tensor)| {
+            let mut add = || {
+                distinct.push(Member::adopt(opened.clone(), name, Tensor::clone(tensor)));
+                distinct.len() - 1
+            };
+            match firsts.is_empty() {
+                true => add(),
+                false => {
+                    *of_first.entry(*firsts.get(&**name).unwrap_or(&&**name)).or_insert_with(add)
+                }
+            }
+        });
+        let mut positions = positions.collect::<Vec<_>>().into_iter();
+        let converted = convert.call1((distinct,))?;
+        crate::tree::to_python(py, &tree, &mut |leaf| match leaf {
+            Tree::Tensor(_) => converted.get_item(positions.next()).map(Some),
+            _ => Ok(None),
+        })
+    }
+
+    /// Starts reading the whole store from the disk, in the background while it stays open.
+    fn prefetch(&self, py: Python<'_>) -> PyResult<()> {
+        let opened = self.opened()?;
+        gil::released(py, || either!(opened, store => store.prefetch()))
+    }
+
     /// Each tensor's name, its offset in its file, and the earlier tensor that it is tied to.
     fn _placements<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyList>> {
         let opened = self.opened()?;
@@ -245,7 +284,7 @@ impl PyStore {
         PyList::new(py, listed.iter().map(|tensor| (tensor.name, tensor.offset, tensor.tied_to)))
     }
 
-    /// Has the arrays that are made from now on come from the disk in large reads.
+    /// Has the whole store read ahead once the next array is made.
     fn _expect_whole(&self) -> PyResult<()> {
         if let Opened::Read(_, maps) = &*self.opened()? {
             maps.expect_whole();

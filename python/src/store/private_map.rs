@@ -34,8 +34,8 @@ pub(crate) struct PrivateMaps {
     options: OpenOptions,
     for_reading: OnceLock<Option<Arc<RawStore>>>,
     for_writing: Mutex<Lender>,
-    /// Whether all of each tensor that is handed out is going to be read.
-    expects_whole: AtomicBool,
+    /// Whether the next mapping to hand out a tensor should read the whole store ahead.
+    wants_prefetch: AtomicBool,
 }
 
 #[derive(Default)]
@@ -60,16 +60,20 @@ impl PrivateMaps {
             options: options.clone().verify(false).copy_on_write(true),
             for_reading: OnceLock::new(),
             for_writing: Mutex::default(),
-            expects_whole: AtomicBool::new(false),
+            wants_prefetch: AtomicBool::new(false),
         }
     }
 
+    /// Reading ahead lasts as long as the mapping that began it. So it is left to the mapping that
+    /// the arrays will keep, since they outlive the store.
     pub fn expect_whole(&self) {
-        self.expects_whole.store(true, Relaxed);
+        self.wants_prefetch.store(true, Relaxed);
     }
 
     pub fn for_reading(&self, store: &Store, member: &Member, part: &Tensor) -> Option<Tensor> {
-        relocate(store, member, part, self.reading(store)?, self.advice())
+        let mapping = self.reading(store)?;
+        self.prefetch_if_wanted(mapping);
+        relocate(store, member, part, mapping)
     }
 
     pub fn for_writing(
@@ -96,7 +100,8 @@ impl PrivateMaps {
         }
         lender.lent_bytes = lender.lent_bytes.saturating_add(range.len());
         lender.kept = (lender.lent_bytes <= KEPT_BYTES).then(|| mapping.clone());
-        relocate(store, member, part, &mapping, self.advice())
+        self.prefetch_if_wanted(&mapping);
+        relocate(store, member, part, &mapping)
     }
 
     /// Advises on the whole tensor, where NumPy sees it.
@@ -107,8 +112,10 @@ impl PrivateMaps {
         }
     }
 
-    fn advice(&self) -> Option<Advice> {
-        self.expects_whole.load(Relaxed).then_some(Advice::Whole)
+    fn prefetch_if_wanted(&self, mapping: &RawStore) {
+        if self.wants_prefetch.swap(false, Relaxed) {
+            let _only_a_hint = mapping.prefetch();
+        }
     }
 
     fn reading(&self, store: &Store) -> Option<&Arc<RawStore>> {
@@ -138,18 +145,11 @@ fn sized(part: &Tensor) -> Option<Tensor> {
 }
 
 /// The elements of `part` in another mapping of the same file.
-fn relocate(
-    store: &Store,
-    member: &Member,
-    part: &Tensor,
-    to: &Arc<RawStore>,
-    advice: Option<Advice>,
-) -> Option<Tensor> {
+fn relocate(store: &Store, member: &Member, part: &Tensor, to: &Arc<RawStore>) -> Option<Tensor> {
     let (old, new) = (store.tensor(&member.name).ok()?, to.tensor(&member.name).ok()?);
     if (old.dtype(), old.shape(), old.strides()) != (new.dtype(), new.shape(), new.strides()) {
         return None;
     }
-    let _only_a_hint = advice.map(|advice| new.as_tensor().advise(advice));
     let layout = sized(part)?;
     let foreign = Foreign {
         first: new.as_ptr().wrapping_add(address(part).addr().wrapping_sub(member.start)),

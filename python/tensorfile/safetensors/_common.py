@@ -103,6 +103,7 @@ class safe_open:
         if self._is_torch:
             self._store._expect_whole()
             return {name: self._hand_out(tensor) for name, tensor in tensors.items()}
+        self._store.prefetch()
         copied = copies([(tensor, tensor.dtype) for tensor in tensors.values()])
         return {name: copy.numpy() for name, copy in zip(tensors, copied, strict=True)}
 

@@ -1,0 +1,104 @@
+//! Getting long stretches of a file cached, by whichever reads its file system serves fastest.
+
+use std::ops::Range;
+use std::sync::{Arc, OnceLock};
+
+use memmap2::MmapRaw;
+
+use super::Origin;
+
+/// A [`BulkReader`] that is made when it is first needed.
+#[derive(Debug, Default)]
+pub(super) struct LazyBulkReader(OnceLock<Arc<BulkReader>>);
+
+impl LazyBulkReader {
+    /// Opens the file anew, so that a thread that is still reading holds none of our locks, and
+    /// only once, since FUSE may forget all of a file's pages each time.
+    pub fn get(&self, origin: &Origin) -> Option<&Arc<BulkReader>> {
+        self.0.get().or_else(|| {
+            let reader = Arc::new(BulkReader::new(origin)?);
+            Some(self.0.get_or_init(|| reader))
+        })
+    }
+}
+
+/// A mapping of a whole file that only takes advice, so that none stays behind on the mapping that
+/// is read. It is never read itself, and so needs no permit.
+#[derive(Debug)]
+#[cfg_attr(not(target_os = "linux"), expect(dead_code))]
+pub(super) struct BulkReader {
+    map: MmapRaw,
+    has_huge_pages: bool,
+}
+
+#[cfg(target_os = "linux")]
+impl BulkReader {
+    fn new(origin: &Origin) -> Option<Self> {
+        let file = origin.reopen()?;
+        let map = memmap2::MmapOptions::new().map_raw_read_only(file.handle()).ok()?;
+        let has_huge_pages =
+            !is_remote(file.handle()) && map.advise(memmap2::Advice::HugePage).is_ok();
+        Some(Self { map, has_huge_pages })
+    }
+
+    /// Gets a range of the file cached, and some beside it. It may wait for the disk. Failures are
+    /// left for the real read to find.
+    pub fn read_in(&self, range: Range<u64>) {
+        use super::pages::{HUGE_PAGE, READ_AHEAD_STEP};
+        use memmap2::{Advice, UncheckedAdvice};
+
+        let within = |at: u64| at.min(self.map.len() as u64) as usize;
+        let (start, end) = (within(range.start) / HUGE_PAGE * HUGE_PAGE, within(range.end));
+        if self.has_huge_pages {
+            // Each fault reads two huge pages at once, however small the device's own read-ahead
+            // is, and the cache has far fewer pages to keep track of.
+            let len = within(end.next_multiple_of(HUGE_PAGE) as u64) - start;
+            let populated = self.map.advise_range(Advice::PopulateRead, start, len);
+            // Pages that stayed mapped here could not be evicted.
+            // SAFETY: the range lies within this mapping, which nothing reads.
+            let _ =
+                unsafe { self.map.unchecked_advise_range(UncheckedAdvice::DontNeed, start, len) };
+            if populated.is_ok() {
+                return;
+            }
+        }
+        // A fault would wait for one small read at a time. These are all under way at once.
+        let end = within(end as u64 + 2 * HUGE_PAGE as u64);
+        for at in (start..end).step_by(READ_AHEAD_STEP) {
+            let _ = self.map.advise_range(Advice::WillNeed, at, READ_AHEAD_STEP.min(end - at));
+        }
+    }
+}
+
+/// Whether each read goes to a server, and cannot fill a huge page.
+#[cfg(target_os = "linux")]
+fn is_remote(file: &std::fs::File) -> bool {
+    const FUSE: u32 = 0x6573_5546;
+    const NFS: u32 = 0x6969;
+    const CIFS: u32 = 0xff53_4d42;
+    const SMB2: u32 = 0xfe53_4d42;
+    const PLAN_9: u32 = 0x0102_1997;
+    const CEPH: u32 = 0x00c3_6400;
+    let kind = rustix::fs::fstatfs(file).map(|about| about.f_type as u32);
+    matches!(kind, Ok(FUSE | NFS | CIFS | SMB2 | PLAN_9 | CEPH) | Err(_))
+}
+
+#[cfg(not(target_os = "linux"))]
+impl BulkReader {
+    fn new(_: &Origin) -> Option<Self> {
+        None
+    }
+
+    pub fn read_in(&self, _: Range<u64>) {}
+}
+
+/// How much may be read ahead unasked, without pushing its own start out of the cache.
+pub(crate) fn read_ahead_budget() -> u64 {
+    #[cfg(target_os = "linux")]
+    {
+        let system = rustix::system::sysinfo();
+        system.totalram as u64 * u64::from(system.mem_unit) / 2
+    }
+    #[cfg(not(target_os = "linux"))]
+    (4 << 30)
+}
