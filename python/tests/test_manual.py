@@ -5,7 +5,6 @@ doctests. Any other kind of block fails here, so that none goes unchecked.
 """
 
 import re
-import shlex
 
 import numpy as np
 import pytest
@@ -28,6 +27,7 @@ NOT_RUN = {
 
 
 def excuse(command):
+    command = re.sub(r"^(\w+=\S* +)+", "", command)
     return next((start for start in NOT_RUN if f"{command} ".startswith(f"{start} ")), None)
 
 
@@ -42,6 +42,7 @@ def check_shell(where, block):
         if excuse(command):
             assert shown is None, f"{where}: the output of `{command}` cannot be checked"
             continue
+        assert not re.search(r"\b(cargo (?!run )|scripts/)", command), f"{where}: see NOT_RUN"
         status, output = run_shell(command, status)
         assert status == 0 or following == "echo $?", f"{where}: `{command}` gave {output}"
         assert shown in (None, output), f"{where}: `{command}` really prints\n{output}"
@@ -75,8 +76,7 @@ def test_every_page_with_rust_is_a_doctest():
 def test_the_commands_that_are_not_run_are_in_the_manual_and_exist():
     excused = [command for page in PAGES for command in shell_commands(page) if excuse(command)]
     assert set(map(excuse, excused)) == set(NOT_RUN)
-    for program in {shlex.split(command, comments=True)[0] for command in excused}:
-        assert "/" not in program or (ROOT / program).is_file()
+    assert all((ROOT / start).is_file() for start in NOT_RUN if "/" in start)
 
 
 def anchors(page):
