@@ -70,6 +70,7 @@ def cold_mapped(label: str, path: Path, checkpoint: Path, rounds: int) -> None:
         rounds=rounds,
         warm_up=False,
         before=lambda: files.evict(path, checkpoint),
+        new_memory=path.stat().st_size,
     )
 
 
@@ -97,6 +98,7 @@ def warm_owned(label: str, path: Path, checkpoint: Path) -> None:
         Peer(by_backend, 3),
         Peer({"torch.load": lambda: torch.load(checkpoint)}, 1.5),
         rounds=5,
+        new_memory=path.stat().st_size,
         answer=checksums,
     )
 
@@ -110,6 +112,7 @@ def warm_as_f32(label: str, path: Path) -> None:
         lambda: tensorfile.load(path, framework="torch", dtype="f32"),
         Peer({"safetensors, then .float()": load_then_float}, 1.3),
         rounds=5,
+        new_memory=2 * path.stat().st_size,
         answer=checksums,
     )
 

@@ -2,6 +2,7 @@
 
 import gc
 import json
+import mmap
 import os
 import statistics
 import time
@@ -32,11 +33,13 @@ def race(
     rounds: int = 9,
     warm_up: bool = True,
     before: Call = lambda: None,
+    new_memory: int = 0,
     answer: Callable[[Any], object] = lambda made: made,
 ) -> None:
     """Times each call once a round. `before` each call, and the `answer` after it, are not timed.
 
     Answers are compared in the first round, which does not count if it is there to `warm_up`.
+    `new_memory` is how many bytes a call fills for the first time, in the page cache or out of it.
     """
     calls = [("tensorfile", ours), *(named for peer in peers for named in peer.calls.items())]
     seconds: dict[str, list[float]] = {name: [] for name, _ in calls}
@@ -45,6 +48,7 @@ def race(
         first = number % len(calls)
         for name, call in calls[first:] + calls[:first]:
             before()
+            _claim_from_host(new_memory)
             elapsed, made = _time(call)
             if number == 0:
                 answers[name] = answer(made)
@@ -65,6 +69,18 @@ def crc(array: np.ndarray | torch.Tensor) -> int:
     if isinstance(array, torch.Tensor):
         array = array.view(torch.uint8).numpy()
     return zlib.crc32(array.view(np.uint8).data)
+
+
+def _claim_from_host(size: int) -> None:
+    """Touches memory and frees it again.
+
+    A virtual machine may hand idle memory back to its host, and getting it again takes ten times as
+    long as filling it. That would fall on whichever contender happened to come next.
+    """
+    if size:
+        with mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE) as memory:
+            memory.madvise(mmap.MADV_HUGEPAGE)
+            memory[:: mmap.PAGESIZE] = bytes(len(range(0, size, mmap.PAGESIZE)))
 
 
 def _time(call: Call) -> tuple[float, Any]:

@@ -60,6 +60,7 @@ def warm_gather(path: Path, rows: np.ndarray) -> None:
         "warm gather of 262,144 rows, into new memory",
         lambda: ours.gather(rows).numpy(),
         Peer({"numpy.memmap indexing": lambda: theirs[rows]}, None),
+        new_memory=out.nbytes,
         answer=crc,
     )
 

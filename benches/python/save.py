@@ -34,5 +34,6 @@ def save(label: str, model: dict[str, np.ndarray], path: Path) -> None:
         Peer({"safetensors plus fsync": save_and_sync}, 1.15),
         rounds=7,
         before=remove,
+        new_memory=sum(array.nbytes for array in model.values()),
         answer=lambda _: files.scan(safetensors.torch.load_file(path).values()),
     )

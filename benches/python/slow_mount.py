@@ -29,6 +29,7 @@ def load(path: Path, mmap: bool) -> None:
         rounds=5,
         warm_up=False,
         before=lambda: files.evict(path),
+        new_memory=2 * path.stat().st_size,
     )
 
 
