@@ -79,7 +79,8 @@ def batches(folder: Path, column: Path, bare: Path, rows: np.ndarray) -> None:
     race(
         "1,000 shuffled batches of 256 rows in Python",
         lambda: last_batch(lambda indices: ours[indices]["x"], as_arrays),
-        Peer({"numpy.memmap": lambda: last_batch(lambda indices: mapped[indices], as_arrays)}, 2),
+        Peer({"numpy.memmap indexing": lambda: last_batch(lambda at: mapped[at], as_arrays)}, 2),
+        Peer({"numpy.take": lambda: last_batch(lambda at: mapped.take(at, 0), as_arrays)}, 2),
         Peer({"tensordict": lambda: last_batch(lambda at: tensordict[at]["x"], as_tensors)}, 3),
         answer=crc,
     )

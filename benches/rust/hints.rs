@@ -23,7 +23,8 @@ pub fn run(folder: &Path) -> Result {
         ops::evict(&store)?;
         clock.time(|| timed(&store))
     };
-    let pairs: [(&str, Read, Read); 2] = [
+    let pairs: [(&str, Read, Read); 3] = [
+        ("cold random reads after a prefetch", prefetched, at_random),
         ("cold random reads after a bulk read", in_bulk, at_random),
         ("a cold bulk read after random reads", at_random, in_bulk),
     ];
@@ -38,6 +39,11 @@ fn in_bulk(store: &Store) -> Result<u64> {
     store.load(Some(DType::BF16))?.iter().try_fold(0, |total: u64, (_, tensor)| {
         Ok(total.wrapping_add(files::sum(&tensor.view_bytes()?)))
     })
+}
+
+fn prefetched(store: &Store) -> Result<u64> {
+    store.prefetch()?;
+    files::sum_store(store)
 }
 
 /// Gathers rows of every other tensor, and reads single rows of the rest through a view.

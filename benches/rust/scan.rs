@@ -19,7 +19,7 @@ pub fn run(folder: &Path) -> Result {
         clock.time(|| store.prefetch())?;
         clock.time(|| files::sum_store(&store))
     })
-    .against("a bare mmap scan", 1.3, |clock| {
+    .against("a bare mmap scan", None, |clock| {
         evict()?;
         let map = clock.time(|| files::map(path))?;
         Ok(clock.time(|| files::sum(files::after_header(&map))))

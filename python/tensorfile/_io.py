@@ -49,9 +49,10 @@ def load(
         for why in store.unreadable.values():
             warnings.warn(f"left out: {why}", stacklevel=2)
         is_on_host = device is None or str(device) == "cpu"
-        if mmap and is_on_host and framework != "tensorfile":
+        outlives_store = mmap and is_on_host and framework != "tensorfile"
+        if outlives_store:
             store._expect_whole()
-        elif mmap or _native.threads() > 1:
+        if (float_dtype is not None or not outlives_store) and _native.threads() > 1:
             store.prefetch()
 
         def load_together(tensors: list[Tensor]) -> list[Any]:

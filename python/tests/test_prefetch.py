@@ -1,9 +1,12 @@
 import os
+import sys
 import time
 
 import numpy as np
 import pytest
 import tensorfile
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux evicts a file")
 
 MODEL = {f"layer{number}": np.full(3_000_000, number, np.int32) for number in range(3)}
 
@@ -14,6 +17,9 @@ def cold(tmp_path):
     tensorfile.save(path, MODEL)
     with open(path, "rb") as file:
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    with tensorfile.open(path) as store:
+        if store["layer2"].resident_bytes():
+            pytest.skip("the temporary folder lives in memory")
     return path
 
 

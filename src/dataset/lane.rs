@@ -125,15 +125,14 @@ impl Lane {
                 && let Some(array) = &self.arrays[segment]
             {
                 let item = array.open()?.tensor.slice(0, items.start..=items.start)?;
-                is_cold |= item.is_contiguous()
-                    && item.residency().is_ok_and(|pages| pages.resident_bytes < pages.total_bytes);
+                is_cold = is_cold || item.is_contiguous() && item.starts_cold();
             }
         }
         if is_cold {
             let mut recent = Recent::new(self);
             for Span { segment, items } in (0..count).map(span) {
                 if let Some(open) = recent.open(segment)? {
-                    let _only_a_hint = open.tensor.slice(0, items)?.prefetch();
+                    let _only_a_hint = open.tensor.slice(0, items)?.prefetch_exactly();
                 }
             }
         }

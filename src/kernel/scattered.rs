@@ -43,32 +43,39 @@ pub(super) fn convert_runs<'a, 's>(
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::dtype::{ByteOrder, DType};
     use crate::kernel::Conversion;
     use crate::kernel::cache::Stores;
 
+    /// Takes runs of random bytes to `dtype`, `skip` bytes after the start of a cache line.
+    fn check(dtype: DType, stores: Stores, run_bytes: usize, count: usize, skip: usize) {
+        let mut random = fastrand::Rng::with_seed(0);
+        let src: Vec<u8> = (0..5000).map(|_| random.u8(..)).collect();
+        let starts: Vec<usize> = (0..count).map(|_| random.usize(..800)).collect();
+        let bytes = starts.iter().flat_map(|&at| &src[at..][..run_bytes]);
+        let wanted: Vec<u8> = match dtype {
+            DType::U8 => bytes.copied().collect(),
+            _ => bytes.flat_map(|&byte| f32::from(byte).to_ne_bytes()).collect(),
+        };
+
+        let mut buffer = vec![0; 64 + skip + wanted.len()];
+        let aligned = buffer.as_ptr().addr().wrapping_neg() % 64;
+        let out = &mut buffer[aligned + skip..][..wanted.len()];
+        let conversion = Conversion::new(DType::U8, ByteOrder::NATIVE, dtype, ByteOrder::NATIVE);
+        let (conversion, starts) = (conversion.unwrap(), starts.iter().map(|&at| at as u64));
+        let outs = out.chunks_mut(run_bytes * conversion.output_block_bytes());
+        convert_runs(&src, starts, run_bytes, outs, &mut Converter::new(&conversion, stores))
+            .unwrap();
+        assert!(*out == wanted, "{dtype}, {stores:?}, {count} of {run_bytes}, at {skip}");
+    }
+
     #[test]
     fn every_run_lands_in_its_place_whatever_its_length_and_alignment() {
-        let mut random = fastrand::Rng::with_seed(0);
-        let src: Vec<u8> = (0..10_000).map(|_| random.u8(..)).collect();
-        let conversion = Conversion::identity(1);
-        for stores in [Stores::Cached, Stores::Streaming] {
+        for dtype in [DType::U8, DType::F32] {
             for run_bytes in [1, 63, 64, 65, 400, 512, 2048, 2049, 4112] {
-                for (count, skip) in [0, 1, GROUP, 3 * GROUP + 5].into_iter().zip([0, 1, 16, 32]) {
-                    let starts: Vec<usize> = (0..count).map(|_| random.usize(..5000)).collect();
-                    let mut buffer = vec![0; 64 + skip + count * run_bytes];
-                    let aligned = buffer.as_ptr().addr().wrapping_neg() % 64;
-                    let out = &mut buffer[aligned + skip..][..count * run_bytes];
-                    let (at, outs) =
-                        (starts.iter().map(|&at| at as u64), out.chunks_mut(run_bytes));
-                    convert_runs(
-                        &src,
-                        at,
-                        run_bytes,
-                        outs,
-                        &mut Converter::new(&conversion, stores),
-                    )
-                    .unwrap();
-                    assert!(out.iter().eq(starts.iter().flat_map(|&at| &src[at..][..run_bytes])));
+                for (count, skip) in [(0, 0), (1, 32), (GROUP, 1), (GROUP + 1, 16), (37, 0)] {
+                    check(dtype, Stores::Cached, run_bytes, count, skip);
+                    check(dtype, Stores::Streaming, run_bytes, count, skip);
                 }
             }
         }

@@ -34,7 +34,8 @@ pub(super) struct BulkReader {
 #[cfg(target_os = "linux")]
 impl BulkReader {
     fn new(origin: &Origin) -> Option<Self> {
-        let file = origin.reopen()?;
+        // A narrower address space has no room to spare.
+        let file = cfg!(target_pointer_width = "64").then(|| origin.reopen())??;
         let map = memmap2::MmapOptions::new().map_raw_read_only(file.handle()).ok()?;
         let has_huge_pages =
             !is_remote(file.handle()) && map.advise(memmap2::Advice::HugePage).is_ok();
@@ -92,13 +93,46 @@ impl BulkReader {
     pub fn read_in(&self, _: Range<u64>) {}
 }
 
-/// How much may be read ahead unasked, without pushing its own start out of the cache.
+/// How much may be read ahead unasked, without pushing its own start out of the cache: half of the
+/// machine's memory, or of the container's.
+#[cfg(target_os = "linux")]
 pub(crate) fn read_ahead_budget() -> u64 {
-    #[cfg(target_os = "linux")]
-    {
-        let system = rustix::system::sysinfo();
-        system.totalram as u64 * u64::from(system.mem_unit) / 2
+    const LIMITS: [&str; 2] =
+        ["/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"];
+    let limit = |path| std::fs::read_to_string(path).ok()?.trim().parse::<u64>().ok();
+    let system = rustix::system::sysinfo();
+    let installed = system.totalram as u64 * u64::from(system.mem_unit);
+    LIMITS.into_iter().filter_map(limit).fold(installed, u64::min) / 2
+}
+
+#[cfg(not(target_os = "linux"))]
+pub(crate) fn read_ahead_budget() -> u64 {
+    4 << 30
+}
+
+#[cfg(all(test, target_os = "linux", target_pointer_width = "64"))]
+mod tests {
+    use crate::storage::testing::{ColdFile, LEN};
+    use crate::storage::{Access, Locking, OpenFile, Pages};
+
+    #[test]
+    fn a_reader_at_work_holds_no_lock() {
+        let ColdFile { file, name } = ColdFile::new();
+        let update = || OpenFile::open(name.path(), Access::Update, Locking::default());
+        let _reader = file.bulk_reader.get(file.origin()).unwrap().clone();
+        assert!(update().is_err());
+        drop(file);
+        update().unwrap();
     }
-    #[cfg(not(target_os = "linux"))]
-    (4 << 30)
+
+    #[test]
+    fn a_queued_read_happens_only_if_the_file_is_still_open() {
+        let ColdFile { file, name } = ColdFile::new();
+        let watcher = OpenFile::open(name.path(), Access::Read, Locking::Skip).unwrap();
+        let cached = || Pages::Unmapped(&watcher, 0..LEN).residency().unwrap().resident_bytes;
+        let (before, task) = (cached(), Pages::Unmapped(&file, 0..LEN).read_in_later().unwrap());
+        drop(file);
+        task();
+        assert_eq!(cached(), before);
+    }
 }

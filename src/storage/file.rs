@@ -53,7 +53,7 @@ pub(crate) struct Origin {
     len: u64,
     created: Option<SystemTime>,
     modified: Option<SystemTime>,
-    /// Linux reports every page of another user's file as cached, unless we may write it.
+    /// Linux may report every page of another user's file as cached.
     pub(super) hides_residency: bool,
 }
 

@@ -87,7 +87,6 @@ pub(crate) struct Mapping {
     pub(super) map: MmapRaw,
     pub(super) file_offset: u64,
     pub(super) sharing: Sharing,
-    #[cfg_attr(not(target_os = "linux"), expect(dead_code))]
     pub(super) has_wanted_huge_pages: AtomicBool,
     file: Result<Arc<OpenFile>, Origin>,
     pub(super) bulk_reader: LazyBulkReader,

@@ -22,7 +22,7 @@ pub(super) enum Owner {
 }
 
 impl Owner {
-    pub fn mapping(&self) -> Option<&Mapping> {
+    pub fn mapping(&self) -> Option<&Arc<Mapping>> {
         match self {
             Self::Mapping(mapping) => Some(mapping),
             _ => None,
@@ -200,7 +200,7 @@ impl MemoryMut {
 
     /// Writes a shared mapping's changed pages to its file. Does nothing for other memory.
     pub fn flush(&self) -> Result<()> {
-        self.owner.mapping().map_or(Ok(()), Mapping::flush)
+        self.owner.mapping().map_or(Ok(()), |mapping| mapping.flush())
     }
 
     /// All the pages, if this is a mapping.

@@ -11,12 +11,16 @@ pub(crate) mod lock;
 mod mapping;
 mod memory;
 mod pages;
+#[cfg(target_os = "linux")]
+mod probe;
 mod raw_memory;
 mod read_at;
 mod replace;
 pub(crate) mod shared_memory;
 #[cfg(test)]
 pub(crate) mod simulator;
+#[cfg(all(test, target_os = "linux"))]
+mod testing;
 
 use std::io::Read;
 
@@ -28,8 +32,8 @@ pub(crate) use inflate::{gunzip, inflate};
 pub(crate) use lock::{FolderLock, Locking};
 pub(crate) use mapping::{MapPermit, Sharing};
 pub(crate) use memory::{Memory, MemoryMut};
-pub(crate) use pages::Pages;
 pub use pages::{Advice, Residency};
+pub(crate) use pages::{HugeFaults, Pages};
 pub(crate) use raw_memory::RawMemory;
 pub(crate) use read_at::ReadAt;
 pub(crate) use replace::{Replacement, Staged, exclude_updaters, folder_of};

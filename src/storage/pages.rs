@@ -1,7 +1,8 @@
 //! The page cache: hints to it, and questions about it.
 
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Weak};
 
 use super::bulk::BulkReader;
 use super::mapping::Mapping;
@@ -35,7 +36,7 @@ pub struct Residency {
 /// A range of a file's pages.
 pub(crate) enum Pages<'a> {
     /// The range counts from the start of the mapping.
-    Mapped(&'a Mapping, Range<usize>),
+    Mapped(&'a Arc<Mapping>, Range<usize>),
     Unmapped(&'a OpenFile, Range<u64>),
 }
 
@@ -51,8 +52,13 @@ impl Pages<'_> {
             Advice::Sequential => Hint::Sequential,
             Advice::Random => Hint::Random,
         };
-        #[cfg(target_os = "linux")]
-        self.fault_in_huge_pages(matches!(advice, Advice::Whole | Advice::Sequential));
+        let wants_huge = matches!(advice, Advice::Whole | Advice::Sequential);
+        // Refusing huge pages is worse than never having asked, so it is only done to undo that.
+        if let Self::Mapped(mapping, range) = self
+            && (mapping.has_wanted_huge_pages.fetch_or(wants_huge, Relaxed) || wants_huge)
+        {
+            fault_in_huge_pages(mapping, range, wants_huge);
+        }
         self.hint(hint).while_trying("advise the system")
     }
 
@@ -61,7 +67,21 @@ impl Pages<'_> {
     pub fn seem_cold(&self) -> bool {
         let is_cold = |at| self.part(at..at + 1).resident_bytes().is_ok_and(|bytes| bytes == 0);
         self.len() > 0
-            && (self.origin().hides_residency || is_cold(self.len() - 1) || is_cold(self.len() / 2))
+            && (self.hide_residency() || is_cold(self.len() - 1) || is_cold(self.len() / 2))
+    }
+
+    /// Whether the first page is not cached. Where the system will not say, this reads it to see.
+    pub fn start_cold(&self) -> bool {
+        let first = self.part(0..self.len().min(1));
+        #[cfg(target_os = "linux")]
+        if self.hide_residency() {
+            return super::probe::waits_for_the_disk(&first);
+        }
+        first.residency().is_ok_and(|it| it.resident_bytes < it.total_bytes)
+    }
+
+    pub fn hide_residency(&self) -> bool {
+        self.origin().hides_residency
     }
 
     /// Gets the pages cached by large reads, several at a time, and perhaps some beside them. It may
@@ -143,8 +163,8 @@ impl Pages<'_> {
 
     fn in_file(&self) -> Range<u64> {
         match self {
-            Self::Mapped(Mapping { file_offset, .. }, range) => {
-                file_offset + range.start as u64..file_offset + range.end as u64
+            Self::Mapped(mapping, range) => {
+                mapping.file_offset + range.start as u64..mapping.file_offset + range.end as u64
             }
             Self::Unmapped(_, range) => range.clone(),
         }
@@ -216,27 +236,45 @@ impl Pages<'_> {
     }
 }
 
-#[cfg(target_os = "linux")]
-impl Pages<'_> {
-    fn fault_in_huge_pages(&self, wanted: bool) {
-        use memmap2::Advice::{HugePage, NoHugePage};
-        use std::sync::atomic::Ordering::Relaxed;
+/// While this lasts, a fault in some pages reads huge ones. It does not keep them mapped.
+pub(crate) struct HugeFaults(Weak<Mapping>, Range<usize>);
 
-        // Refusing huge pages is worse than never having asked, so it is only done to undo that.
-        if let Self::Mapped(mapping, range) = self
-            && !range.is_empty()
-            && (mapping.has_wanted_huge_pages.fetch_or(wanted, Relaxed) || wanted)
+impl HugeFaults {
+    /// `None` for pages that are not mapped, or whose owner has given advice about that.
+    pub fn begin(pages: &Pages<'_>) -> Option<Self> {
+        let Pages::Mapped(mapping, range) = pages else { return None };
+        (!mapping.has_wanted_huge_pages.load(Relaxed)).then(|| {
+            fault_in_huge_pages(mapping, range, true);
+            Self(Arc::downgrade(mapping), range.clone())
+        })
+    }
+}
+
+impl Drop for HugeFaults {
+    fn drop(&mut self) {
+        if let Some(mapping) = self.0.upgrade().filter(|it| !it.has_wanted_huge_pages.load(Relaxed))
         {
-            let advice = if wanted { HugePage } else { NoHugePage };
-            // The advice has no effect on a huge page that it covers only in part.
-            let skew = (mapping.file_offset % HUGE_PAGE as u64) as usize;
-            let start = range.start.saturating_sub((skew + range.start) % HUGE_PAGE);
-            let end =
-                ((skew + range.end).next_multiple_of(HUGE_PAGE) - skew).min(mapping.map.len());
-            let _not_every_kernel_can = mapping.map.advise_range(advice, start, end - start);
+            fault_in_huge_pages(&mapping, &self.1, false);
         }
     }
 }
+
+#[cfg(target_os = "linux")]
+fn fault_in_huge_pages(mapping: &Mapping, range: &Range<usize>, wanted: bool) {
+    use memmap2::Advice::{HugePage, NoHugePage};
+
+    if !range.is_empty() {
+        let advice = if wanted { HugePage } else { NoHugePage };
+        // The advice has no effect on a huge page that it covers only in part.
+        let skew = (mapping.file_offset % HUGE_PAGE as u64) as usize;
+        let start = range.start.saturating_sub((skew + range.start) % HUGE_PAGE);
+        let end = ((skew + range.end).next_multiple_of(HUGE_PAGE) - skew).min(mapping.map.len());
+        let _not_every_kernel_can = mapping.map.advise_range(advice, start, end - start);
+    }
+}
+
+#[cfg(not(target_os = "linux"))]
+fn fault_in_huge_pages(_: &Mapping, _: &Range<usize>, _: bool) {}
 
 #[cfg(not(unix))]
 impl Pages<'_> {

@@ -4,25 +4,24 @@ use super::regions::Key;
 use super::{Store, StoreMut};
 use crate::error::Result;
 use crate::kernel::pool;
-use crate::storage::{Advice, Pages, read_ahead_budget};
+use crate::storage::{Pages, read_ahead_budget};
 use crate::tensor;
 
 impl Store {
     /// Starts reading the store's files from the disk, in order, for a caller that will view every
     /// tensor. Threads do it in the background, and stop once the store and its tensors are gone.
-    /// Every tensor gets [`Advice::Whole`], so that a caller who overtakes them reads as they do.
     ///
-    /// It reads no more than half of what fits in memory. With [one thread](crate::set_threads), or
-    /// other than on Linux, it blocks until the system has taken the last request.
+    /// It reads at most half as much as there is memory on Linux, and 4 GiB elsewhere. With
+    /// [one thread](crate::set_threads), or other than on Linux, it blocks until the system has
+    /// taken the last request.
     pub fn prefetch(&self) -> Result<()> {
-        prefetch_files(self.files(), Some(Advice::Whole))
-            .map_err(|error| error.in_file(self.path()))
+        prefetch_files(self.files()).map_err(|error| error.in_file(self.path()))
     }
 
-    /// Keeps the disk busy while tensors are being copied, and leaves no advice behind.
+    /// Keeps the disk busy while tensors are being copied.
     pub(super) fn prefetch_for_copying(&self) {
         if pool::threads() > 1 {
-            let _only_a_hint = prefetch_files(self.files(), None);
+            let _only_a_hint = prefetch_files(self.files());
         }
     }
 
@@ -40,17 +39,13 @@ impl StoreMut {
                 None => part.buffer.all_pages(),
             }
         });
-        prefetch_files(files, Some(Advice::Whole)).map_err(|error| error.in_file(self.path()))
+        prefetch_files(files).map_err(|error| error.in_file(self.path()))
     }
 }
 
-fn prefetch_files<'a>(
-    mut files: impl Iterator<Item = Pages<'a>>,
-    advice: Option<Advice>,
-) -> Result<()> {
+fn prefetch_files<'a>(mut files: impl Iterator<Item = Pages<'a>>) -> Result<()> {
     let mut budget = read_ahead_budget();
     files.try_for_each(|file| {
-        advice.map(|advice| file.advise(advice)).transpose()?;
         let len = file.len().min(budget);
         budget -= len;
         tensor::prefetch(file.part(0..len))

@@ -66,7 +66,9 @@ pub(super) fn cold_bulk<'b>(buffer: &'b Buffer<'_>, grid: &Grid) -> Option<Pages
 /// Treats as bulk a grid that is too small for that, since what lies beside it will be read too.
 pub(super) fn read_in_with_neighbours(buffer: &Buffer<'_>, grid: &Grid) {
     const WORTH_ASKING_ABOUT: u64 = 64 << 10;
-    cold_pages(buffer, grid, WORTH_ASKING_ABOUT..BULK_BYTES as u64).inspect(Pages::read_in);
+    let pages = cold_pages(buffer, grid, WORTH_ASKING_ABOUT..BULK_BYTES as u64);
+    // Reading in what is cached already would take as long as copying this little.
+    pages.filter(|pages| !pages.hide_residency()).inspect(Pages::read_in);
 }
 
 #[inline]
@@ -128,11 +130,7 @@ pub(super) fn gather(
 fn read_ahead_if_cold(buffer: &Buffer<'_>, rows: &[usize], span: impl Fn(usize) -> Range<u64>) {
     const SAMPLES: usize = 4;
     const FEW_ROWS: usize = 1024;
-    let is_cold = |&row: &usize| {
-        let first = span(row).start;
-        let residency = buffer.pages(first..first + 1).and_then(|pages| pages.residency().ok());
-        residency.is_some_and(|residency| residency.resident_bytes == 0)
-    };
+    let is_cold = |&row: &usize| buffer.pages(span(row)).is_some_and(|pages| pages.start_cold());
     let ask = || rows.iter().step_by(rows.len().div_ceil(SAMPLES)).any(is_cold);
     let is_cold = match rows.len() {
         _ if !cfg!(unix) || buffer.pages(0..0).is_none() => false,

@@ -3,7 +3,7 @@
 use super::{TensorRef, fetch};
 use crate::error::Result;
 use crate::kernel::pool;
-use crate::storage::{Advice, Buffer, Pages, Residency};
+use crate::storage::{Advice, Buffer, HugeFaults, Pages, Residency};
 
 /// # The page cache
 ///
@@ -17,11 +17,26 @@ impl TensorRef<'_> {
     }
 
     /// Starts reading the elements from the disk, and returns without waiting for them. Threads
-    /// read a large tensor in the background, and stop if its file is closed.
+    /// read a large tensor in the background, after those given earlier, and stop only if its file
+    /// is closed.
     pub fn prefetch(&self) -> Result<()> {
+        self.prefetch_with(prefetch)
+    }
+
+    /// Like [`prefetch`](Self::prefetch), with no thread and no page beside the elements' own.
+    pub(crate) fn prefetch_exactly(&self) -> Result<()> {
+        self.prefetch_with(|pages| pages.prefetch())
+    }
+
+    /// Whether the lowest byte would have to come from the disk.
+    pub(crate) fn starts_cold(&self) -> bool {
+        self.buffer.pages(self.layout.span()).is_some_and(|pages| pages.start_cold())
+    }
+
+    fn prefetch_with(&self, if_dense: fn(Pages<'_>) -> Result<()>) -> Result<()> {
         let grid = self.layout.grid();
         if fetch::is_dense(&grid) {
-            return self.with_pages(prefetch);
+            return self.with_pages(if_dense);
         }
         let runs = grid.runs();
         let run = |start| self.buffer.pages(start..start + runs.block_bytes as u64);
@@ -66,8 +81,16 @@ pub(crate) fn prefetch(pages: Pages<'_>) -> Result<()> {
     }
     // Asking about every page would take a tenth as long as reading a cached file.
     let seems_cold = |step: &Pages<'_>| step.steps(STEP_BYTES / 4).any(|part| part.seem_cold());
-    pages.steps(STEP_BYTES).filter(seems_cold).try_for_each(|step| {
+    let mut steps = pages.steps(STEP_BYTES).filter(seems_cold).peekable();
+    if steps.peek().is_none() {
+        return Ok(());
+    }
+    // A caller who overtook the threads would read small pages, and then stay ahead of them.
+    let huge_faults = (pool::threads() > 1).then(|| HugeFaults::begin(&pages)).flatten();
+    steps.try_for_each(|step| {
         let is_queued = step.read_in_later().is_some_and(pool::in_background);
         if is_queued { Ok(()) } else { step.prefetch() }
-    })
+    })?;
+    huge_faults.map(|until_the_last_step| pool::in_background(|| drop(until_the_last_step)));
+    Ok(())
 }

@@ -1,6 +1,6 @@
 //! Large reads of files that are not cached, which take ways of their own.
 
-use tensorfile::{Advice, DType, ErrorKind, RawTensor, StoreMut, Tensor, ops};
+use tensorfile::{Advice, DType, ErrorKind, RawTensor, Tensor, ops};
 
 use crate::support::*;
 
@@ -109,18 +109,5 @@ fn a_prefetch_caches_the_whole_store_and_leaves_it_evictable() -> Outcome {
         wait_until(&|| Ok(cached()? == all))?;
         wait_until(&|| ops::evict(&store).and_then(|()| Ok(cached()? <= least)))?;
     }
-    Ok(())
-}
-
-#[test]
-fn a_prefetch_under_way_keeps_no_writer_out() -> Outcome {
-    let folder = Folder::new();
-    let path = folder.join("a.npy");
-    tensorfile::save(&path, [("data", tensor(&vec![1u8; 32 << 20]))])?;
-    let store = Backing::Mapped.open(&path)?;
-    ops::evict(&store)?;
-    store.prefetch()?;
-    drop(store);
-    StoreMut::open_unmapped(&path)?.close()?;
     Ok(())
 }

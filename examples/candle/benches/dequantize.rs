@@ -45,12 +45,12 @@ fn compare<Block: GgmlType + 'static>(dtype: DType, is_timed: bool) -> Result<()
         return Ok(());
     }
 
-    for (threads, note, target) in [(1, ", on one thread", None), (0, "", Some(1.5))] {
+    for (threads, note) in [(1, ", on one thread"), (0, "")] {
         tensorfile::set_threads(threads);
         Race::new(&format!("{dtype} to f32, into new memory{note}"), |clock| {
             Ok(clock.time(|| ours.to_vec::<f32>())?.len())
         })
-        .against("candle", target, |clock| {
+        .against("candle", 1.5, |clock| {
             Ok(clock.time(|| theirs.dequantize(&Device::Cpu))?.elem_count())
         })
         .run(ROUNDS)?;
@@ -58,7 +58,7 @@ fn compare<Block: GgmlType + 'static>(dtype: DType, is_timed: bool) -> Result<()
         Race::new(&format!("{dtype} to f32, into a buffer{note}"), |clock| {
             Ok(clock.time(|| ours.read_into(&mut our_out))?)
         })
-        .against("candle", target, |clock| {
+        .against("candle", 1.5, |clock| {
             clock.time(|| Block::to_float(&blocks, &mut their_out));
             Ok(())
         })

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from .. import _native
 from .._io import Settings
-from .._native import Tensor, copies
+from .._native import Tensor, copies, threads
 from .._store import Store, open
 from .._types import Device, StrPath
 from ..tree import _on_host
@@ -103,7 +103,8 @@ class safe_open:
         if self._is_torch:
             self._store._expect_whole()
             return {name: self._hand_out(tensor) for name, tensor in tensors.items()}
-        self._store.prefetch()
+        if threads() > 1:
+            self._store.prefetch()
         copied = copies([(tensor, tensor.dtype) for tensor in tensors.values()])
         return {name: copy.numpy() for name, copy in zip(tensors, copied, strict=True)}
 

@@ -1,0 +1,31 @@
+//! A file for tests of the page cache.
+
+use std::sync::Arc;
+
+use tempfile::NamedTempFile;
+
+use super::{Access, Buffer, Locking, MapPermit, OpenFile, Pages};
+
+pub const LEN: u64 = 8 << 20;
+
+/// Open and locked for reading. It is not cached, unless its file system lives in memory.
+pub struct ColdFile {
+    pub file: Arc<OpenFile>,
+    pub name: NamedTempFile,
+}
+
+impl ColdFile {
+    pub fn new() -> Self {
+        let name = NamedTempFile::new().unwrap();
+        std::fs::write(&name, vec![1; LEN as usize]).unwrap();
+        name.as_file().sync_all().unwrap();
+        let file = Arc::new(OpenFile::open(name.path(), Access::Read, Locking::default()).unwrap());
+        Pages::Unmapped(&file, 0..LEN).evict().unwrap();
+        Self { file, name }
+    }
+
+    pub fn map(&self) -> Buffer<'static> {
+        // SAFETY: nothing writes the file any more.
+        Buffer::Memory(unsafe { MapPermit::new() }.map(&self.file, 0..LEN, true).unwrap())
+    }
+}
