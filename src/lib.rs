@@ -57,6 +57,7 @@ mod error;
 mod format;
 #[allow(unsafe_code)]
 mod kernel;
+mod limits;
 #[cfg(doctest)]
 mod misuse;
 pub mod ops;
@@ -70,9 +71,10 @@ pub use dtype::{
     ByteOrder, C64, C128, DType, DTypeKind, Element, F8E4M3, F8E4M3Fnuz, F8E5M2, F8E5M2Fnuz, F8E8M0,
 };
 pub use error::{Error, ErrorKind, Result};
-pub use format::{Array, Format, Limits, Metadata, TensorSpec, Value, ValueKind};
+pub use format::{Array, Format, Metadata, TensorSpec, Value, ValueKind};
 pub use half::{bf16, f16};
 pub use kernel::pool::{set_threads, threads};
+pub use limits::Limits;
 pub use storage::{Advice, Residency};
 pub use store::{
     Draft, Edit, Fallback, FileTensor, Headerless, OpenOptions, Progress, RawStore, SaveOptions,

@@ -2,8 +2,8 @@
 
 mod appender;
 mod arrays;
+mod iter;
 mod order;
-mod passes;
 mod reader;
 mod schema;
 
@@ -15,7 +15,7 @@ const NAME: &str = "tensorfile._native_dataset";
 pub(crate) fn register(parent: &Bound<'_, PyModule>) -> PyResult<()> {
     let module = &PyModule::new(parent.py(), NAME)?;
     module.add_class::<appender::Writer>()?;
-    module.add_class::<passes::Pass>()?;
+    module.add_class::<iter::Pass>()?;
     module.add_class::<reader::Reader>()?;
     module.add_function(wrap_pyfunction!(order::order_len, module)?)?;
     module.add_function(wrap_pyfunction!(order::order_rows, module)?)?;

@@ -9,7 +9,7 @@ use pyo3::types::{PyString, PyType};
 use tensorfile::{ByteOrder, DType, DTypeKind, TensorRef};
 
 use crate::error::{OrRaise, raise};
-use crate::glue::lookup;
+use crate::imports::lookup;
 
 /// The type of a tensor's elements. It is equal to any name, NumPy dtype or torch dtype that means
 /// the same type.

@@ -16,7 +16,7 @@ mod dtype;
 mod edit;
 mod error;
 mod gil;
-mod glue;
+mod imports;
 mod limits;
 mod metadata;
 mod numpy;

@@ -6,7 +6,7 @@ use pyo3::types::{PyBool, PyBytes, PyDict, PyFloat, PyInt, PyList, PyMapping, Py
 use tensorfile::{Array, DType, Metadata, Value};
 
 use crate::error::{OrRaise, raise};
-use crate::glue::{lookup, type_name};
+use crate::imports::{lookup, type_name};
 use crate::tensor::PyTensor;
 
 pub(crate) fn to_dict<'py>(py: Python<'py>, metadata: &Metadata) -> PyResult<Bound<'py, PyDict>> {

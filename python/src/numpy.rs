@@ -12,7 +12,7 @@ use pyo3::types::{PyCapsule, PyTuple};
 use tensorfile::Tensor;
 
 use crate::buffer::Bytes;
-use crate::glue::lookup;
+use crate::imports::lookup;
 use crate::tensor::address;
 
 /// NumPy 1 and 2, whose tables of functions agree on the entries that we use.

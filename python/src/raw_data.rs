@@ -10,7 +10,7 @@ use crate::buffer::Loan;
 use crate::dtype::{self, DTypeArg};
 use crate::error::{OrRaise, raise};
 use crate::gil;
-use crate::glue::type_name;
+use crate::imports::type_name;
 use crate::tensor::{Foreign, PyTensor, labelled};
 
 pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {

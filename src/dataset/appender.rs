@@ -3,12 +3,12 @@
 use std::fmt;
 use std::path::{Path, PathBuf};
 
+use super::column_writer::ColumnWriter;
 use super::manifest::Manifest;
 use super::rows::{self, Checked, Rows};
-use super::tail::Tail;
 use super::{Schema, folder, recovery};
 use crate::error::{Error, Result, error};
-use crate::format::Limits;
+use crate::limits::Limits;
 use crate::storage::{OpenFile, addressable};
 
 /// The one writer of a dataset, or of one of its parts.
@@ -40,7 +40,7 @@ pub struct Appender {
     /// As last committed.
     manifest: Manifest,
     /// One for each of the manifest's files.
-    tails: Vec<Tail>,
+    tails: Vec<ColumnWriter>,
     rows: usize,
     /// Set while what is on disk is in doubt, and left set if the doubt is never lifted.
     is_broken: bool,
@@ -72,7 +72,7 @@ impl Appender {
         let _lock = folder::lock_for_appending(&folder)?;
         let manifest = read_manifest()?;
         recovery::recover(&folder, &manifest)?;
-        let tails = manifest.files.iter().map(|file| Tail::open(&folder, file));
+        let tails = manifest.files.iter().map(|file| ColumnWriter::open(&folder, file));
         let tails = tails.collect::<Result<_>>()?;
         Ok(Self { folder, rows: manifest.rows, manifest, tails, is_broken: false, _lock })
     }
@@ -137,7 +137,7 @@ impl Appender {
     ) -> Result<()> {
         self.check_usable()?;
         let batch = rows::check_batch(self.schema(), batch)?;
-        let marks: Vec<_> = self.tails.iter().map(Tail::mark).collect();
+        let marks: Vec<_> = self.tails.iter().map(ColumnWriter::mark).collect();
         if let Err(error) = self.write(&batch) {
             self.tails.iter_mut().zip(marks).for_each(|(tail, mark)| tail.go_back(mark));
             return Err(error);

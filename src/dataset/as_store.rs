@@ -13,8 +13,9 @@ use super::source::KIND_PREFIX;
 use super::table::Table;
 use crate::dtype::DType;
 use crate::error::{Result, bail};
-use crate::format::{Catalog, Checksum, Entry, Format, Input, Limits};
-use crate::storage::{Buffer, ReadAt};
+use crate::format::{Catalog, Checksum, Entry, Format, Input};
+use crate::limits::Limits;
+use crate::storage::{Blob, Buffer};
 use crate::store::{Fallback, Inventory, Part, Store};
 
 impl Dataset {
@@ -84,7 +85,7 @@ impl Builder {
         items: usize,
         only: Option<&Array>,
         crc32: Option<u32>,
-        joined: impl ReadAt + 'static,
+        joined: impl Blob + 'static,
     ) -> Result<()> {
         let len = item.layout(items)?.byte_len() as u64;
         let open = only.map(Array::open).transpose()?;
@@ -109,7 +110,7 @@ impl Builder {
     }
 }
 
-fn empty_catalog(source: &dyn ReadAt) -> Catalog {
+fn empty_catalog(source: &dyn Blob) -> Catalog {
     Catalog::new(Format::Dataset, &Input { source, file_name: None, limits: &Limits::default() })
 }
 
@@ -132,7 +133,7 @@ struct Values {
     column: usize,
 }
 
-impl ReadAt for Values {
+impl Blob for Values {
     fn len(&self) -> u64 {
         let lanes = &self.table.columns[self.column];
         lanes.item_starts.total() as u64 * lanes.values.item.bytes() as u64
@@ -172,7 +173,7 @@ struct Offsets {
     column: usize,
 }
 
-impl ReadAt for Offsets {
+impl Blob for Offsets {
     fn len(&self) -> u64 {
         (self.table.len as u64 + 1) * OFFSET_BYTES as u64
     }

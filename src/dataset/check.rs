@@ -7,7 +7,7 @@ use super::folder;
 use super::manifest::Manifest;
 use super::recovery::{self, Leftover, LeftoverKind};
 use crate::error::{Error, ErrorKind, Result};
-use crate::format::Limits;
+use crate::limits::Limits;
 use crate::storage::disk;
 use crate::store::{OpenOptions, Progress};
 

@@ -7,11 +7,10 @@ use std::path::{Path, PathBuf};
 
 use super::manifest::{FORMAT, Manifest, id_text, is_blank, is_plain};
 use crate::error::{Error, ErrorKind, IoContext, Quoted, Result, bail, error};
-use crate::format::Limits;
 use crate::format::json::decode_text;
-use crate::format::limits::within;
+use crate::limits::{Limits, within};
 use crate::storage::{
-    Access, DiskFile, Locking, OpenFile, Origin, ReadAt, Replacement, disk, folder_of, lock,
+    Access, Blob, DiskFile, Locking, OpenFile, Origin, Replacement, disk, folder_of, lock,
     read_stream,
 };
 

@@ -10,8 +10,8 @@ use super::schema::{Column, ColumnKind, Item, OFFSETS_SUFFIX, Schema};
 use crate::dtype::{ByteOrder, DType};
 use crate::error::{Error, ErrorKind, Quoted, Result, bail, error};
 use crate::format::json::{decode_text, expect_room_to_parse};
-use crate::format::limits::within;
-use crate::format::{Limits, npy};
+use crate::format::npy;
+use crate::limits::{Limits, within};
 use crate::storage::disk;
 
 pub(super) const FORMAT: &str = "tensorfile.dataset";

@@ -11,14 +11,15 @@ mod array;
 mod as_store;
 mod batch;
 mod check;
+mod column_writer;
 #[cfg(test)]
 mod crash_tests;
 mod folder;
+mod iter;
 mod lane;
 mod lengths;
 mod manifest;
 mod order;
-mod passes;
 mod reader;
 mod recovery;
 mod reference;
@@ -26,7 +27,6 @@ mod rows;
 mod schema;
 mod source;
 mod table;
-mod tail;
 #[cfg(test)]
 mod testing;
 
@@ -34,8 +34,8 @@ pub use appender::Appender;
 pub use batch::{Batch, Row};
 pub(crate) use check::{Findings, repair, verify};
 pub use folder::is_dataset;
+pub use iter::{Batches, Scan};
 pub use order::Order;
-pub use passes::{Batches, Scan};
 pub use reader::{Dataset, Part};
 pub(crate) use recovery::{Leftover, LeftoverKind};
 pub use reference::Reference;

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::folder::{self, COLUMN_LOCKING};
 use super::manifest::{ColumnFile, Manifest};
 use crate::error::{Result, bail, error};
-use crate::storage::{Access, DiskFile, Locking, OpenFile, ReadAt, disk, lock};
+use crate::storage::{Access, Blob, DiskFile, Locking, OpenFile, disk, lock};
 
 /// Something harmless to our readers that an interrupted writer left in a file.
 #[derive(Clone, Debug, PartialEq, Eq)]

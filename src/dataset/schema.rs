@@ -6,8 +6,7 @@ use std::sync::Arc;
 
 use crate::dtype::{DType, element_count};
 use crate::error::{Error, Quoted, Result, bail};
-use crate::format::Limits;
-use crate::format::limits::within;
+use crate::limits::{Limits, within};
 use crate::tensor::Layout;
 
 /// Added to a ragged column's name, it names the tensor that says where each row starts.

@@ -10,8 +10,8 @@ use super::manifest::Manifest;
 use super::schema::{Column, ColumnKind, OFFSETS_SUFFIX, Schema};
 use crate::dtype::DType;
 use crate::error::{Quoted, Result, bail, error};
-use crate::format::headroom::Headroom;
 use crate::format::{Format, Value};
+use crate::limits::AllocBudget;
 use crate::storage::{MapPermit, Origin};
 use crate::store::{OpenOptions, Store};
 use crate::tensor::Tensor;
@@ -109,13 +109,13 @@ impl Source {
 
         let mut segments = Vec::new();
         if root.has_parts {
-            let mut headroom = Headroom::default();
+            let mut budget = AllocBudget::default();
             for name in folder::part_names(&path)? {
                 let folder = folder::part_folder(&path, &name)?;
                 if let Some((manifest, origin)) = folder::read_part(&folder, &options.limits)? {
                     // The part counts as a few items, and so does each of its files.
                     let state_len = manifest.state.as_ref().map_or(0, String::len);
-                    headroom.claim((manifest.files.len() + 1) * 4 * Headroom::ITEM + state_len)?;
+                    budget.claim((manifest.files.len() + 1) * 4 * AllocBudget::ITEM + state_len)?;
                     let checked = root.schema.expect_same(&manifest.schema);
                     checked.map_err(|error| error.in_file(&*folder))?;
                     segments.push(segment(&folder, Some(&name), &manifest, origin)?);

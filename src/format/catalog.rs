@@ -8,11 +8,10 @@ use std::sync::Arc;
 
 use hashbrown::{DefaultHashBuilder, HashTable, hash_table};
 
-use super::headroom::Headroom;
-use super::limits::{Limits, within};
 use super::{Format, Input, Metadata, TensorSpec};
 use crate::dtype::{ByteOrder, DType, element_count};
 use crate::error::{Error, ErrorKind, Result, bail, error};
+use crate::limits::{AllocBudget, Limits, within};
 
 /// One tensor, as a parser declares it and as the catalog gives it back.
 #[derive(Clone, Debug)]
@@ -172,19 +171,25 @@ pub(crate) struct Catalog {
     checksums: Vec<Option<Checksum>>,
     unreadable: Vec<(String, ErrorKind, String)>,
     /// For what is allocated piece by piece.
-    headroom: Headroom,
+    budget: AllocBudget,
 }
 
 impl Catalog {
+    /// An empty catalog of the file that is being parsed.
     pub fn new(format: Format, input: &Input<'_>) -> Self {
+        Self::of_len(format, input.source.len(), input.limits)
+    }
+
+    /// An empty catalog of a file of `file_len` bytes.
+    pub fn of_len(format: Format, file_len: u64, limits: &Limits) -> Self {
         Self {
             format,
             metadata: Metadata::new(),
             companions: Companions::None,
             tree: None,
             aliases: Vec::new(),
-            limits: *input.limits,
-            file_len: input.source.len(),
+            limits: *limits,
+            file_len,
             records: Vec::new(),
             names: String::new(),
             shapes: Vec::new(),
@@ -192,7 +197,7 @@ impl Catalog {
             hasher: DefaultHashBuilder::default(),
             checksums: Vec::new(),
             unreadable: Vec::new(),
-            headroom: Headroom::default(),
+            budget: AllocBudget::default(),
         }
     }
 
@@ -223,7 +228,7 @@ impl Catalog {
     pub fn push_unreadable(&mut self, name: &str, why: &Error) -> Result<()> {
         let limits = &self.limits;
         within!(limits.tensors, self.members() + 1, "tensors")?;
-        self.headroom.claim(Headroom::ITEM + name.len() + why.message().len())?;
+        self.budget.claim(AllocBudget::ITEM + name.len() + why.message().len())?;
         self.unreadable.push((name.to_owned(), why.kind(), why.message().to_owned()));
         Ok(())
     }
@@ -355,7 +360,7 @@ impl Catalog {
         within!(limits.header_bytes, self.names.len() + entry.name.len(), "bytes of names")?;
         let placement = entry.placement.filter(|&placement| *placement != Placement::default());
         if placement.is_some() {
-            self.headroom.claim(Headroom::ITEM + size_of_val(entry.shape))?;
+            self.budget.claim(AllocBudget::ITEM + size_of_val(entry.shape))?;
         }
         self.make_room(1, entry.name.len(), entry.shape.len())?;
 

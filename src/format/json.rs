@@ -6,8 +6,8 @@ use std::marker::PhantomData;
 
 use serde::de::{Deserialize, Deserializer, IgnoredAny, MapAccess, Visitor};
 
-use super::headroom::{Headroom, expect_room};
 use crate::error::Result;
+use crate::limits::{AllocBudget, expect_room};
 
 /// Fails unless there is memory to decode a document and to hold all its values.
 pub(crate) fn expect_room_to_parse(document: &[u8]) -> Result<()> {
@@ -46,9 +46,9 @@ impl<'de, K: Deserialize<'de>, V: Deserialize<'de>> Deserialize<'de> for Pairs<K
             }
 
             fn visit_map<A: MapAccess<'de>>(self, mut members: A) -> Result<Self::Value, A::Error> {
-                let (mut pairs, mut headroom) = (Vec::new(), Headroom::default());
+                let (mut pairs, mut budget) = (Vec::new(), AllocBudget::default());
                 while let Some(pair) = members.next_entry()? {
-                    if let Err(error) = headroom.claim(Headroom::ITEM) {
+                    if let Err(error) = budget.claim(AllocBudget::ITEM) {
                         while let Some((IgnoredAny, IgnoredAny)) = members.next_entry()? {}
                         return Ok(Pairs(Err(error)));
                     }

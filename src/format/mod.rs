@@ -4,9 +4,7 @@ mod catalog;
 pub(crate) mod dataset_files;
 mod detect;
 pub(crate) mod gguf;
-pub(crate) mod headroom;
 pub(crate) mod json;
-pub(crate) mod limits;
 mod metadata;
 pub(crate) mod npy;
 mod npz;
@@ -24,14 +22,14 @@ use std::path::Path;
 
 pub(crate) use catalog::{Catalog, Checksum, Companions, Deflated, Entry, Extracted, Placement};
 pub(crate) use detect::{Parsed, parse};
-pub use limits::Limits;
 pub use metadata::{Array, Metadata, Value, ValueKind};
 pub use plan::TensorSpec;
 pub(crate) use plan::{Contents, Patch, Plan};
 pub(crate) use shard_index::{INDEX_SUFFIX, ShardIndex};
 
 use crate::error::{Result, bail};
-use crate::storage::ReadAt;
+use crate::limits::Limits;
+use crate::storage::Blob;
 
 /// The name of the one tensor in a file that has no names.
 pub(crate) const UNNAMED: &str = "data";
@@ -39,7 +37,7 @@ pub(crate) const UNNAMED: &str = "data";
 /// What a parser is given.
 #[derive(Clone, Copy)]
 pub(crate) struct Input<'a> {
-    pub source: &'a dyn ReadAt,
+    pub source: &'a dyn Blob,
     /// The last part of the path as the caller gave it, less any `.gz`; a pipe has none.
     pub file_name: Option<&'a OsStr>,
     pub limits: &'a Limits,

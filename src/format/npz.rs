@@ -2,11 +2,11 @@
 
 use std::io::Read;
 
-use super::limits::within;
 use super::npy::{self, Header};
 use super::zip::{Archive, Layout, Member};
 use super::{Catalog, Checksum, Contents, Entry, Format, Input, Placement, Plan};
 use crate::error::{ErrorKind, Quoted, Result, bail};
+use crate::limits::within;
 
 const SUFFIX: &str = ".npy";
 

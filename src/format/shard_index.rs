@@ -6,9 +6,9 @@ use std::path::{Component, Path};
 use serde_json::value::RawValue;
 
 use super::json::{Pairs, decode_text, expect_room_to_parse};
-use super::limits::within;
-use super::{Input, Limits, Metadata};
+use super::{Input, Metadata};
 use crate::error::{Quoted, Result, bail, error};
+use crate::limits::{Limits, within};
 
 pub(crate) const INDEX_SUFFIX: &str = ".index.json";
 

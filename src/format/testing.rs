@@ -3,7 +3,8 @@
 use std::ffi::OsStr;
 
 use crate::error::Result;
-use crate::format::{Catalog, Contents, Input, Limits, Metadata, Plan, TensorSpec};
+use crate::format::{Catalog, Contents, Input, Metadata, Plan, TensorSpec};
+use crate::limits::Limits;
 
 /// Gives `bytes` to a parser as a file called `name`, under the default limits.
 pub fn with_input<T>(name: &str, bytes: &[u8], parse: impl FnOnce(&Input<'_>) -> T) -> T {

@@ -6,7 +6,7 @@ use std::path::Path;
 use crate::dtype::{ByteOrder, DType};
 use crate::error::{Quoted, Result, error};
 use crate::format::Format;
-use crate::format::headroom::Headroom;
+use crate::limits::AllocBudget;
 use crate::store::{Fallback, Store};
 
 /// What a tensor is and how it is stored.
@@ -42,9 +42,9 @@ pub fn list(store: &Store) -> Result<Vec<TensorInfo<'_>>> {
     let (catalog, inventory) = (store.catalog(), store.inventory());
     // A dataset's columns are all credited to its manifest.
     let knows_files = catalog.format != Format::Dataset;
-    let (mut firsts, mut headroom) = (HashMap::new(), Headroom::default());
+    let (mut firsts, mut budget) = (HashMap::new(), AllocBudget::default());
     let describe = |index| {
-        headroom.claim(size_of::<TensorInfo<'_>>() + Headroom::ITEM)?;
+        budget.claim(size_of::<TensorInfo<'_>>() + AllocBudget::ITEM)?;
         let (entry, layout) = (catalog.entry(index), inventory.layout(index)?);
         let placement = entry.placement.cloned().unwrap_or_default();
         let (file, byte_len, offset) = (catalog.file(index), layout.byte_len(), layout.offset());

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use crate::dataset::{self, Leftover, LeftoverKind};
 use crate::error::Result;
-use crate::format::Limits;
+use crate::limits::Limits;
 use crate::store::repair::{self as files, Repair};
 
 /// Finishes or discards the interrupted edits of a file or a model, or brings a dataset's files

@@ -7,7 +7,8 @@ use super::scan::{Numbers, byte_len, fold_windows, is_whole, map_on_threads, tot
 use super::statistics::count;
 use crate::dataset::{self, Findings, Leftover};
 use crate::error::{Error, ErrorKind, Result, error};
-use crate::format::{Catalog, Format, Input, Limits, Parsed, safetensors};
+use crate::format::{Catalog, Format, Input, Parsed, safetensors};
+use crate::limits::Limits;
 use crate::store::{Fallback, Meter, OpenOptions, Progress, Store};
 
 /// The choices of a [`verify`].

@@ -24,7 +24,7 @@ mod linux {
     use memmap2::{Advice, MmapMut, MmapRaw, UncheckedAdvice};
 
     use super::{MemoryMut, Result};
-    use crate::storage::pages::HUGE_PAGE;
+    use crate::storage::page_cache::HUGE_PAGE;
 
     /// The whole pages that an allocation takes: none if it is so small that they would be waste.
     fn room_for(len: usize) -> usize {

@@ -4,8 +4,8 @@ use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
 use super::memory::Owner;
-use super::pages::Pages;
-use super::{Memory, OpenFile, RawMemory, ReadAt};
+use super::page_cache::Pages;
+use super::{Blob, Memory, OpenFile, RawMemory};
 use crate::error::Result;
 
 /// The bytes under a tensor. Cloning copies none of them.
@@ -18,7 +18,7 @@ pub(crate) enum Buffer<'a> {
     /// A file that is not mapped.
     File(Arc<OpenFile>),
     /// Bytes pieced together on demand.
-    Assembled(Arc<dyn ReadAt>),
+    Assembled(Arc<dyn Blob>),
     /// Bytes that are decoded whole when first needed.
     Deferred(Arc<Deferred>),
 }
@@ -26,7 +26,7 @@ pub(crate) enum Buffer<'a> {
 /// The way to a buffer's bytes.
 pub(crate) enum Route<'b, 'a> {
     Borrow(&'b Memory<'a>),
-    Read(&'b dyn ReadAt),
+    Read(&'b dyn Blob),
 }
 
 impl<'a> Buffer<'a> {
@@ -42,7 +42,7 @@ impl<'a> Buffer<'a> {
         })
     }
 
-    pub fn reader(&self) -> Result<&dyn ReadAt> {
+    pub fn reader(&self) -> Result<&dyn Blob> {
         Ok(match self.route()? {
             Route::Borrow(memory) => memory,
             Route::Read(source) => source,

@@ -9,8 +9,8 @@ use std::sync::Arc;
 use bytemuck::checked::CheckedCastError;
 use bytemuck::{CheckedBitPattern, NoUninit};
 
-use super::mapping::Mapping;
-use super::{Pages, RawMemory, ReadAt, zeroed_vec};
+use super::local::mapping::Mapping;
+use super::{Blob, Pages, RawMemory, zeroed_vec};
 use crate::error::Result;
 
 /// What keeps some memory valid.
@@ -101,7 +101,7 @@ impl<T> Clone for Memory<'_, T> {
     }
 }
 
-impl ReadAt for Memory<'_> {
+impl Blob for Memory<'_> {
     fn len(&self) -> u64 {
         self.slice.len() as u64
     }
@@ -138,7 +138,7 @@ impl MemoryMut {
     }
 
     /// A heap copy of a range of `source`.
-    pub fn copied(source: &dyn ReadAt, range: Range<u64>) -> Result<Self> {
+    pub fn copied(source: &dyn Blob, range: Range<u64>) -> Result<Self> {
         let mut copy = Self::zeroed(super::addressable(range.end - range.start)?)?;
         source.read_at(range.start, copy.bytes_mut())?;
         Ok(copy)

@@ -1,41 +1,33 @@
 //! Bytes and the operating system: map, read, inflate, lock, advise, reserve, replace.
 
 mod arena;
+mod blob;
 mod buffer;
-mod bulk;
 pub(crate) mod disk;
-mod file;
 mod hub_cache;
 mod inflate;
-pub(crate) mod lock;
-mod mapping;
+mod local;
 mod memory;
-mod pages;
-#[cfg(target_os = "linux")]
-mod probe;
+mod page_cache;
 mod raw_memory;
-mod read_at;
 mod replace;
 pub(crate) mod shared_memory;
 #[cfg(test)]
 pub(crate) mod simulator;
-#[cfg(all(test, target_os = "linux"))]
-mod testing;
 
 use std::io::Read;
 
+pub(crate) use blob::Blob;
 pub(crate) use buffer::{Buffer, Deferred, Route};
-pub(crate) use bulk::read_ahead_budget;
 pub(crate) use disk::DiskFile;
-pub(crate) use file::{Access, Identity, OpenFile, Origin};
 pub(crate) use inflate::{gunzip, inflate};
-pub(crate) use lock::{FolderLock, Locking};
-pub(crate) use mapping::{MapPermit, Sharing};
+pub(crate) use local::file::{Access, Identity, OpenFile, Origin};
+pub(crate) use local::lock::{self, FolderLock, Locking};
+pub(crate) use local::mapping::{MapPermit, Sharing};
 pub(crate) use memory::{Memory, MemoryMut};
-pub use pages::{Advice, Residency};
-pub(crate) use pages::{HugeFaults, Pages};
+pub use page_cache::{Advice, Residency};
+pub(crate) use page_cache::{HugeFaults, Pages, read_ahead_budget};
 pub(crate) use raw_memory::RawMemory;
-pub(crate) use read_at::ReadAt;
 pub(crate) use replace::{Replacement, Staged, exclude_updaters, folder_of};
 
 use crate::error::{Error, IoContext, Result};
@@ -44,7 +36,7 @@ use crate::error::{Error, IoContext, Result};
 pub(crate) fn zeroed_vec<T: bytemuck::Zeroable>(len: usize) -> Result<Vec<T>> {
     let mut elements = bytemuck::allocation::try_zeroed_vec(len)
         .map_err(|()| Error::out_of_memory(len as u128 * size_of::<T>() as u128))?;
-    pages::prefer_huge(&mut elements);
+    page_cache::prefer_huge(&mut elements);
     Ok(elements)
 }
 

@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU8, AtomicUsize};
 
 use super::memory::Owner;
-use super::{Memory, ReadAt};
+use super::{Blob, Memory};
 use crate::error::Result;
 
 const WORD: usize = size_of::<usize>();
@@ -150,7 +150,7 @@ enum Cells<'a> {
     PartOfWord(&'a AtomicUsize, Range<usize>),
 }
 
-impl ReadAt for RawMemory {
+impl Blob for RawMemory {
     fn len(&self) -> u64 {
         self.slice.len() as u64
     }

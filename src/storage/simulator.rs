@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use super::ReadAt;
+use super::Blob;
 use super::disk::Step;
 
 const SECTOR: u64 = 512;
@@ -194,7 +194,7 @@ impl History {
                 let stop = (offset + bytes.len() as u64 / 2) / SECTOR * SECTOR;
                 let bytes = &bytes[..stop.saturating_sub(offset) as usize];
                 if !bytes.is_empty() {
-                    super::file::write_all_at(
+                    super::local::file::write_all_at(
                         &fs::File::options().write(true).open(path)?,
                         offset,
                         bytes,

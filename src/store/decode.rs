@@ -9,7 +9,7 @@ use crate::dtype::{ByteOrder, DType};
 use crate::error::{Error, ErrorKind, Result, bail, error};
 use crate::format::{Catalog, Deflated, Extracted};
 use crate::kernel;
-use crate::storage::{Buffer, Deferred, Memory, MemoryMut, ReadAt, addressable, inflate};
+use crate::storage::{Blob, Buffer, Deferred, Memory, MemoryMut, addressable, inflate};
 use crate::tensor::CopyReason;
 
 /// How to turn stored bytes into true ones. Entries with equal recipes share the result.
@@ -65,7 +65,7 @@ impl Recipe {
         }
     }
 
-    pub fn decode(&self, file: &dyn ReadAt) -> Result<MemoryMut> {
+    pub fn decode(&self, file: &dyn Blob) -> Result<MemoryMut> {
         let mut memory = match (self.extracted.as_ref().map(Extracted::as_ref), self.deflated) {
             (Some(bytes), _) => MemoryMut::copied(&bytes, 0..bytes.len() as u64)?,
             (None, Some(deflated)) => inflate_exactly(file, self.stored.clone(), deflated)?,
@@ -80,7 +80,7 @@ impl Recipe {
     }
 }
 
-fn inflate_exactly(file: &dyn ReadAt, stored: Range<u64>, deflated: Deflated) -> Result<MemoryMut> {
+fn inflate_exactly(file: &dyn Blob, stored: Range<u64>, deflated: Deflated) -> Result<MemoryMut> {
     let mut memory = MemoryMut::zeroed(addressable(deflated.len)?)?;
     inflate(file.reader(stored))?.read_exact(memory.bytes_mut()).map_err(damaged_stream)?;
     let found = kernel::crc32(&memory.lend()).finalize();

@@ -7,8 +7,9 @@ use std::sync::Arc;
 use super::{Fallback, Inventory, Part, RawStore, Store, StoreMut};
 use crate::dtype::{ByteOrder, DType};
 use crate::error::{IoContext, Result, bail};
-use crate::format::{Catalog, Entry, Format, Input, Limits, Placement, UNNAMED};
-use crate::storage::{Access, Buffer, MapPermit, Memory, MemoryMut, OpenFile, ReadAt, read_stream};
+use crate::format::{Catalog, Entry, Format, Placement, UNNAMED};
+use crate::limits::Limits;
+use crate::storage::{Access, Blob, Buffer, MapPermit, Memory, MemoryMut, OpenFile, read_stream};
 use crate::tensor::{CopyReason, Layout, Provenance, Tensor, TensorMut, TensorRef, raw_extent};
 
 /// One axis of mutable, native-order elements, taken from a file at its cursor.
@@ -167,9 +168,8 @@ impl FileTensor {
     }
 }
 
-fn lone_store(source: &dyn ReadAt, part: Part, layout: &Layout) -> Result<Store> {
-    let input = Input { source, file_name: None, limits: &Limits::default() };
-    let mut catalog = Catalog::new(Format::Headerless, &input);
+fn lone_store(source: &dyn Blob, part: Part, layout: &Layout) -> Result<Store> {
+    let mut catalog = Catalog::of_len(Format::Headerless, source.len(), &Limits::default());
     let placement = Some(&Placement { byte_order: ByteOrder::NATIVE, ..Placement::default() });
     let (dtype, shape, stored) = (layout.dtype(), layout.shape(), layout.span());
     catalog.push(Entry { name: UNNAMED, dtype, shape, stored, placement })?;

@@ -1,12 +1,11 @@
 //! Stores: files opened as named tensors, and the ways to write them.
 
-mod assemble;
 mod decode;
 mod edit;
 mod file_tensor;
 mod inventory;
 mod locate;
-mod nested;
+mod open;
 mod options;
 mod part;
 mod prefetch;
@@ -17,6 +16,7 @@ mod regions;
 pub(crate) mod repair;
 pub(crate) mod save;
 mod source;
+mod tree;
 mod update;
 
 use std::collections::{HashMap, HashSet};
@@ -40,8 +40,8 @@ pub use update::StoreMut;
 use crate::dtype::{DType, DTypeKind};
 use crate::error::{Result, error};
 use crate::format::Catalog;
-use crate::format::headroom::Headroom;
 use crate::kernel;
+use crate::limits::AllocBudget;
 use crate::tensor::{Layout, Tensor};
 
 /// A file, or a model's worth of files, open for reading as named tensors.
@@ -110,9 +110,9 @@ impl Store {
 
     /// Every tensor with its name, as [`save`] takes them.
     pub fn tensors(&self) -> Result<Vec<(&str, Tensor)>> {
-        let mut headroom = Headroom::default();
+        let mut budget = AllocBudget::default();
         let named = |(index, name)| {
-            headroom.claim(size_of::<(&str, Tensor)>())?;
+            budget.claim(size_of::<(&str, Tensor)>())?;
             Ok((name, self.tensor_at(index)?))
         };
         self.names().enumerate().map(named).collect()
@@ -124,10 +124,10 @@ impl Store {
     pub fn load(&self, float_dtype: Option<DType>) -> Result<Vec<(&str, Tensor)>> {
         self.prefetch_for_copying();
         let (mut firsts, mut sources, mut named) = (HashMap::new(), Vec::new(), Vec::new());
-        let mut headroom = Headroom::default();
+        let mut budget = AllocBudget::default();
         for (name, tensor) in self.tensors()? {
             // It is listed as a source, as a job, as a copy and as a result.
-            headroom.claim(4 * size_of::<Tensor>())?;
+            budget.claim(4 * size_of::<Tensor>())?;
             let next = sources.len();
             let copy = tensor.tie_key().map_or(next, |key| *firsts.entry(key).or_insert(next));
             if copy == next {

@@ -1,10 +1,10 @@
 //! The choices made when a store is opened.
 
-use super::assemble::Opener;
+use super::open::Opener;
 use super::{Source, Store, StoreMut};
 use crate::dtype::{ByteOrder, DType};
 use crate::error::Result;
-use crate::format::Limits;
+use crate::limits::Limits;
 use crate::storage::{Access, Locking, MapPermit};
 
 /// Opens stores with other than the usual settings.

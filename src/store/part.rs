@@ -6,9 +6,8 @@ use std::sync::Arc;
 
 use super::decode::damaged_stream;
 use crate::error::{Result, bail};
-use crate::format::Limits;
-use crate::format::limits::within;
-use crate::storage::{Buffer, MapPermit, Memory, OpenFile, ReadAt, gunzip, read_stream};
+use crate::limits::{Limits, within};
+use crate::storage::{Blob, Buffer, MapPermit, Memory, OpenFile, gunzip, read_stream};
 use crate::tensor::CopyReason;
 
 /// Why a store is not mapped. It offers the same calls and gives the same results all the same.

@@ -5,8 +5,9 @@ use std::sync::Arc;
 use super::{Fallback, Part};
 use crate::error::Result;
 use crate::format::safetensors::journal::{Journal, Trailer};
-use crate::format::{Catalog, Format, Input, Limits, safetensors};
-use crate::storage::{Buffer, DiskFile, ReadAt};
+use crate::format::{Catalog, Format, Input, safetensors};
+use crate::limits::Limits;
+use crate::storage::{Blob, Buffer, DiskFile};
 
 /// What an interrupted edit left at the end of a file.
 pub(super) enum Interruption {
@@ -16,7 +17,7 @@ pub(super) enum Interruption {
 }
 
 impl Interruption {
-    pub fn find(source: &dyn ReadAt, limits: &Limits) -> Result<Option<Self>> {
+    pub fn find(source: &dyn Blob, limits: &Limits) -> Result<Option<Self>> {
         let input = Input { source, file_name: None, limits };
         let Some(trailer) = Trailer::find(&input)? else { return Ok(None) };
         Ok(Some(trailer.committed(&input)?.map_or(Self::Begun(trailer), Self::Committed)))
@@ -61,7 +62,7 @@ pub(super) fn cut(file: &DiskFile, len: u64) -> Result<()> {
 }
 
 /// Where a safetensors file should end, if zeros follow that. Its parser allows no other tail.
-pub(super) fn start_of_zero_tail(catalog: &Catalog, source: &dyn ReadAt) -> Result<Option<u64>> {
+pub(super) fn start_of_zero_tail(catalog: &Catalog, source: &dyn Blob) -> Result<Option<u64>> {
     if catalog.format != Format::Safetensors {
         return Ok(None);
     }
@@ -75,7 +76,7 @@ struct WholeVersion {
     interruption: Interruption,
 }
 
-impl ReadAt for WholeVersion {
+impl Blob for WholeVersion {
     fn len(&self) -> u64 {
         match &self.interruption {
             Interruption::Begun(trailer) => trailer.old_len,

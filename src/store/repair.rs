@@ -8,11 +8,12 @@ use std::sync::Arc;
 
 use super::locate;
 use super::recover::{self, Interruption};
-use super::save::shards;
+use super::save::commit;
 use crate::error::{IoContext, Result};
-use crate::format::{self, Format, Input, Limits, Parsed};
+use crate::format::{self, Format, Input, Parsed};
+use crate::limits::Limits;
 use crate::storage::{
-    Access, DiskFile, FolderLock, Locking, OpenFile, ReadAt, Replacement, disk, folder_of, lock,
+    Access, Blob, DiskFile, FolderLock, Locking, OpenFile, Replacement, disk, folder_of, lock,
 };
 
 /// One thing that a repair did.
@@ -97,7 +98,7 @@ fn files_of(path: &Path) -> Result<(PathBuf, Vec<PathBuf>)> {
     }
     let found = locate::file_or_index(path).unwrap_or(path.to_owned());
     let folder = folder_of(&found).to_owned();
-    let shards = if locate::is_index_name(&found) { shards::shards_of(&found)? } else { vec![] };
+    let shards = if locate::is_index_name(&found) { commit::shards_of(&found)? } else { vec![] };
     let files = shards.iter().map(|name| folder.join(name)).chain([found]).collect();
     Ok((folder, files))
 }
@@ -153,18 +154,18 @@ pub(crate) fn clear_leftovers(folder: &Path) -> Result<Vec<Repair>> {
         if Replacement::is_temporary(name) && is_abandoned(&path) {
             disk::remove(&path)?;
             removed.push(path);
-        } else if shards::is_list(name) && is_abandoned(&path) {
+        } else if commit::is_list(name) && is_abandoned(&path) {
             dead_lists.push(path);
-        } else if shards::is_list(name) {
-            wanted.extend(shards::read_list(&path)?);
+        } else if commit::is_list(name) {
+            wanted.extend(commit::read_list(&path)?);
         }
     }
     for list in dead_lists {
         // The index that makes these shards losers must not be able to give way to its forerunner.
         disk::sync_folder(folder)?;
-        let mut names = shards::read_list(&list)?;
+        let mut names = commit::read_list(&list)?;
         names.retain(|name| !wanted.contains(name));
-        removed.extend(shards::sweep(&list, &names, &lock)?);
+        removed.extend(commit::sweep(&list, &names, &lock)?);
     }
     Ok(removed.into_iter().map(Repair::RemovedLeftover).collect())
 }

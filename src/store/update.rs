@@ -9,7 +9,7 @@ use super::{Fallback, Inventory, OpenOptions, RawStore, Source, Store, listing_m
 use crate::error::{Result, bail, error};
 use crate::format::Format;
 use crate::format::safetensors::extras;
-use crate::storage::{Access, Buffer, DiskFile, MapPermit, MemoryMut, RawMemory, ReadAt, Sharing};
+use crate::storage::{Access, Blob, Buffer, DiskFile, MapPermit, MemoryMut, RawMemory, Sharing};
 use crate::tensor::{Layout, Provenance, TensorMut, TensorRef};
 
 /// A store whose tensors can be written, in one of two modes.

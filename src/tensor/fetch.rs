@@ -8,7 +8,7 @@ use super::warmth;
 use crate::dtype::{ByteOrder, DType};
 use crate::error::Result;
 use crate::kernel::{self, Axis, Conversion, Grid, pool};
-use crate::storage::{Buffer, Pages, ReadAt, Route, addressable, zeroed_vec};
+use crate::storage::{Blob, Buffer, Pages, Route, addressable, zeroed_vec};
 
 /// The most that one task reads from an unmapped buffer at a time.
 const READ_BYTES: usize = 2 << 20;
@@ -145,7 +145,7 @@ fn read_ahead_if_cold(buffer: &Buffer<'_>, rows: &[usize], span: impl Fn(usize) 
 }
 
 fn read_unmapped(
-    source: &dyn ReadAt,
+    source: &dyn Blob,
     grid: &Grid,
     conversion: Conversion,
     out: &mut [u8],
@@ -164,7 +164,7 @@ fn read_unmapped(
 
 /// Reads in one call if little of that is waste, and otherwise in halves.
 fn read_piece(
-    source: &dyn ReadAt,
+    source: &dyn Blob,
     grid: &Grid,
     conversion: Conversion,
     out: &mut [u8],
@@ -192,7 +192,7 @@ fn read_piece(
 
 /// Reads the blocks in the order in which they are stored, then rearranges them in memory.
 fn read_transposed(
-    source: &dyn ReadAt,
+    source: &dyn Blob,
     grid: &Grid,
     conversion: Conversion,
     out: &mut [u8],

@@ -35,7 +35,7 @@ pub use shared::SharedTensor;
 pub use wire::{Packed, Piece, UnpackOptions};
 
 use crate::dtype::{DType, DTypeKind, Element};
-use crate::format::Limits;
+use crate::limits::Limits;
 use crate::tensor::TensorRef;
 
 #[cfg(all(doctest, unix))]

@@ -6,8 +6,7 @@ use smallvec::SmallVec;
 
 use super::{Key, Tree};
 use crate::error::{Error, Result};
-use crate::format::Limits;
-use crate::format::limits::within;
+use crate::limits::{Limits, within};
 
 /// The name of a tensor that is the whole tree, as of the one tensor in a file without names.
 const ROOT_NAME: &str = "data";

@@ -7,10 +7,8 @@ use serde_json::{Value, json};
 use super::path::Path;
 use super::{Int, Key, Map, Tree};
 use crate::error::{Error, Quoted, Result, bail, error};
-use crate::format::Limits;
-use crate::format::headroom::Headroom;
 use crate::format::json::expect_room_to_parse;
-use crate::format::limits::within;
+use crate::limits::{AllocBudget, Limits, within};
 use crate::tensor::Tensor;
 
 const VERSION: u64 = 1;
@@ -91,15 +89,15 @@ pub(crate) fn restore(
         _ => return Err(malformed("it has no version")),
     }
     let root = saved.get("tree").ok_or_else(|| malformed("it has no tree"))?;
-    let mut headroom = Headroom::default();
-    headroom.claim(2 * size_of_val(&*tensors))?;
+    let mut budget = AllocBudget::default();
+    budget.claim(2 * size_of_val(&*tensors))?;
     let names: Vec<&str> = tensors.iter().map(|&(name, _)| name).collect();
     // A tree that was one tensor and now is not has no structure left to keep.
     if root[0] == "tensor" && !matches!(names[..], [name] if root[1] == name) {
         return Ok(tensors.into_iter().collect());
     }
     let unplaced = tensors.into_iter().map(|(name, tensor)| (name, Some(tensor))).collect();
-    let mut decoder = Decoder { unplaced, limits, headroom };
+    let mut decoder = Decoder { unplaced, limits, budget };
     let mut tree = decoder.decode(root, 0)?.unwrap_or_default();
     for name in names {
         if let Some(tensor) = decoder.unplaced.remove(name).flatten() {
@@ -113,13 +111,13 @@ struct Decoder<'s> {
     /// `None` once the tensor has its place.
     unplaced: HashMap<&'s str, Option<Tensor>>,
     limits: &'s Limits,
-    headroom: Headroom,
+    budget: AllocBudget,
 }
 
 impl Decoder<'_> {
     /// `None` for a tensor that the store no longer has.
     fn decode(&mut self, node: &Value, depth: usize) -> Result<Option<Tree<'static>>> {
-        self.headroom.claim(size_of::<(Key, Tree<'_>)>())?;
+        self.budget.claim(size_of::<(Key, Tree<'_>)>())?;
         let Some((Value::String(tag), parts)) = node.as_array().and_then(|a| a.split_first())
         else {
             return decode_plain(node).map(|key| Some(leaf_like(key)));

@@ -11,7 +11,7 @@ use crate::buffer::Loan;
 use crate::dtype::PyDType;
 use crate::error::{OrRaise, raise};
 use crate::gil;
-use crate::glue::lookup;
+use crate::imports::lookup;
 use crate::tensor::to_numpy;
 
 /// About how much is copied between two looks for a signal.

@@ -11,13 +11,13 @@ use tensorfile::dataset::{Dataset, Reference};
 use tensorfile::{ByteOrder, OpenOptions};
 
 use super::arrays::{self, Field, Gather};
+use super::iter::Pass;
 use super::order::OrderArg;
-use super::passes::Pass;
 use super::schema::{self, Described};
 use crate::dtype::{DTypeArg, PyDType};
 use crate::error::{OrRaise, raise};
 use crate::gil;
-use crate::glue::lookup;
+use crate::imports::lookup;
 use crate::store::{Opened, PyStore};
 use crate::tensor::{PyTensor, address, row_numbers};
 

@@ -10,7 +10,7 @@ use tensorfile::{Advice, ByteOrder};
 use super::{PyTensor, copy, copy_of, index, labelled, row_numbers};
 use crate::dtype::{self, DTypeArg, PyDType};
 use crate::error::raise;
-use crate::glue::lookup;
+use crate::imports::lookup;
 use crate::{buffer, gil};
 
 #[pymethods]

@@ -12,7 +12,7 @@ use crate::buffer::Loan;
 use crate::dlpack;
 use crate::dtype::{DTypeArg, PyDType};
 use crate::error::{OrRaise, raise};
-use crate::glue::{is_torch_tensor, lookup, type_name};
+use crate::imports::{is_torch_tensor, lookup, type_name};
 
 /// Wraps an array without copying it, however it is laid out and whether or not it can be written.
 /// Lists and numbers go through `numpy.asarray`.

@@ -8,7 +8,7 @@ use tensorfile::{DTypeKind, Subscript};
 
 use super::PyTensor;
 use crate::error::{OrRaise, raise};
-use crate::glue::type_name;
+use crate::imports::type_name;
 
 /// `None` if `key` is not a basic index, in NumPy's sense.
 pub(super) fn subscripts(key: &Bound<'_, PyAny>) -> PyResult<Option<Vec<Subscript>>> {

@@ -14,7 +14,7 @@ use tensorfile::tree::{Bytes, Int, Key, Map, Tree};
 use self::shared::PySharedTensor;
 use crate::buffer::LentBytes;
 use crate::error::raise;
-use crate::glue::{lookup, type_name};
+use crate::imports::{lookup, type_name};
 use crate::tensor::PyTensor;
 
 pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {

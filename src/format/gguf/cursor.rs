@@ -3,8 +3,7 @@
 use crate::dtype::ByteOrder;
 use crate::error::{Result, bail};
 use crate::format::Input;
-use crate::format::headroom::Headroom;
-use crate::format::limits::within;
+use crate::limits::{AllocBudget, within};
 use crate::storage::addressable;
 
 const WINDOW: u64 = 64 << 10;
@@ -17,7 +16,7 @@ pub(super) struct Cursor<'a> {
     end: u64,
     window: Vec<u8>,
     window_start: u64,
-    headroom: Headroom,
+    budget: AllocBudget,
 }
 
 impl<'a> Cursor<'a> {
@@ -29,7 +28,7 @@ impl<'a> Cursor<'a> {
             end: input.source.len().min(input.limits.header_bytes),
             window: Vec::new(),
             window_start: 0,
-            headroom: Headroom::default(),
+            budget: AllocBudget::default(),
         }
     }
 
@@ -114,7 +113,7 @@ impl<'a> Cursor<'a> {
 
     /// Fails unless there is memory for one more thing, which holds `bytes`.
     pub fn claim(&mut self, bytes: u64) -> Result<()> {
-        self.headroom.claim(addressable(bytes)? + Headroom::ITEM)
+        self.budget.claim(addressable(bytes)? + AllocBudget::ITEM)
     }
 
     #[cold]

@@ -8,9 +8,8 @@ use super::cursor::Cursor;
 use super::{ALIGNMENT_KEY, DEFAULT_ALIGNMENT, MAGIC, split, types};
 use crate::dtype::{ByteOrder, DType, element_count};
 use crate::error::{Error, Quoted, Result, bail, error};
-use crate::format::headroom::expect_room;
-use crate::format::limits::within;
 use crate::format::{Array, Catalog, Entry, Format, Input, Metadata, Placement, Value, ValueKind};
+use crate::limits::{expect_room, within};
 
 /// Reading, showing and dropping an array recurse, so depth is capped even if the limit is lifted.
 const DEEPEST: u64 = 200;

@@ -3,9 +3,9 @@
 use super::{ALIGNMENT_KEY, DEFAULT_ALIGNMENT, MAGIC, split, types};
 use crate::dtype::DType;
 use crate::error::{Quoted, Result, bail, error};
-use crate::format::limits::within;
 use crate::format::metadata::Elements;
-use crate::format::{Array, Contents, Limits, Plan, TensorSpec, Value};
+use crate::format::{Array, Contents, Plan, TensorSpec, Value};
+use crate::limits::{Limits, within};
 
 const VERSION: u32 = 3;
 const MOST_AXES: usize = 4;

@@ -141,7 +141,7 @@ fn unknown(descr: &str) -> Error {
 mod tests {
     use super::*;
     use crate::error::ErrorKind;
-    use crate::format::Limits;
+    use crate::limits::Limits;
 
     fn dtype_of(descr: &str) -> Result<DType> {
         Ok(parse_descr(&Literal::parse(descr, &Limits::default())?)?.0)

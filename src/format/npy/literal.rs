@@ -3,9 +3,7 @@
 use std::fmt;
 
 use crate::error::{Error, Quoted, Result, bail, error};
-use crate::format::Limits;
-use crate::format::headroom::Headroom;
-use crate::format::limits::within;
+use crate::limits::{AllocBudget, Limits, within};
 
 /// Parsing and dropping recurse, so depth is capped even if the caller lifts the limit. Python
 /// itself reads no deeper.
@@ -30,7 +28,7 @@ pub(super) enum Literal<'a> {
 
 impl<'a> Literal<'a> {
     pub fn parse(text: &'a str, limits: &Limits) -> Result<Self> {
-        let mut parser = Parser { rest: text, limits, values: 0, headroom: Headroom::default() };
+        let mut parser = Parser { rest: text, limits, values: 0, budget: AllocBudget::default() };
         let value = parser.value(0)?;
         match parser.rest.trim_ascii_start() {
             "" => Ok(value),
@@ -81,7 +79,7 @@ struct Parser<'a, 'l> {
     rest: &'a str,
     limits: &'l Limits,
     values: usize,
-    headroom: Headroom,
+    budget: AllocBudget,
 }
 
 impl<'a> Parser<'a, '_> {
@@ -92,7 +90,7 @@ impl<'a> Parser<'a, '_> {
         if depth > DEEPEST || self.values > MOST_VALUES {
             bail!(Malformed, "the npy header is too deep or too long to describe an array");
         }
-        self.headroom.claim(Headroom::ITEM)?;
+        self.budget.claim(AllocBudget::ITEM)?;
         let item = |parser: &mut Self| parser.value(depth + 1);
         if self.eat("(") {
             let (mut items, has_comma) = self.items(")", item)?;

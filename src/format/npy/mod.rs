@@ -10,13 +10,10 @@ use std::io::Read;
 pub(crate) use descr::{parse_type_string, type_string};
 use literal::Literal;
 
-use super::headroom::expect_room;
-use super::limits::within;
-use super::{
-    Catalog, Contents, Entry, Format, Input, Limits, Placement, Plan, TensorSpec, UNNAMED,
-};
+use super::{Catalog, Contents, Entry, Format, Input, Placement, Plan, TensorSpec, UNNAMED};
 use crate::dtype::{ByteOrder, DType, DTypeKind, element_count};
 use crate::error::{Error, ErrorKind, IoContext, Quoted, Result, bail, error};
+use crate::limits::{Limits, expect_room, within};
 
 pub(crate) const MAGIC: &[u8] = b"\x93NUMPY";
 

@@ -14,10 +14,9 @@ use std::ops::Range;
 use crc32fast::Hasher;
 
 use crate::error::{Result, bail};
-use crate::format::headroom::expect_room;
-use crate::format::limits::within;
-use crate::format::{Input, Limits};
-use crate::storage::ReadAt;
+use crate::format::Input;
+use crate::limits::{Limits, expect_room, within};
+use crate::storage::Blob;
 
 const MAGIC: &[u8; 16] = b"tensorfile redo\n";
 const VERSION: u32 = 1;
@@ -181,7 +180,7 @@ impl Journal {
     }
 
     /// Reads the file as it will be once the journal has been applied.
-    pub fn read_through(&self, file: &dyn ReadAt, offset: u64, out: &mut [u8]) -> Result<()> {
+    pub fn read_through(&self, file: &dyn Blob, offset: u64, out: &mut [u8]) -> Result<()> {
         file.read_at(offset, out)?;
         let end = offset + out.len() as u64;
         let first = self.writes.partition_point(|(extent, _)| extent.end <= offset);

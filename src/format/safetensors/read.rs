@@ -12,11 +12,10 @@ use super::compact::Compact;
 use super::{DTYPES, LONGEST_HEADER, METADATA_KEY, PREFIX_LEN, extras};
 use crate::dtype::{DType, element_count};
 use crate::error::{Error, Quoted, Result, bail, error, suggest};
-use crate::format::headroom::{Headroom, expect_room};
 use crate::format::json::Pairs;
-use crate::format::limits::within;
-use crate::format::{Catalog, Entry, Format, Input, Limits};
-use crate::storage::ReadAt;
+use crate::format::{Catalog, Entry, Format, Input};
+use crate::limits::{AllocBudget, Limits, expect_room, within};
+use crate::storage::Blob;
 
 /// There is no magic number, only a plausible length and then a brace.
 pub(crate) fn is_likely(head: &[u8]) -> bool {
@@ -136,7 +135,7 @@ impl<'h> Reader<'h> {
         Ok(())
     }
 
-    fn finish(mut self, source: &dyn ReadAt, header: &str) -> Result<Catalog> {
+    fn finish(mut self, source: &dyn Blob, header: &str) -> Result<Catalog> {
         if self.data_end > self.file_len {
             return Err(Error::truncated(self.data_end, self.file_len));
         }
@@ -146,9 +145,9 @@ impl<'h> Reader<'h> {
         check_tail(source, self.data_end..self.file_len)?;
 
         let metadata = self.metadata.map_or(Ok(Vec::new()), |Pairs(pairs)| pairs)?;
-        let (mut found, mut headroom) = (Vec::new(), Headroom::default());
+        let (mut found, mut budget) = (Vec::new(), AllocBudget::default());
         for (Text(key), Text(value)) in &metadata {
-            headroom.claim(Headroom::ITEM + key.len() + value.len())?;
+            budget.claim(AllocBudget::ITEM + key.len() + value.len())?;
             if key.starts_with(extras::PREFIX) {
                 let place = || PREFIX_LEN + (value.as_ptr().addr() - header.as_ptr().addr()) as u64;
                 found.push(extras::Found {
@@ -195,7 +194,7 @@ fn check_tiling(catalog: &Catalog, data_start: u64) -> Result<()> {
 }
 
 /// Zeros are what an in-place edit leaves if the power fails just as it starts.
-fn check_tail(source: &dyn ReadAt, tail: Range<u64>) -> Result<()> {
+fn check_tail(source: &dyn Blob, tail: Range<u64>) -> Result<()> {
     const CHUNK: u64 = 1 << 20;
     for start in tail.clone().step_by(CHUNK as usize) {
         if source.read_vec(start, CHUNK.min(tail.end - start))?.iter().any(|&byte| byte != 0) {
@@ -344,7 +343,7 @@ impl<'h> Deserialize<'h> for Text<'h> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::format::Limits;
+    use crate::limits::Limits;
 
     const USUAL: &str = concat!(
         r#"{"__metadata__":{"k": "a\"b"},"layers.10.wéight":{"dtype":"F32","shape":[2,10],"#,

@@ -8,8 +8,8 @@ use super::storage::{Container, Location, StorageId};
 use super::walk::Listing;
 use crate::dtype::ByteOrder;
 use crate::error::{Quoted, Result, bail, error};
-use crate::format::headroom::Headroom;
 use crate::format::{Catalog, Input};
+use crate::limits::AllocBudget;
 
 const VERSION: i64 = 1001;
 
@@ -62,10 +62,10 @@ fn locate_storages<'k>(
     keys: &'k Graph,
     start: u64,
 ) -> Result<HashMap<&'k str, Location>> {
-    let (mut declared, mut headroom) = (HashMap::new(), Headroom::default());
+    let (mut declared, mut budget) = (HashMap::new(), AllocBudget::default());
     for id in graph.persistent_ids() {
         if let Some(storage) = StorageId::parse(id)? {
-            headroom.claim(Headroom::ITEM)?;
+            budget.claim(AllocBudget::ITEM)?;
             declared.entry(storage.key).or_insert(storage);
         }
     }

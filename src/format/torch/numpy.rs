@@ -10,7 +10,8 @@ use super::storage::Container;
 use super::view::{View, axes};
 use crate::dtype::{ByteOrder, DType, element_count};
 use crate::error::{Quoted, Result, bail, error};
-use crate::format::{Limits, Value};
+use crate::format::Value;
+use crate::limits::Limits;
 
 /// The most bytes of a scalar that are decoded. Only text comes near it.
 const LONGEST_SCALAR: usize = 1024;

@@ -6,7 +6,7 @@ use super::storage::{self, Container, StorageId};
 use super::view::{View, axes, too_large};
 use crate::dtype::DType;
 use crate::error::{Quoted, Result, bail, error};
-use crate::format::Limits;
+use crate::limits::Limits;
 
 /// Reads `object` as a tensor, or gives `None` if it is something else.
 ///

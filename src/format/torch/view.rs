@@ -4,8 +4,8 @@ use super::pickle::Object;
 use super::storage::Location;
 use crate::dtype::{ByteOrder, DType, DTypeKind};
 use crate::error::{Error, Result, bail, error};
-use crate::format::limits::{Limits, within};
 use crate::format::{Catalog, Checksum, Entry, Extracted, Placement};
+use crate::limits::{Limits, within};
 
 /// Elements within some stored bytes. For `F4`, an element here is a byte that holds two.
 pub struct View {

@@ -14,16 +14,15 @@ use super::storage::Container;
 use super::view::View;
 use super::{plain, rebuild};
 use crate::error::{ErrorKind, Result, bail};
-use crate::format::headroom::Headroom;
-use crate::format::limits::{Limits, within};
 use crate::format::{Catalog, Format, Input, UNNAMED, Value};
+use crate::limits::{AllocBudget, Limits, within};
 
 /// Bounds the work of a walk, counted in bytes of names and values and a fixed cost for each step.
 pub struct Budget<'l> {
     spent: u64,
     allowed: u64,
     limits: &'l Limits,
-    headroom: Headroom,
+    budget: AllocBudget,
 }
 
 impl<'l> Budget<'l> {
@@ -36,11 +35,11 @@ impl<'l> Budget<'l> {
 
     fn new(graph: &Graph, limits: &'l Limits) -> Self {
         let allowed = graph.pickle_len().saturating_mul(Self::PER_BYTE).saturating_add(Self::BASE);
-        Self { spent: 0, allowed, limits, headroom: Headroom::default() }
+        Self { spent: 0, allowed, limits, budget: AllocBudget::default() }
     }
 
     pub fn spend(&mut self, bytes: usize) -> Result<()> {
-        let Self { spent, allowed, limits, headroom } = self;
+        let Self { spent, allowed, limits, budget } = self;
         *spent += bytes as u64;
         if spent > allowed {
             bail!(
@@ -50,7 +49,7 @@ impl<'l> Budget<'l> {
             );
         }
         within!(limits.header_bytes, *spent, "bytes of names and values")?;
-        headroom.reach(*spent)
+        budget.reach(*spent)
     }
 }
 

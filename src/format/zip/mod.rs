@@ -12,11 +12,10 @@ use hashbrown::{DefaultHashBuilder, HashTable, hash_table};
 use rawzip::{CompressionMethod, ZipArchive, ZipFileHeaderRecord, ZipLocator};
 pub(super) use write::Layout;
 
-use super::headroom::Headroom;
-use super::limits::within;
 use super::{Deflated, Input};
 use crate::error::{Error, ErrorKind, IoContext, Quoted, Result, bail, error};
-use crate::storage::{self, ReadAt};
+use crate::limits::{AllocBudget, within};
+use crate::storage::{self, Blob};
 
 /// The members of a zip, no two of which share a byte or a name.
 #[derive(Debug, Default)]
@@ -51,11 +50,11 @@ impl Archive {
         let mut archive = Self::default();
         let mut extents = Vec::new();
         let mut records = zip.entries(&mut buffer);
-        let (mut count, mut headroom) = (0u64, Headroom::default());
+        let (mut count, mut budget) = (0u64, AllocBudget::default());
         while let Some(record) = records.next_entry().map_err(unreadable_directory)? {
             count += 1;
             let member = Member::new(&zip, &record)?;
-            headroom.claim(Headroom::ITEM + member.name.len())?;
+            budget.claim(AllocBudget::ITEM + member.name.len())?;
             if let Ok(stored) = &member.stored {
                 extents.push(record.local_header_offset()..stored.end);
             }
@@ -181,7 +180,7 @@ impl Member {
     }
 }
 
-fn locate<'a>(source: &'a dyn ReadAt, buffer: &mut [u8]) -> Result<ZipArchive<Source<'a>>> {
+fn locate<'a>(source: &'a dyn Blob, buffer: &mut [u8]) -> Result<ZipArchive<Source<'a>>> {
     let buffer = &mut buffer[..rawzip::RECOMMENDED_BUFFER_SIZE];
     let mut end = source.len();
     // A size or an offset within the end record can happen to spell its signature.
@@ -198,7 +197,7 @@ fn locate<'a>(source: &'a dyn ReadAt, buffer: &mut [u8]) -> Result<ZipArchive<So
     Err(cut_short(source))
 }
 
-fn cut_short(source: &dyn ReadAt) -> Error {
+fn cut_short(source: &dyn Blob) -> Error {
     error!(
         Truncated,
         "the zip is cut short: the directory that should end it is missing after {} bytes; was a \
@@ -232,7 +231,7 @@ fn decode_name(bytes: &[u8]) -> String {
     str::from_utf8(bytes).map_or_else(|_| bytes.iter().filter_map(decode).collect(), str::to_owned)
 }
 
-struct Source<'a>(&'a dyn ReadAt);
+struct Source<'a>(&'a dyn Blob);
 
 impl rawzip::ReaderAt for Source<'_> {
     fn read_at(&self, out: &mut [u8], offset: u64) -> io::Result<usize> {

@@ -3,8 +3,8 @@
 //! A streaming writer cannot do this: the members are filled in afterwards, in any order.
 
 use crate::error::{Result, bail};
-use crate::format::limits::within;
-use crate::format::{Limits, Patch};
+use crate::format::Patch;
+use crate::limits::{Limits, within};
 
 /// A 32-bit field with this value says that the true one is in the zip64 extra.
 const OVERFLOW: u64 = u32::MAX as u64;

@@ -15,7 +15,7 @@ use crate::format::safetensors::journal::{Journal, Trailer};
 use crate::format::safetensors::{self, Header, PREFIX_LEN, Slot};
 use crate::format::{Format, TensorSpec};
 use crate::kernel;
-use crate::storage::{Buffer, DiskFile, OpenFile, ReadAt};
+use crate::storage::{Blob, Buffer, DiskFile, OpenFile};
 use crate::store::save::check_specs;
 use crate::store::{Meter, SaveOptions, Store, recover};
 

@@ -14,7 +14,7 @@ use std::path::Path;
 
 use self::in_place::InPlace;
 use self::pending::Pending;
-use super::assemble::Opener;
+use super::open::Opener;
 use super::{OpenOptions, Progress, Store};
 use crate::dtype::Element;
 use crate::error::{Error, Quoted, Result, bail, error};

@@ -3,7 +3,7 @@
 use std::sync::{Arc, PoisonError, RwLock};
 
 use crate::error::{Result, bail};
-use crate::storage::{OpenFile, ReadAt};
+use crate::storage::{Blob, OpenFile};
 
 /// Stands between a file and the tensors taken from it, which can outlive the edit.
 pub(super) struct Original {
@@ -22,7 +22,7 @@ impl Original {
     }
 }
 
-impl ReadAt for Original {
+impl Blob for Original {
     fn len(&self) -> u64 {
         self.len
     }

@@ -7,10 +7,11 @@ use std::sync::Arc;
 use super::pending::{Pending, Piece};
 use super::{Edit, tie};
 use crate::error::{Result, bail, error};
-use crate::format::limits::within;
-use crate::format::{Catalog, Format, Input, Limits, Metadata, Plan, ShardIndex, safetensors};
+use crate::format::{Catalog, Format, Input, Metadata, Plan, ShardIndex, safetensors};
+use crate::limits::{Limits, within};
 use crate::storage::{Access, FolderLock, Staged, disk, folder_of};
-use crate::store::save::shards::{self, ShardCommit};
+use crate::store::save::commit::{self, ShardCommit};
+use crate::store::save::shards;
 use crate::store::{Fallback, Meter, SaveOptions, Store, Writer, locate};
 
 pub(super) fn commit(edit: Edit<'_>) -> Result<()> {
@@ -179,7 +180,7 @@ fn commit_shards(edit: Edit<'_>, index_path: &Path, replaces_source: bool) -> Re
     }
     index.weight_map =
         weights.into_iter().map(|(name, number)| (name, names[number].clone())).collect();
-    let superseded = (!replaces_source).then(|| shards::plain_file_of(index_path));
+    let superseded = (!replaces_source).then(|| commit::plain_file_of(index_path));
     commit.finish(&index.to_json(total_size)?, superseded.as_deref(), || {
         check_unchanged(&source, replaces_source)
     })

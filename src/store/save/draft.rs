@@ -4,7 +4,8 @@ use std::path::Path;
 
 use super::{SaveOptions, Writer};
 use crate::error::Result;
-use crate::format::{Catalog, Entry, Input, Limits, TensorSpec};
+use crate::format::{Catalog, Entry, TensorSpec};
+use crate::limits::Limits;
 use crate::storage::{Access, Buffer, MapPermit, OpenFile};
 use crate::store::{Fallback, Inventory, Part, Store, StoreMut, crc32_of};
 use crate::tensor::{TensorMut, TensorRef};
@@ -108,8 +109,7 @@ impl Draft {
 
     pub(super) fn new(writer: Writer, permit: Option<MapPermit>) -> Result<Self> {
         let file: OpenFile = writer.out.file().file().duplicate()?;
-        let input = Input { source: &file, file_name: None, limits: &Limits::default() };
-        let mut catalog = Catalog::new(writer.format, &input);
+        let mut catalog = Catalog::of_len(writer.format, writer.plan.file_len, &Limits::default());
         for (spec, &start) in writer.specs.iter().zip(&writer.plan.offsets) {
             let (TensorSpec { name, dtype, shape, .. }, stored) =
                 (spec, start..start + spec.byte_len()?);

@@ -1,5 +1,6 @@
 //! Writing new files. None appears under its name until it is whole and on the disk.
 
+pub(crate) mod commit;
 mod draft;
 pub(crate) mod shards;
 mod writer;
@@ -15,9 +16,9 @@ pub use writer::Writer;
 use super::{Inventory, Meter, Progress, converted_dtype};
 use crate::dtype::{ByteOrder, DType};
 use crate::error::{Quoted, Result, bail, error};
-use crate::format::limits::within;
 use crate::format::safetensors::extras;
-use crate::format::{Contents, Format, Limits, Metadata, Plan, TensorSpec};
+use crate::format::{Contents, Format, Metadata, Plan, TensorSpec};
+use crate::limits::{Limits, within};
 use crate::storage::{MapPermit, Staged};
 use crate::tensor::TensorRef;
 

@@ -9,9 +9,7 @@ use super::msgpack::{Reader, Token};
 use super::{FILLER, OUR_PREFIX, WORD, element_type, kind, newer_extension};
 use crate::dtype::{ByteOrder, DType};
 use crate::error::{Error, ErrorKind, Quoted, Result, bail, error};
-use crate::format::Limits;
-use crate::format::headroom::{Headroom, expect_room};
-use crate::format::limits::within;
+use crate::limits::{AllocBudget, Limits, expect_room, within};
 use crate::storage::{Buffer, Memory};
 use crate::tensor::{Layout, Provenance, TensorRef, View};
 use crate::tree::shared::AttachPermit;
@@ -121,7 +119,7 @@ impl UnpackOptions {
         let (structure, specs) = documents.split_at(structure.len());
 
         let specs = Reader::new(specs, "list of specs");
-        let mut leaves = Leaves { options: self, message, specs, headroom: Headroom::default() };
+        let mut leaves = Leaves { options: self, message, specs, budget: AllocBudget::default() };
         let (wanted, listed) = (count - 2, leaves.specs.array("an array")?);
         if listed as u64 != wanted {
             bail!(Malformed, "the packed tree has {listed} specs for {wanted} buffers of leaves");
@@ -147,7 +145,7 @@ impl UnpackOptions {
         struct Open<'a>(Key, Tree<'a>, usize);
 
         let (limits, mut open, mut nodes) = (&self.limits, Vec::<Open<'a>>::new(), 0u64);
-        let mut headroom = Headroom::default();
+        let mut budget = AllocBudget::default();
         loop {
             nodes += 1;
             within!(limits.tensors, nodes, "values")?;
@@ -160,7 +158,7 @@ impl UnpackOptions {
                 _ => return Err(structure.lacks("nil, an array or a map")),
             };
             // A branch starts with room for four children.
-            headroom.claim(size_of::<(Key, Tree<'_>)>() * if children > 0 { 4 } else { 1 })?;
+            budget.claim(size_of::<(Key, Tree<'_>)>() * if children > 0 { 4 } else { 1 })?;
             if !node.is_leaf() {
                 within!(limits.nesting, open.len() + 1, "levels of nesting")?;
             }
@@ -208,7 +206,7 @@ struct Leaves<'r, 'a> {
     options: &'r UnpackOptions,
     message: &'r Message<'r, 'a>,
     specs: Reader<'r>,
-    headroom: Headroom,
+    budget: AllocBudget,
 }
 
 impl<'a> Leaves<'_, 'a> {
@@ -233,7 +231,7 @@ impl<'a> Leaves<'_, 'a> {
 
     fn text(&mut self, buffer: Range<usize>) -> Result<String> {
         match str::from_utf8(&self.message.read(buffer)?) {
-            Ok(text) => self.headroom.claim(text.len()).map(|()| text.to_owned()),
+            Ok(text) => self.budget.claim(text.len()).map(|()| text.to_owned()),
             Err(cause) => bail!(Malformed, "the packed tree has text that is not UTF-8: {cause}"),
         }
     }

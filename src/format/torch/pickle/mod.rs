@@ -14,8 +14,7 @@ pub use operands::Reader;
 use operands::{decimal, number, unescape_string, unescape_text};
 
 use crate::error::{Error, ErrorKind, Result, bail, error};
-use crate::format::headroom::Headroom;
-use crate::format::limits::within;
+use crate::limits::{AllocBudget, within};
 
 const HIGHEST_PROTOCOL: u64 = 5;
 
@@ -29,12 +28,12 @@ pub fn load(reader: &mut Reader<'_>) -> Result<Graph> {
     let (start, limits) = (reader.position(), reader.limits);
     let mut machine =
         Machine { reader, graph: Graph::new(), stack: Stack::default(), memo: Memo::default() };
-    let mut headroom = Headroom::default();
+    let mut budget = AllocBudget::default();
     loop {
         let position = machine.reader.position();
         let stopped = machine.step().and_then(|stopped| {
             within!(limits.header_bytes, machine.size(), "bytes of objects")?;
-            headroom.reach(machine.size()).map(|()| stopped)
+            budget.reach(machine.size()).map(|()| stopped)
         });
         match stopped {
             Ok(false) => {}

@@ -5,8 +5,7 @@ use std::str::FromStr;
 
 use super::graph::reserve;
 use crate::error::{IoContext, Quoted, Result, bail, error};
-use crate::format::headroom::expect_room;
-use crate::format::limits::{Limits, within};
+use crate::limits::{Limits, expect_room, within};
 
 const READING: &str = "read the pickle";
 

@@ -1,5 +1,5 @@
 use super::*;
-use crate::format::Limits;
+use crate::limits::Limits;
 
 fn load_within(mut pickle: &[u8], limits: &Limits) -> Result<Graph> {
     let len = pickle.len() as u64;

@@ -8,7 +8,8 @@ mod write;
 
 use crate::error::{ErrorKind, Result};
 use crate::format::zip::Archive;
-use crate::format::{Catalog, Input, Limits};
+use crate::format::{Catalog, Input};
+use crate::limits::Limits;
 
 fn parse_within(file: &[u8], limits: &Limits) -> Result<Catalog> {
     let input = Input { source: &file, file_name: None, limits };

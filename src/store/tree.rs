@@ -6,7 +6,7 @@ use super::{SaveOptions, Store};
 use crate::dtype::DType;
 use crate::error::Result;
 use crate::format::Format;
-use crate::format::headroom::expect_room;
+use crate::limits::expect_room;
 use crate::tensor::Tensor;
 use crate::tree::{Key, Tree, saved};
 

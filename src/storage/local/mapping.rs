@@ -9,10 +9,10 @@ use std::sync::atomic::AtomicBool;
 
 use memmap2::{MmapOptions, MmapRaw};
 
-use super::bulk::LazyBulkReader;
-use super::memory::Owner;
-use super::{Memory, MemoryMut, OpenFile, Origin};
 use crate::error::{IoContext, Result};
+use crate::storage::memory::Owner;
+use crate::storage::page_cache::bulk::LazyBulkReader;
+use crate::storage::{Memory, MemoryMut, OpenFile, Origin};
 
 /// Proof that the caller of a public `unsafe fn` has accepted the contract of mapping.
 ///
@@ -84,12 +84,12 @@ fn options(file: &OpenFile, range: &Range<u64>) -> io::Result<MmapOptions> {
 
 /// A mapped range of a file.
 pub(crate) struct Mapping {
-    pub(super) map: MmapRaw,
-    pub(super) file_offset: u64,
-    pub(super) sharing: Sharing,
-    pub(super) has_wanted_huge_pages: AtomicBool,
+    pub(in crate::storage) map: MmapRaw,
+    pub(in crate::storage) file_offset: u64,
+    pub(in crate::storage) sharing: Sharing,
+    pub(in crate::storage) has_wanted_huge_pages: AtomicBool,
     file: Result<Arc<OpenFile>, Origin>,
-    pub(super) bulk_reader: LazyBulkReader,
+    pub(in crate::storage) bulk_reader: LazyBulkReader,
 }
 
 impl Mapping {
@@ -99,21 +99,21 @@ impl Mapping {
         Self { map, file_offset: offset, sharing, has_wanted_huge_pages, file, bulk_reader }
     }
 
-    pub(super) fn bytes(&self) -> NonNull<[u8]> {
+    pub(in crate::storage) fn bytes(&self) -> NonNull<[u8]> {
         let start = NonNull::new(self.map.as_mut_ptr()).unwrap_or(NonNull::dangling());
         NonNull::slice_from_raw_parts(start, self.map.len())
     }
 
     /// The mapped file, opened again if its descriptor was let go and it is still at its path.
-    pub(super) fn file(&self) -> Option<Arc<OpenFile>> {
+    pub(in crate::storage) fn file(&self) -> Option<Arc<OpenFile>> {
         self.file.as_ref().map_or_else(|origin| origin.reopen().map(Arc::new), |f| Some(f.clone()))
     }
 
-    pub(super) fn origin(&self) -> &Origin {
+    pub(in crate::storage) fn origin(&self) -> &Origin {
         self.file.as_ref().map_or_else(|origin| origin, |file| file.origin())
     }
 
-    pub(super) fn flush(&self) -> Result<()> {
+    pub(in crate::storage) fn flush(&self) -> Result<()> {
         match self.sharing {
             Sharing::Shared => self.map.flush().while_trying("write the mapped pages back"),
             Sharing::Private => Ok(()),

@@ -9,12 +9,11 @@ use super::source::Place;
 use super::{Headerless, Inventory, OpenOptions, Part, Source, Store, locate};
 use crate::error::{Error, ErrorKind, Quoted, Result, bail, error};
 use crate::format::dataset_files::parse_headerless;
-use crate::format::headroom::Headroom;
-use crate::format::limits::within;
 use crate::format::{
     self, Catalog, Companions, Entry, Format, Input, Parsed, ShardIndex, TensorSpec, gguf,
     strip_suffix,
 };
+use crate::limits::{AllocBudget, within};
 use crate::storage::{
     Access, Buffer, DiskFile, FolderLock, Identity, Locking, MapPermit, OpenFile, Origin, folder_of,
 };
@@ -279,13 +278,13 @@ impl Opener<'_> {
         let (mut joined, mut catalogs) = (self.nothing(Format::Safetensors), Vec::new());
         let shards = index.shards();
         self.refuse_twins(folder, &shards)?;
-        let (limits, mut members, mut headroom) = (&self.options.limits, 0, Headroom::default());
+        let (limits, mut members, mut budget) = (&self.options.limits, 0, AllocBudget::default());
         for shard in &shards {
             let (catalog, opened) = self.open_member(&folder.join(shard), shards.len())?;
             members += catalog.members();
             within!(limits.tensors, members, "tensors")?;
             // The file itself counts as a few items.
-            headroom.claim((catalog.members() + catalog.metadata.len() + 8) * Headroom::ITEM)?;
+            budget.claim((catalog.members() + catalog.metadata.len() + 8) * AllocBudget::ITEM)?;
             joined.push(opened);
             catalogs.push(catalog);
         }

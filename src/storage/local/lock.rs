@@ -8,8 +8,8 @@ use std::io;
 use std::path::Path;
 use std::time::Duration;
 
-use super::Access;
 use crate::error::{IoContext, Result, bail};
+use crate::storage::Access;
 
 /// What to do about a file's lock.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

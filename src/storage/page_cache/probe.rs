@@ -7,7 +7,7 @@ use rustix::io::{Errno, ReadWriteFlags, preadv2};
 use super::Pages;
 
 /// Whether reading `page` has to wait. It may be cached afterwards.
-pub(super) fn waits_for_the_disk(page: &Pages<'_>) -> bool {
+pub(in crate::storage) fn waits_for_the_disk(page: &Pages<'_>) -> bool {
     match page {
         Pages::Mapped(mapping, range) => {
             let before = major_faults();
@@ -35,7 +35,7 @@ fn major_faults() -> libc::c_long {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::storage::testing::{ColdFile, LEN};
+    use crate::storage::page_cache::testing::{ColdFile, LEN};
 
     #[test]
     fn a_probe_agrees_with_the_system() {

@@ -5,10 +5,10 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use super::bulk::LazyBulkReader;
 use super::lock::{self, Locking};
-use super::{ReadAt, hub_cache};
 use crate::error::{Error, ErrorKind, IoContext, Result, bail};
+use crate::storage::page_cache::bulk::LazyBulkReader;
+use crate::storage::{Blob, hub_cache};
 
 /// What a file is opened for, which also decides its lock.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -54,7 +54,7 @@ pub(crate) struct Origin {
     created: Option<SystemTime>,
     modified: Option<SystemTime>,
     /// Linux may report every page of another user's file as cached.
-    pub(super) hides_residency: bool,
+    pub(in crate::storage) hides_residency: bool,
 }
 
 impl Origin {
@@ -133,7 +133,7 @@ pub(crate) struct OpenFile {
     file: File,
     origin: Origin,
     regular: bool,
-    pub(super) bulk_reader: LazyBulkReader,
+    pub(in crate::storage) bulk_reader: LazyBulkReader,
 }
 
 impl OpenFile {
@@ -233,7 +233,7 @@ fn cannot_open(access: Access, cause: io::Error) -> Error {
     }
 }
 
-impl ReadAt for OpenFile {
+impl Blob for OpenFile {
     fn len(&self) -> u64 {
         self.origin.len
     }
@@ -255,7 +255,7 @@ fn read_exact_at(file: &File, offset: u64, out: &mut [u8]) -> io::Result<()> {
 }
 
 #[cfg(unix)]
-pub(super) fn write_all_at(file: &File, offset: u64, bytes: &[u8]) -> io::Result<()> {
+pub(in crate::storage) fn write_all_at(file: &File, offset: u64, bytes: &[u8]) -> io::Result<()> {
     std::os::unix::fs::FileExt::write_all_at(file, bytes, offset)
 }
 
@@ -265,7 +265,7 @@ fn read_exact_at(file: &File, offset: u64, out: &mut [u8]) -> io::Result<()> {
 }
 
 #[cfg(not(unix))]
-pub(super) fn write_all_at(file: &File, offset: u64, bytes: &[u8]) -> io::Result<()> {
+pub(in crate::storage) fn write_all_at(file: &File, offset: u64, bytes: &[u8]) -> io::Result<()> {
     at_offset(file, offset, |mut file| io::Write::write_all(&mut file, bytes))
 }
 

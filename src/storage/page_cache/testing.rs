@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use tempfile::NamedTempFile;
 
-use super::{Access, Buffer, Locking, MapPermit, OpenFile, Pages};
+use crate::storage::{Access, Buffer, Locking, MapPermit, OpenFile, Pages};
 
 pub const LEN: u64 = 8 << 20;
 

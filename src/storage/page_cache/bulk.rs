@@ -5,11 +5,11 @@ use std::sync::{Arc, OnceLock};
 
 use memmap2::MmapRaw;
 
-use super::Origin;
+use crate::storage::Origin;
 
 /// A [`BulkReader`] that is made when it is first needed.
 #[derive(Debug, Default)]
-pub(super) struct LazyBulkReader(OnceLock<Arc<BulkReader>>);
+pub(in crate::storage) struct LazyBulkReader(OnceLock<Arc<BulkReader>>);
 
 impl LazyBulkReader {
     /// Opens the file anew, so that a thread that is still reading holds none of our locks, and
@@ -26,7 +26,7 @@ impl LazyBulkReader {
 /// is read. It is never read itself, and so needs no permit.
 #[derive(Debug)]
 #[cfg_attr(not(target_os = "linux"), expect(dead_code))]
-pub(super) struct BulkReader {
+pub(in crate::storage) struct BulkReader {
     map: MmapRaw,
     has_huge_pages: bool,
 }
@@ -45,7 +45,7 @@ impl BulkReader {
     /// Gets a range of the file cached, and some beside it. It may wait for the disk. Failures are
     /// left for the real read to find.
     pub fn read_in(&self, range: Range<u64>) {
-        use super::pages::{HUGE_PAGE, READ_AHEAD_STEP};
+        use super::{HUGE_PAGE, READ_AHEAD_STEP};
         use memmap2::{Advice, UncheckedAdvice};
 
         let within = |at: u64| at.min(self.map.len() as u64) as usize;
@@ -112,7 +112,7 @@ pub(crate) fn read_ahead_budget() -> u64 {
 
 #[cfg(all(test, target_os = "linux", target_pointer_width = "64"))]
 mod tests {
-    use crate::storage::testing::{ColdFile, LEN};
+    use crate::storage::page_cache::testing::{ColdFile, LEN};
     use crate::storage::{Access, Locking, OpenFile, Pages};
 
     #[test]

@@ -7,7 +7,7 @@ use super::zeroed_vec;
 use crate::error::{Error, Result};
 
 /// Bytes of a known length that can be read at any offset, from any thread.
-pub(crate) trait ReadAt: Send + Sync {
+pub(crate) trait Blob: Send + Sync {
     fn len(&self) -> u64;
 
     /// Fills `out` from `offset`, a range that the caller has checked lies within the length.
@@ -35,7 +35,7 @@ pub(crate) trait ReadAt: Send + Sync {
     }
 }
 
-impl dyn ReadAt + '_ {
+impl dyn Blob + '_ {
     pub fn read_array<const N: usize>(&self, offset: u64) -> Result<[u8; N]> {
         let mut bytes = [0; N];
         self.read_at(offset, &mut bytes)?;
@@ -48,7 +48,7 @@ impl dyn ReadAt + '_ {
     }
 }
 
-impl ReadAt for &[u8] {
+impl Blob for &[u8] {
     fn len(&self) -> u64 {
         <[u8]>::len(self) as u64
     }
@@ -60,7 +60,7 @@ impl ReadAt for &[u8] {
 }
 
 struct RangeReader<'a> {
-    source: &'a dyn ReadAt,
+    source: &'a dyn Blob,
     rest: Range<u64>,
 }
 

@@ -1,11 +1,18 @@
 //! The page cache: hints to it, and questions about it.
 
+pub(super) mod bulk;
+#[cfg(target_os = "linux")]
+mod probe;
+#[cfg(all(test, target_os = "linux"))]
+mod testing;
+
 use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 
-use super::bulk::BulkReader;
-use super::mapping::Mapping;
+use self::bulk::BulkReader;
+pub(crate) use self::bulk::read_ahead_budget;
+use super::local::mapping::Mapping;
 use super::{OpenFile, Origin};
 use crate::error::{IoContext, Result};
 
@@ -40,10 +47,10 @@ pub(crate) enum Pages<'a> {
     Unmapped(&'a OpenFile, Range<u64>),
 }
 
-pub(super) const HUGE_PAGE: usize = 2 << 20;
+pub(in crate::storage) const HUGE_PAGE: usize = 2 << 20;
 
 /// The kernel cuts each read-ahead request down to the device's window, which can be this small.
-pub(super) const READ_AHEAD_STEP: usize = 128 << 10;
+pub(in crate::storage) const READ_AHEAD_STEP: usize = 128 << 10;
 
 impl Pages<'_> {
     pub fn advise(&self, advice: Advice) -> Result<()> {
@@ -75,7 +82,7 @@ impl Pages<'_> {
         let first = self.part(0..self.len().min(1));
         #[cfg(target_os = "linux")]
         if self.hide_residency() {
-            return super::probe::waits_for_the_disk(&first);
+            return probe::waits_for_the_disk(&first);
         }
         first.residency().is_ok_and(|it| it.resident_bytes < it.total_bytes)
     }
@@ -331,7 +338,7 @@ fn hint_file(_: &OpenFile, _: &Range<u64>, _: Hint) -> std::io::Result<()> {
 }
 
 /// Asks for huge pages under a large new allocation: first touches cost far more than the copy.
-pub(super) fn prefer_huge<T>(allocation: &mut [T]) {
+pub(in crate::storage) fn prefer_huge<T>(allocation: &mut [T]) {
     let Range { start, end } = allocation.as_mut_ptr_range();
     let (first, last) =
         (start.addr().next_multiple_of(HUGE_PAGE), end.addr() / HUGE_PAGE * HUGE_PAGE);

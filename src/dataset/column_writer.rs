@@ -16,7 +16,7 @@ const BUFFER_BYTES: usize = 256 << 10;
 /// How much is written between requests that the disk start on it.
 const WRITE_BEHIND_BYTES: u64 = 8 << 20;
 
-pub(super) struct Tail {
+pub(super) struct ColumnWriter {
     pub file: DiskFile,
     header_len: u64,
     /// The bytes after the header that the file has been given. `buffer` follows them.
@@ -30,7 +30,7 @@ pub(super) struct Tail {
 /// A point that a tail can go back to.
 pub(super) struct Mark(u64, Hasher);
 
-impl Tail {
+impl ColumnWriter {
     pub fn open(folder: &Path, committed: &ColumnFile) -> Result<Self> {
         Ok(Self {
             file: recovery::open_for_appending(&folder.join(&committed.name))?,
