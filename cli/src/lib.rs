@@ -4,6 +4,7 @@
 
 mod commands;
 mod input;
+mod interrupt;
 mod outcome;
 mod parse;
 mod progress;
@@ -46,6 +47,7 @@ pub fn run(args: impl IntoIterator<Item = OsString>) -> u8 {
 
 fn execute(command: Command) -> Outcome {
     let mut out = BufWriter::with_capacity(64 << 10, io::stdout().lock());
-    let status = command.run(&mut out)?;
-    status.after(out.flush())
+    let outcome = command.run(&mut out);
+    interrupt::resume();
+    outcome?.after(out.flush())
 }

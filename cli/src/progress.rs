@@ -8,17 +8,20 @@ use std::time::{Duration, Instant};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use tensorfile::Progress;
 
+use crate::interrupt;
+
 const PATIENCE: Duration = Duration::from_millis(500);
 const TEMPLATE: &str = "{msg} [{wide_bar}] {bytes}/{total_bytes} {bytes_per_sec} {eta}";
 
 /// The bar is wiped when the result and its clones are dropped, so drop them before printing.
 pub fn bar(activity: &'static str) -> Progress {
-    if !io::stderr().is_terminal() {
-        return Progress::default();
-    }
+    let is_shown = io::stderr().is_terminal();
     let (started, bar) = (Instant::now(), OnceLock::new());
     Progress::new(move |done, total| {
-        if started.elapsed() > PATIENCE {
+        if interrupt::is_pending() {
+            return ControlFlow::Break(());
+        }
+        if is_shown && started.elapsed() > PATIENCE {
             let bar = bar.get_or_init(|| {
                 let style = ProgressStyle::with_template(TEMPLATE).expect("the template is valid");
                 ProgressBar::new(total)
@@ -32,4 +35,10 @@ pub fn bar(activity: &'static str) -> Progress {
         }
         ControlFlow::Continue(())
     })
+}
+
+/// Like [`bar`], for work that writes files. From now on a signal cancels it, so that it cleans up.
+pub fn writing_bar(activity: &'static str) -> Progress {
+    interrupt::defer();
+    bar(activity)
 }

@@ -5,7 +5,7 @@ use clap::Args;
 
 use crate::input::Access;
 use crate::outcome::{Outcome, Status};
-use crate::progress::bar;
+use crate::progress::writing_bar;
 use crate::text::counted;
 
 #[derive(Args)]
@@ -23,7 +23,7 @@ impl Checksum {
     pub fn run(self, out: &mut impl Write) -> Outcome {
         let mut edit = self.access.begin_edit(&self.path, self.in_place)?;
         let added = edit.add_checksums()?;
-        edit.set_progress(bar("checksumming"));
+        edit.set_progress(writing_bar("checksumming"));
         edit.commit()?;
         Status::Fine.after(match added {
             0 => writeln!(out, "every tensor has a checksum already"),

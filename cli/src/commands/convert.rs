@@ -47,7 +47,7 @@ impl Convert {
         let mut options = ConvertOptions::new()
             .duplicate_tied(self.duplicate_tied)
             .verify(!self.no_verify)
-            .progress(progress::bar("converting"));
+            .progress(progress::writing_bar("converting"));
         options = self.only.into_iter().fold(options, ConvertOptions::only);
         options = self.exclude.into_iter().fold(options, ConvertOptions::exclude);
         if let Some(dtype) = self.dtype {

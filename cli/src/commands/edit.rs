@@ -10,7 +10,7 @@ use tensorfile::{Value, ops};
 use crate::input::{Opening, require_path};
 use crate::outcome::{Failure, Outcome, Status};
 use crate::parse::pair;
-use crate::progress::bar;
+use crate::progress::writing_bar;
 
 #[derive(Args)]
 pub struct Edit {
@@ -38,7 +38,7 @@ impl Edit {
         for change in &self.changes.0 {
             self.apply(change, &mut edit)?;
         }
-        edit.set_progress(bar("writing"));
+        edit.set_progress(writing_bar("writing"));
         match &self.output {
             Some(output) => edit.commit_to(output)?,
             None => edit.commit()?,

@@ -4,6 +4,8 @@ mod changing;
 mod checking;
 mod completions;
 mod datasets;
+#[cfg(unix)]
+mod interrupting;
 mod reading;
 
 use std::ffi::OsStr;
