@@ -17,6 +17,7 @@ use std::io::{self, BufWriter, Write};
 use clap::Parser;
 
 use crate::commands::Command;
+pub use crate::outcome::Logger;
 use crate::outcome::{Outcome, Status};
 
 /// Lists, shows, converts, edits and checks tensor files: safetensors, npy, npz, GGUF, PyTorch
@@ -34,7 +35,13 @@ struct Arguments {
 ///
 /// The first of `args` is the program's name, as in [`std::env::args_os`]. Files are mapped, so
 /// another program that truncates one meanwhile can end the process with `SIGBUS`.
+///
+/// Warnings come through the `log` crate, and this installs [`Logger`] to print them. A program
+/// that has a logger already gets them there, and can pass them on to that one.
 pub fn run(args: impl IntoIterator<Item = OsString>) -> u8 {
+    if log::set_logger(&Logger).is_ok() {
+        log::set_max_level(log::LevelFilter::Warn);
+    }
     let status = match Arguments::try_parse_from(args) {
         Ok(arguments) => execute(arguments.command).unwrap_or_else(|failure| failure.report()),
         Err(usage) => {

@@ -70,6 +70,24 @@ pub fn warn(message: impl Display) {
     say("warning", message);
 }
 
+/// Prints the library's warnings on standard error, as the command does.
+#[derive(Debug)]
+pub struct Logger;
+
+impl log::Log for Logger {
+    fn enabled(&self, metadata: &log::Metadata<'_>) -> bool {
+        metadata.level() <= log::Level::Warn && metadata.target().starts_with("tensorfile")
+    }
+
+    fn log(&self, record: &log::Record<'_>) {
+        if self.enabled(record.metadata()) {
+            warn(record.args());
+        }
+    }
+
+    fn flush(&self) {}
+}
+
 fn say(level: &str, message: impl Display) {
     // `eprintln!` would panic if standard error were closed.
     let _nowhere_to_say_so = writeln!(io::stderr(), "{level}: {}", Inert(&message.to_string()));

@@ -1,21 +1,17 @@
 //! Writing a store's tensors to another format, dtype or set of shards.
 
-use std::collections::HashSet;
-use std::ops::ControlFlow;
 use std::path::Path;
-use std::slice;
-use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::glob;
-use super::scan::{map_on_threads, total};
-use super::verify::Group;
-use crate::dtype::{ByteOrder, DType, DTypeKind};
-use crate::error::{Error, Quoted, Result, bail, error, suggest};
+use crate::dtype::{DType, DTypeKind};
+use crate::error::{Error, Quoted, Result, bail, suggest};
 use crate::format::safetensors::extras;
-use crate::format::{Format, Metadata, TensorSpec};
-use crate::store::save::total_len;
-use crate::store::{Meter, Progress, SaveOptions, Store, converted_dtype};
-use crate::tensor::Tensor;
+use crate::format::{Format, Metadata};
+use crate::store::save::pending::Pending;
+use crate::store::save::plan::{FilePlan, WritePlan};
+use crate::store::save::target::{Caller, Target};
+use crate::store::save::warn::{Warn, few};
+use crate::store::{Progress, SaveOptions, Store};
 
 /// The choices of a [`convert`].
 #[derive(Clone, Debug, Default)]
@@ -83,7 +79,7 @@ impl ConvertOptions {
 /// that since it was opened.
 ///
 /// Before anything is written, a tensor that is unreadable or that the format cannot hold is an
-/// error, and `warn` is told of whatever else will be lost.
+/// error, and `warn` is told of whatever else will be lost. Those warnings are not logged too.
 ///
 /// ```
 /// use tensorfile::ops::{self, ConvertOptions};
@@ -104,66 +100,46 @@ pub fn convert(
     options: &ConvertOptions,
     mut warn: impl FnMut(&str),
 ) -> Result<()> {
-    let (target, mut save) = (target.as_ref(), options.save.clone());
-    let format = choose_format(target, &mut save).map_err(|error| error.in_file(target))?;
-    let kept = select(source, options).map_err(|error| error.in_file(source.path()))?;
-    let tensors =
-        kept.iter().map(|&index| Ok((source.catalog().name(index), source.tensor_at(index)?)));
-    let tensors = tensors.collect::<Result<Vec<_>>>()?;
-
-    let mut warnings = Vec::new();
-    save.metadata = carried_metadata(source, format, save.float_dtype, &mut warnings);
-    save.tree = carried_tree(source, format, kept.len(), &mut warnings);
-    save.source = Some(source.inventory().clone());
-    let specs = stored_specs(&tensors, format, &save, &mut warnings)?;
-    check_holds(format, &specs, &save).map_err(|error| error.in_file(target))?;
-    warnings.iter().for_each(|warning| warn(warning));
-
-    let checked = if options.trust_source { Vec::new() } else { checksummed(source, kept) };
-    let bytes = total(checked.iter().map(|group| group.bytes).chain([total_len(&specs)?]));
-    let meter = save.progress.start(bytes);
-    map_on_threads(
-        &checked,
-        |group| group.bytes,
-        |group| source.verify_at(group.entries[0], &meter),
-    )?;
-    save.progress(continuing(meter)).save(target, tensors)
+    let (target, warn) = (target.as_ref(), &mut Warn::Callback(&mut warn));
+    convert_store(source, target, options, warn).map_err(|error| error.in_file(target))
 }
 
-/// Counts another job's bytes on a meter that is already running.
-fn continuing(meter: Meter) -> Progress {
-    let counted = AtomicU64::new(0);
-    Progress::new(move |done, _| {
-        let more = done.saturating_sub(counted.fetch_max(done, Ordering::Relaxed));
-        meter.advance(more).map_or(ControlFlow::Break(()), ControlFlow::Continue)
-    })
-}
-
-fn choose_format(target: &Path, save: &mut SaveOptions) -> Result<Format> {
+fn convert_store(
+    source: &Store,
+    path: &Path,
+    options: &ConvertOptions,
+    warn: &mut Warn<'_>,
+) -> Result<()> {
+    let mut save = SaveOptions { verifies_source: !options.trust_source, ..options.save.clone() };
     if let Some(dtype) = save.float_dtype.filter(|dtype| dtype.kind() != DTypeKind::Float) {
         bail!(
             InvalidInput,
             "floats can be converted to a float dtype such as bf16, not to {dtype}"
         );
     }
-    let ends_in_slash = target.to_string_lossy().ends_with(std::path::is_separator);
-    let takes_shards = save.max_shard_size.is_some() && target.extension().is_none();
-    let format = if target.is_dir() || ends_in_slash || takes_shards {
-        save.max_shard_size.get_or_insert(u64::MAX);
-        Format::Safetensors
-    } else {
-        Format::for_path(target).ok_or_else(|| {
-            error!(
-                Unsupported,
-                "the extension names no format that can be written; use .safetensors, .npy, .npz \
-                 or .gguf, or end a folder's name with a slash"
-            )
-        })?
-    };
-    if save.max_shard_size.is_some() && format != Format::Safetensors {
-        bail!(Unsupported, "only safetensors can be saved in shards, not {format}");
+    let target = Target::choose(path, Caller::Convert(source), &save, warn)?;
+    let kept = select(source, options).map_err(|error| error.in_file(source.path()))?;
+    let named =
+        |&index: &usize| Ok((source.catalog().name(index).into(), source.tensor_at(index)?));
+    let mut tensors = Pending::all_given(kept.iter().map(named).collect::<Result<_>>()?);
+    if save.verifies_source {
+        tensors.iter_mut().zip(&kept).for_each(|(tensor, &index)| tensor.read_from(source, index));
     }
-    Ok(*save.format.insert(format))
+
+    let (format, mut losses) = (target.format, Vec::new());
+    save.metadata = carried_metadata(source, format, save.float_dtype, &mut losses);
+    save.tree = carried_tree(source, format, kept.len(), &mut losses);
+    let plan = WritePlan::new(&save, target, tensors).map_err(|refusal| {
+        let alone = |&index: &usize| check_holds(source, index, format, save.float_dtype).err();
+        summarize(kept.iter().filter_map(alone)).unwrap_or(refusal)
+    })?;
+    if let Some(names) = few(plan.tensors().flat_map(|tensor| &tensor.aliases).map(|a| &**a)) {
+        losses.push(format!(
+            "tied weights are stored once; unless they are duplicated, other readers miss {names}"
+        ));
+    }
+    losses.into_iter().for_each(|loss| warn.loss(loss));
+    plan.commit()
 }
 
 /// The numbers of the entries that the patterns keep.
@@ -200,15 +176,6 @@ fn summarize(mut errors: impl Iterator<Item = Error>) -> Option<Error> {
     };
     let error = Error::new(first.kind(), message).in_file(first.path());
     Some(error.in_tensor(first.tensor_name().unwrap_or_default()))
-}
-
-/// The first few names, and how many more there are. `None` if there are none.
-fn few<'n>(mut names: impl Iterator<Item = &'n str>) -> Option<String> {
-    let first: Vec<_> = names.by_ref().take(5).map(|name| Quoted(name).to_string()).collect();
-    (!first.is_empty()).then(|| match names.count() {
-        0 => first.join(", "),
-        more => format!("{} and {more} more", first.join(", ")),
-    })
 }
 
 fn carried_metadata(
@@ -254,53 +221,10 @@ fn carried_tree(
     None
 }
 
-/// What the target will hold. Fails for tensors that cannot be given the dtype that was asked for.
-fn stored_specs(
-    tensors: &[(&str, Tensor)],
-    format: Format,
-    save: &SaveOptions,
-    warnings: &mut Vec<String>,
-) -> Result<Vec<TensorSpec>> {
-    let stores_ties_once = format == Format::Safetensors && !save.duplicate_tied;
-    let (mut specs, mut refusals) = (Vec::new(), Vec::new());
-    let (mut seen, mut tied) = (HashSet::new(), Vec::new());
-    for (name, tensor) in tensors {
-        let dtype = converted_dtype(tensor.dtype(), save.float_dtype);
-        refusals.extend(tensor.conversion(dtype, ByteOrder::Little).err());
-        match stores_ties_once && tensor.tie_key().is_some_and(|key| !seen.insert(key)) {
-            true => tied.push(*name),
-            false => specs.push(TensorSpec { dtype, ..tensor.spec(*name) }),
-        }
-    }
-    if let Some(names) = few(tied.into_iter()) {
-        warnings.push(format!(
-            "tied weights are stored once; unless they are duplicated, other readers miss {names}"
-        ));
-    }
-    summarize(refusals.into_iter()).map_or(Ok(specs), Err)
-}
-
-/// Lays the file out and throws the layout away, to learn of every refusal before any long work.
-fn check_holds(format: Format, specs: &[TensorSpec], save: &SaveOptions) -> Result<()> {
-    let Err(refusal) = save.plan(format, specs, &[]) else { return Ok(()) };
-    let alone = |spec: &TensorSpec| {
-        let refusal = SaveOptions::new().plan(format, slice::from_ref(spec), &[]).err();
-        refusal.map(|error| error.in_tensor(spec.name()))
-    };
-    match summarize(specs.iter().filter_map(alone)) {
-        Some(error) => Err(error),
-        // Shards may hold what one file cannot.
-        None if save.max_shard_size.is_some() => Ok(()),
-        None => Err(refusal),
-    }
-}
-
-/// The checksums over the kept tensors, but for those of deflated members, which inflating checks.
-fn checksummed(source: &Store, kept: Vec<usize>) -> Vec<Group> {
-    let catalog = source.catalog();
-    let needs_checking = |&index: &usize| {
-        let deflated = catalog.entry(index).placement.and_then(|placement| placement.deflated);
-        catalog.checksum(index).is_some() && deflated.is_none()
-    };
-    Group::all(catalog, kept.into_iter().filter(needs_checking))
+/// Fails if a file of `format` could not hold even this one entry.
+fn check_holds(source: &Store, index: usize, format: Format, dtype: Option<DType>) -> Result<()> {
+    let mut tensor = Pending::stored(source, index);
+    tensor.convert(dtype).map_err(|error| source.inventory().blame(index, error))?;
+    let planned = FilePlan::new(&SaveOptions::new(), format, vec![tensor]);
+    planned.map(drop).map_err(|error| error.in_tensor(source.catalog().name(index)))
 }

@@ -4,9 +4,8 @@ use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
 
-use super::locate;
 use crate::dtype::ByteOrder;
-use crate::error::{Error, Result, bail};
+use crate::error::{Error, Result};
 use crate::format::{Catalog, ShardIndex};
 use crate::storage::Origin;
 use crate::tensor::{Layout, Listing, Provenance};
@@ -68,21 +67,6 @@ impl Inventory {
 
     pub fn is_stale(&self) -> bool {
         self.all_origins().any(Origin::is_stale)
-    }
-
-    /// Fails if saving at `path` would replace this store, and with it someone else's changes.
-    pub fn check_replaceable(&self, path: &Path) -> Result<()> {
-        let real = |path: &Path| std::fs::canonicalize(path).ok();
-        let own = self.all_origins().next().and_then(Origin::absolute_path).and_then(real);
-        let is_own =
-            own.is_some() && (own == real(path) || own == real(&locate::index_beside(path)));
-        if is_own && self.is_stale() {
-            bail!(
-                Conflict,
-                "another writer changed the file after it was read, so it was left alone"
-            );
-        }
-        Ok(())
     }
 
     pub fn fingerprint(&self) -> u64 {

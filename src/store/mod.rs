@@ -21,6 +21,7 @@ mod update;
 
 use std::collections::{HashMap, HashSet};
 use std::fmt;
+use std::hash::Hash;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 pub use edit::Edit;
@@ -123,14 +124,14 @@ impl Store {
     /// share their copy.
     pub fn load(&self, float_dtype: Option<DType>) -> Result<Vec<(&str, Tensor)>> {
         self.prefetch_for_copying();
-        let (mut firsts, mut sources, mut named) = (HashMap::new(), Vec::new(), Vec::new());
-        let mut budget = AllocBudget::default();
-        for (name, tensor) in self.tensors()? {
-            // It is listed as a source, as a job, as a copy and as a result.
-            budget.claim(4 * size_of::<Tensor>())?;
-            let next = sources.len();
-            let copy = tensor.tie_key().map_or(next, |key| *firsts.entry(key).or_insert(next));
-            if copy == next {
+        let (tensors, mut budget) = (self.tensors()?, AllocBudget::default());
+        // Each is listed as a source, as a job, as a copy and as a result.
+        budget.claim(tensors.len().saturating_mul(4 * size_of::<Tensor>()))?;
+        let firsts = first_of_each(tensors.iter().map(|(_, tensor)| tensor.tie_key()));
+        let (mut sources, mut named) = (Vec::new(), Vec::<(&str, usize)>::new());
+        for ((name, tensor), first) in tensors.into_iter().zip(firsts) {
+            let copy = named.get(first).map_or(sources.len(), |&(_, copy)| copy);
+            if copy == sources.len() {
                 let dtype = converted_dtype(tensor.dtype(), float_dtype);
                 sources.push((tensor, dtype));
             }
@@ -245,6 +246,14 @@ pub(crate) fn crc32_of(tensor: &crate::TensorRef<'_>, meter: &Meter) -> Result<u
         meter.advance(chunk.len() as u64)
     })?;
     Ok(hasher.finalize())
+}
+
+/// For each key, the position of the first that equals it. This is how tied tensors are found.
+/// `None` equals nothing.
+pub(crate) fn first_of_each<K: Hash + Eq>(keys: impl Iterator<Item = Option<K>>) -> Vec<usize> {
+    let mut firsts = HashMap::new();
+    let first = |(at, key): (usize, Option<K>)| key.map_or(at, |k| *firsts.entry(k).or_insert(at));
+    keys.enumerate().map(first).collect()
 }
 
 /// What `dtype` becomes when a whole store is converted: only real numbers change.

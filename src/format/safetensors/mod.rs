@@ -7,7 +7,7 @@ mod read;
 mod write;
 
 pub(crate) use read::{is_likely, parse};
-pub(crate) use write::{Header, Slot, check_holds, plan};
+pub(crate) use write::{Header, Slot, plan};
 
 use crate::dtype::DType;
 use crate::error::Result;

@@ -155,7 +155,7 @@ pub(crate) fn plan(contents: &Contents<'_>) -> Result<Plan> {
 }
 
 /// Fails if safetensors cannot hold such a tensor.
-pub(crate) fn check_holds(spec: &TensorSpec) -> Result<()> {
+fn check_holds(spec: &TensorSpec) -> Result<()> {
     if spec.name == METADATA_KEY {
         bail!(Unsupported, "safetensors keeps the name {METADATA_KEY:?} for itself");
     }

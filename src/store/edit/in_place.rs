@@ -7,16 +7,17 @@ use std::sync::Arc;
 
 use crc32fast::Hasher;
 
+use super::Edit;
 use super::original::Original;
-use super::pending::{Pending, Piece};
-use super::{Edit, tie};
 use crate::error::{Quoted, Result, bail};
+use crate::format::Format;
 use crate::format::safetensors::journal::{Journal, Trailer};
 use crate::format::safetensors::{self, Header, PREFIX_LEN, Slot};
-use crate::format::{Format, TensorSpec};
 use crate::kernel;
 use crate::storage::{Blob, Buffer, DiskFile, OpenFile};
 use crate::store::save::check_specs;
+use crate::store::save::pending::{Chunk, Pending, merge_tied};
+use crate::store::save::plan::listing;
 use crate::store::{Meter, SaveOptions, Store, recover};
 
 /// safetensors allows no holes, so closing one moves what follows. This much is always cheap.
@@ -60,8 +61,8 @@ pub(super) fn commit(edit: Edit<'_>, InPlace { file, original }: &InPlace) -> Re
     let Edit { source, tensors, metadata, progress, .. } = edit;
     let (old_len, data_start) = (file.file().len(), safetensors::data_start(&**file.file())?);
 
-    let (tensors, aliases) = tie(tensors.into_iter().flatten());
-    let specs: Vec<TensorSpec> = tensors.iter().map(|tensor| tensor.spec.clone()).collect();
+    let tensors = merge_tied(tensors.into_iter().flatten().collect());
+    let (specs, aliases) = listing(&tensors);
     check_specs(&specs, aliases.len())?;
     let aliases =
         aliases.into_iter().map(|(name, target)| (name, specs[target].name.clone())).collect();
@@ -168,10 +169,10 @@ impl Placed<'_> {
 
     fn write(&mut self, source: &Store, payload: &mut Payload<'_>) -> Result<Option<u32>> {
         let stays = self.stays(source);
-        let written = self.tensor.emit(source, self.needs_crc32, |_, piece| match piece {
-            Piece::New(bytes) => payload.push(bytes),
-            Piece::Kept(_) if stays => Ok(()),
-            Piece::Kept(range) => payload.push_stored(range),
+        let written = self.tensor.emit(source, self.needs_crc32, |_, chunk| match chunk {
+            Chunk::New(bytes) => payload.push(bytes),
+            Chunk::Kept(_) if stays => Ok(()),
+            Chunk::Kept(range) => payload.push_stored(range),
         });
         written.map_err(|error| error.in_tensor(&self.tensor.spec.name))
     }

@@ -2,7 +2,6 @@
 
 mod in_place;
 mod original;
-mod pending;
 mod replace;
 #[cfg(test)]
 mod tests;
@@ -13,8 +12,8 @@ use std::fmt;
 use std::path::Path;
 
 use self::in_place::InPlace;
-use self::pending::Pending;
 use super::open::Opener;
+use super::save::pending::Pending;
 use super::{OpenOptions, Progress, Store};
 use crate::dtype::Element;
 use crate::error::{Error, Quoted, Result, bail, error};
@@ -123,7 +122,7 @@ impl<'a> Edit<'a> {
             self.tensors.len() - 1
         });
         let file = self.tensors[slot].as_ref().map_or(last_file, |old| old.file);
-        self.tensors[slot] = Some(Pending::given(name, tensor.borrow().clone(), file));
+        self.tensors[slot].insert(Pending::given(name, tensor.borrow().clone())).file = file;
         self.unreadable.remove(name);
     }
 
@@ -236,7 +235,7 @@ impl<'a> Edit<'a> {
         let committed = self.check_committable().and_then(|()| match self.in_place.take() {
             _ if !self.has_changes() => Ok(()),
             Some(target) => in_place::commit(self, &target),
-            None => replace::commit(self),
+            None => replace::commit(self, None),
         });
         committed.map_err(|error| error.in_file(path.as_deref()))
     }
@@ -248,7 +247,7 @@ impl<'a> Edit<'a> {
     pub fn commit_to(self, path: impl AsRef<Path>) -> Result<()> {
         let path = path.as_ref();
         self.check_committable()
-            .and_then(|()| replace::commit_to(self, path))
+            .and_then(|()| replace::commit(self, Some(path)))
             .map_err(|e| e.in_file(path))
     }
 
@@ -339,20 +338,4 @@ impl fmt::Debug for Edit<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.source.inventory().describe("Edit", f)
     }
-}
-
-/// Keeps one of each set of tensors that are still the same stored bytes, and makes the others
-/// aliases of it.
-fn tie<'a>(
-    tensors: impl IntoIterator<Item = Pending<'a>>,
-) -> (Vec<Pending<'a>>, Vec<(String, usize)>) {
-    let (mut kept, mut aliases, mut firsts) = (Vec::new(), Vec::new(), HashMap::new());
-    for tensor in tensors {
-        let next = kept.len();
-        match tensor.unchanged_entry().map_or(next, |entry| *firsts.entry(entry).or_insert(next)) {
-            first if first == next => kept.push(tensor),
-            first => aliases.push((tensor.spec.name, first)),
-        }
-    }
-    (kept, aliases)
 }

@@ -2,34 +2,35 @@
 
 pub(crate) mod commit;
 mod draft;
-pub(crate) mod shards;
+pub(crate) mod pending;
+pub(crate) mod plan;
+pub(crate) mod target;
+pub(crate) mod warn;
 mod writer;
 
 use std::borrow::Borrow;
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 use std::path::Path;
-use std::sync::Arc;
 
 pub use draft::Draft;
 pub use writer::Writer;
 
-use super::{Inventory, Meter, Progress, converted_dtype};
-use crate::dtype::{ByteOrder, DType};
+use self::pending::Pending;
+use self::plan::WritePlan;
+use self::target::{Caller, Target};
+use self::warn::Warn;
+use super::Progress;
+use crate::dtype::DType;
 use crate::error::{Quoted, Result, bail, error};
 use crate::format::safetensors::extras;
 use crate::format::{Contents, Format, Metadata, Plan, TensorSpec};
 use crate::limits::{Limits, within};
-use crate::storage::{MapPermit, Staged};
+use crate::storage::MapPermit;
 use crate::tensor::TensorRef;
 
-/// Extensions that promise a format which we read but do not write.
-const READ_ONLY_EXTENSIONS: &[&str] = &[
-    "pt", "pth", "ckpt", "bin", "idx", "gz", "fvecs", "ivecs", "bvecs", "fbin", "f16bin", "ibin",
-    "u8bin", "i8bin",
-];
-
 /// Saves named tensors in the format that the extension names: `.npy`, `.npz`, `.gguf`, or
-/// otherwise safetensors, with checksums. [`SaveOptions`] offers more.
+/// otherwise safetensors, with checksums. An extension such as `.onnx`, which names none of these,
+/// gets a warning through the `log` crate. [`SaveOptions`] offers more.
 ///
 /// The file is written beside `path`, synced, and renamed over it, so a crash or an error leaves
 /// the old file whole, and its readers keep the old bytes. This blocks until the new one is durable.
@@ -64,8 +65,8 @@ pub struct SaveOptions {
     pub(crate) progress: Progress,
     /// The shape of the tree that the tensors came from.
     pub(crate) tree: Option<String>,
-    /// The store that the tensors are all from, which may be the one that they replace.
-    pub(crate) source: Option<Arc<Inventory>>,
+    /// Whether tensors that come from a store are checked against their checksums first.
+    pub(crate) verifies_source: bool,
 }
 
 impl Default for SaveOptions {
@@ -79,7 +80,7 @@ impl Default for SaveOptions {
             duplicate_tied: false,
             progress: Progress::default(),
             tree: None,
-            source: None,
+            verifies_source: false,
         }
     }
 }
@@ -139,7 +140,10 @@ impl SaveOptions {
     ) -> Result<()> {
         let owned =
             tensors.into_iter().map(|(name, t)| (name.as_ref().to_owned(), t.borrow().clone()));
-        self.save_all(path.as_ref(), owned.collect()).map_err(|error| error.in_file(path.as_ref()))
+        let (path, tensors) = (path.as_ref(), Pending::all_given(owned.collect()));
+        Target::choose(path, Caller::Save, self, &mut Warn::Log)
+            .and_then(|target| WritePlan::new(self, target, tensors)?.commit())
+            .map_err(|error| error.in_file(path))
     }
 
     /// Like [`Writer::create`].
@@ -149,13 +153,13 @@ impl SaveOptions {
         specs: impl IntoIterator<Item = TensorSpec>,
     ) -> Result<Writer> {
         let (path, specs) = (path.as_ref(), specs.into_iter().collect::<Vec<_>>());
-        let created = self.format_for(path).and_then(|format| {
+        let created = Target::choose(path, Caller::Save, self, &mut Warn::Log).and_then(|target| {
             if self.max_shard_size.is_some() {
                 bail!(Unsupported, "a writer makes one file; only `save` makes shards");
             }
-            let plan = self.plan(format, &specs, &[])?;
+            let plan = self.plan(target.format, &specs, &[])?;
             let meter = self.progress.start(total_len(&specs)?);
-            Writer::new(path, format, specs, plan, meter.into())
+            Writer::new(path, target.format, specs, plan, meter.into())
         });
         created.map_err(|error| error.in_file(path))
     }
@@ -182,65 +186,6 @@ impl SaveOptions {
         specs: impl IntoIterator<Item = TensorSpec>,
     ) -> Result<Draft> {
         Draft::new(self.writer(path, specs)?, None)
-    }
-
-    fn save_all(&self, path: &Path, tensors: Vec<(String, TensorRef<'_>)>) -> Result<()> {
-        let format = self.format_for(path)?;
-        let batch = self.batch(format, tensors)?;
-        let meter = self.progress.start(total_len(&batch.specs)?).into();
-        if let Some(index) = shards::index_to_write(self, path, format, &batch)? {
-            return shards::save(self, &index, batch, &meter);
-        }
-        let path =
-            if self.max_shard_size.is_some() { shards::model_path(path)? } else { path.to_owned() };
-        let plan = self.plan(format, &batch.specs, &batch.aliases)?;
-        batch.write(&path, format, plan, &meter)?.commit_if(|| self.check_source(&path))
-    }
-
-    /// Run under the folder's lock, just before the model at `path` is replaced.
-    fn check_source(&self, path: &Path) -> Result<()> {
-        self.source.iter().try_for_each(|source| source.check_replaceable(path))
-    }
-
-    pub(crate) fn format_for(&self, path: &Path) -> Result<Format> {
-        let extension = path.extension().unwrap_or_default();
-        match self.format.or_else(|| Format::for_path(path)) {
-            Some(format) => Ok(format),
-            None if READ_ONLY_EXTENSIONS
-                .iter()
-                .any(|known| extension.eq_ignore_ascii_case(known)) =>
-            {
-                bail!(
-                    Unsupported,
-                    "{extension:?} files can be read but not written; use .safetensors, .npy, .npz or .gguf"
-                )
-            }
-            None => Ok(Format::Safetensors),
-        }
-    }
-
-    fn batch<'t>(
-        &self,
-        format: Format,
-        tensors: Vec<(String, TensorRef<'t>)>,
-    ) -> Result<Batch<'t>> {
-        refuse_repeats(tensors.iter().map(|(name, _)| &**name))?;
-        let finds_ties = format == Format::Safetensors && !self.duplicate_tied;
-        let (mut batch, mut firsts) = (Batch::default(), HashMap::new());
-        for (name, tensor) in tensors {
-            let next = batch.specs.len();
-            let key = finds_ties.then(|| tensor.tie_key()).flatten();
-            match key.map_or(next, |key| *firsts.entry(key).or_insert(next)) {
-                first if first == next => {
-                    let dtype = converted_dtype(tensor.dtype(), self.float_dtype);
-                    tensor.conversion(dtype, ByteOrder::Little).map_err(|e| e.in_tensor(&name))?;
-                    batch.specs.push(TensorSpec { dtype, ..tensor.spec(name) });
-                    batch.tensors.push(tensor);
-                }
-                first => batch.aliases.push((name, first)),
-            }
-        }
-        Ok(batch)
     }
 
     /// Lays out one file. It refuses whatever our own default limits would refuse to read.
@@ -279,25 +224,6 @@ impl SaveOptions {
     }
 }
 
-/// The tensors bound for one file.
-#[derive(Default)]
-pub(crate) struct Batch<'t> {
-    specs: Vec<TensorSpec>,
-    tensors: Vec<TensorRef<'t>>,
-    aliases: Vec<(String, usize)>,
-}
-
-impl Batch<'_> {
-    fn write(self, path: &Path, format: Format, plan: Plan, meter: &Arc<Meter>) -> Result<Staged> {
-        let mut tensors: Vec<_> = self.tensors.into_iter().enumerate().collect();
-        tensors.sort_by_key(|&(index, _)| plan.offsets[index]);
-        let mut writer = Writer::new(path, format, self.specs, plan, meter.clone())?;
-        // Each is dropped once written, which frees whatever had to be inflated for it.
-        tensors.into_iter().try_for_each(|(index, tensor)| writer.append(index, &tensor))?;
-        writer.stage()
-    }
-}
-
 pub(crate) fn check_specs(specs: &[TensorSpec], aliases: usize) -> Result<()> {
     let limits = Limits::default();
     refuse_repeats(specs.iter().map(TensorSpec::name))?;
@@ -317,7 +243,7 @@ fn refuse_repeats<'n>(mut names: impl Iterator<Item = &'n str>) -> Result<()> {
     }
 }
 
-pub(crate) fn total_len(specs: &[TensorSpec]) -> Result<u64> {
+fn total_len(specs: &[TensorSpec]) -> Result<u64> {
     specs.iter().try_fold(0, |total: u64, spec| {
         let total = total.checked_add(spec.byte_len()?).filter(|&total| total < 1 << 62);
         total.ok_or_else(|| error!(Unsupported, "the tensors are too large for any file"))

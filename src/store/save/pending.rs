@@ -1,4 +1,4 @@
-//! One tensor as an edit will leave it: where it started, and the steps since.
+//! One tensor as a write will leave it: where its bytes come from, and the changes made to them.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -6,12 +6,13 @@ use std::ops::{Bound, Range};
 
 use crc32fast::Hasher;
 
+use super::Writer;
 use crate::dtype::{ByteOrder, DType, Element};
 use crate::error::{Result, bail};
 use crate::format::{Format, Placement, TensorSpec};
 use crate::kernel::{self, Conversion, Grid};
 use crate::storage::zeroed_vec;
-use crate::store::Store;
+use crate::store::{Part, Store, converted_dtype, first_of_each};
 use crate::tensor::{Layout, TensorRef};
 
 /// How much of a tensor is worked on at a time.
@@ -20,11 +21,18 @@ const CHUNK_BYTES: u64 = 4 << 20;
 /// Changed ranges closer than this are rewritten as one.
 const SMALL_GAP: u64 = 4096;
 
+/// A shorter tensor is gathered with its neighbours, which costs less than a copy in the kernel.
+const KERNEL_COPY_BYTES: u64 = 256 << 10;
+
 /// Ranges here count the tensor's row-major, little-endian bytes.
-pub(super) struct Pending<'a> {
+pub(crate) struct Pending<'a> {
     pub spec: TensorSpec,
     /// The number of the source's file that it belongs in.
     pub file: usize,
+    /// Tensors with the same number are the same bytes. A change takes the number away.
+    pub tie: Option<usize>,
+    /// The names of the tied tensors that have been [merged](merge_tied) into this one.
+    pub aliases: Vec<String>,
     base: Base<'a>,
     steps: Vec<Step<'a>>,
 }
@@ -45,7 +53,7 @@ enum Step<'a> {
 }
 
 /// A stretch of a pending tensor.
-pub(super) enum Piece<'b> {
+pub(crate) enum Chunk<'b> {
     /// This range of the source's file.
     Kept(Range<u64>),
     New(&'b [u8]),
@@ -54,17 +62,41 @@ pub(super) enum Piece<'b> {
 impl<'a> Pending<'a> {
     pub fn stored(source: &Store, index: usize) -> Self {
         let catalog = source.catalog();
-        let base = Base::Stored(catalog.alias_target(index).unwrap_or(index));
-        Self {
-            spec: catalog.entry(index).spec(),
-            file: catalog.file(index),
-            base,
-            steps: Vec::new(),
-        }
+        let entry = catalog.alias_target(index).unwrap_or(index);
+        let stored = Self::new(catalog.entry(index).spec(), Base::Stored(entry));
+        Self { file: catalog.file(index), tie: Some(entry), ..stored }
     }
 
-    pub fn given(name: &str, tensor: TensorRef<'a>, file: usize) -> Self {
-        Self { spec: tensor.spec(name), file, base: Base::Given(tensor.into()), steps: Vec::new() }
+    pub fn given(name: impl Into<String>, tensor: TensorRef<'a>) -> Self {
+        Self::new(tensor.spec(name), Base::Given(tensor.into()))
+    }
+
+    /// Like [`given`](Self::given) for each tensor, and ties those that are the very same bytes.
+    pub fn all_given(tensors: Vec<(String, TensorRef<'a>)>) -> Vec<Self> {
+        let ties = first_of_each(tensors.iter().map(|(_, tensor)| tensor.tie_key()));
+        let tied = |((name, tensor), tie)| Self { tie: Some(tie), ..Self::given(name, tensor) };
+        tensors.into_iter().zip(ties).map(tied).collect()
+    }
+
+    fn new(spec: TensorSpec, base: Base<'a>) -> Self {
+        Self { spec, file: 0, tie: None, aliases: Vec::new(), base, steps: Vec::new() }
+    }
+
+    /// Takes the bytes from this entry of the source, whose checksum then carries over.
+    pub fn read_from(&mut self, source: &Store, index: usize) {
+        (self.base, self.file) = (Base::Stored(index), source.catalog().file(index));
+    }
+
+    /// Gives real numbers `float_dtype`, if there is one. No step may have been made.
+    pub fn convert(&mut self, float_dtype: Option<DType>) -> Result<()> {
+        let (from, to) = (self.spec.dtype, converted_dtype(self.spec.dtype, float_dtype));
+        let conversion = match &self.base {
+            Base::Given(tensor) => tensor.conversion(to, ByteOrder::Little),
+            Base::Stored(_) => Conversion::new(from, ByteOrder::Little, to, ByteOrder::Little),
+        };
+        conversion.map_err(|error| error.in_tensor(&self.spec.name))?;
+        self.spec.dtype = to;
+        self.spec.byte_len().map(drop)
     }
 
     pub fn overwrite(&mut self, corner: &[usize], values: &TensorRef<'a>) -> Result<()> {
@@ -84,7 +116,7 @@ impl<'a> Pending<'a> {
                 1,
             )?;
         }
-        self.write(slice.grid(), values)
+        self.push_write(slice.grid(), values)
     }
 
     pub fn append(&mut self, rows: &TensorRef<'a>) -> Result<()> {
@@ -99,7 +131,7 @@ impl<'a> Pending<'a> {
         }
         let grown = [&[had.saturating_add(added)], row].concat();
         Layout::contiguous(dtype, &grown)?;
-        self.write(Layout::contiguous(dtype, rows.shape())?.at(self.len()).grid(), rows)?;
+        self.push_write(Layout::contiguous(dtype, rows.shape())?.at(self.len()).grid(), rows)?;
         self.spec.shape = grown;
         Ok(())
     }
@@ -120,6 +152,7 @@ impl<'a> Pending<'a> {
             kernel::read(bytemuck::cast_slice(&values), &grid, back, bytes)
         };
         self.steps.push(Step::Map(self.len(), Box::new(rewrite)));
+        self.tie = None;
         Ok(())
     }
 
@@ -139,7 +172,8 @@ impl<'a> Pending<'a> {
         let is_plain =
             |p: &Placement| Placement { numpy_descr: None, ..p.clone() } == Placement::default();
         let len = entry.spec().byte_len().ok()?;
-        entry.placement.is_none_or(is_plain).then(|| entry.stored.start..entry.stored.start + len)
+        (entry.dtype == self.spec.dtype && entry.placement.is_none_or(is_plain))
+            .then(|| entry.stored.start..entry.stored.start + len)
     }
 
     /// The checksum of the bytes that this started as. A zip's covers more than the tensor.
@@ -181,7 +215,43 @@ impl<'a> Pending<'a> {
         ranges
     }
 
-    /// Passes the whole tensor to `sink`, in order and with each piece's offset. Returns its
+    /// Writes the tensor as number `index` of a new file. Returns its checksum, if that needs one.
+    pub fn write(
+        &mut self,
+        source: Option<&Store>,
+        writer: &mut Writer,
+        index: usize,
+    ) -> Result<u32> {
+        let known = source.and_then(|source| self.old_crc32(source));
+        let needs_crc32 = writer.plan.needs_checksums;
+        if let Some(source) = source {
+            // Bytes that must be read for their checksum may as well be written from there.
+            let is_copy = self.len() >= KERNEL_COPY_BYTES
+                && (known.is_some() || !needs_crc32)
+                && self.verbatim(source).is_some();
+            if is_copy || !self.steps.is_empty() {
+                let reopened = reopen_if_mapped(source, self.file);
+                let part = reopened.as_ref().unwrap_or(&source.parts()[self.file]);
+                let crc32 = self.emit(source, needs_crc32, |offset, chunk| match chunk {
+                    Chunk::New(bytes) => writer.put(index, offset, bytes),
+                    Chunk::Kept(range) => writer.put_copy(index, offset, part, range),
+                })?;
+                return Ok(crc32.unwrap_or(0));
+            }
+        }
+        let (mut hasher, mut offset) = (Hasher::new(), 0);
+        self.base_tensor(source)?.for_each_chunk(self.spec.dtype, |bytes| {
+            writer.put(index, offset, bytes)?;
+            offset += bytes.len() as u64;
+            if needs_crc32 && known.is_none() {
+                hasher.combine(&kernel::crc32(bytes));
+            }
+            Ok(())
+        })?;
+        Ok(known.unwrap_or(hasher.finalize()))
+    }
+
+    /// Passes the whole tensor to `sink`, in order and with each chunk's offset. Returns its
     /// checksum if that follows from the old one, or if `needs_crc32`.
     ///
     /// Kept bytes are read only to compute a checksum that there is no other way to know.
@@ -189,29 +259,27 @@ impl<'a> Pending<'a> {
         &mut self,
         source: &Store,
         needs_crc32: bool,
-        mut sink: impl FnMut(u64, Piece<'_>) -> Result<()>,
+        mut sink: impl FnMut(u64, Chunk<'_>) -> Result<()>,
     ) -> Result<Option<u32>> {
         let (len, kept) = (self.len(), self.verbatim(source).unwrap_or_default());
         let mut checksum = match self.old_crc32(source) {
             Some(crc32) => Checksum::Patched { crc32, len: kept.end - kept.start },
-            None if needs_crc32 => Checksum::Afresh(Hasher::new()),
+            None if needs_crc32 => Checksum::Computed(Hasher::new()),
             None => Checksum::Unknown,
         };
-        let base = match &self.base {
-            Base::Stored(index) => source.tensor_at(*index)?,
-            Base::Given(tensor) => (**tensor).clone(),
-        };
+        let base = self.base_tensor(Some(source))?;
         let (mut buffer, mut done) = (Vec::new(), 0);
-        let (chunk_len, mut agenda) = (self.chunk_len(), Agenda::new(&self.steps));
+        let (chunk_len, mut queue) = (self.chunk_len(), StepQueue::new(&self.steps));
         let chunks = |range: Range<u64>| {
             let starts = range.clone().step_by(chunk_len as usize);
             starts.map(move |start| start..range.end.min(start + chunk_len))
         };
         for changed in self.changed(source).into_iter().chain(std::iter::once(len..len)) {
             if done < changed.start {
-                sink(done, Piece::Kept(kept.start + done..kept.start + changed.start))?;
+                sink(done, Chunk::Kept(kept.start + done..kept.start + changed.start))?;
             }
-            let first = if matches!(checksum, Checksum::Afresh(_)) { done } else { changed.start };
+            let first =
+                if matches!(checksum, Checksum::Computed(_)) { done } else { changed.start };
             for range in chunks(first..changed.start).chain(chunks(changed.clone())) {
                 let size = (range.end - range.start) as usize;
                 if buffer.len() < size {
@@ -220,14 +288,14 @@ impl<'a> Pending<'a> {
                 let bytes = &mut buffer[..size];
                 let old_len = (base.byte_len() as u64).clamp(range.start, range.end) - range.start;
                 read_bytes(&base, self.spec.dtype, range.start, &mut bytes[..old_len as usize])?;
-                checksum.forget(range.start, &bytes[..old_len as usize]);
+                checksum.remove(range.start, &bytes[..old_len as usize]);
                 if range.start >= changed.start {
-                    for step in agenda.advance(&range) {
+                    for step in queue.advance(&range) {
                         self.steps[step].apply(self.spec.dtype, range.start, bytes)?;
                     }
-                    sink(range.start, Piece::New(bytes))?;
+                    sink(range.start, Chunk::New(bytes))?;
                 }
-                checksum.learn(range.start, bytes);
+                checksum.add(range.start, bytes);
             }
             done = changed.end;
         }
@@ -239,13 +307,21 @@ impl<'a> Pending<'a> {
         if let Base::Stored(index) = self.base { Some(index) } else { None }
     }
 
-    fn write(&mut self, grid: Grid, values: &TensorRef<'a>) -> Result<()> {
+    fn base_tensor(&self, source: Option<&Store>) -> Result<TensorRef<'a>> {
+        match &self.base {
+            Base::Stored(index) => source.expect("an entry has a store").tensor_at(*index),
+            Base::Given(tensor) => Ok((**tensor).clone()),
+        }
+    }
+
+    fn push_write(&mut self, grid: Grid, values: &TensorRef<'a>) -> Result<()> {
         let dtype = self.spec.dtype;
         values.conversion(dtype, ByteOrder::Little)?;
         // Chunks of the target would split the source's blocks.
         let is_unpacked = values.dtype().size().is_none() && values.dtype() != dtype;
         let values = if is_unpacked { values.to_dtype(dtype)? } else { values.clone() };
         self.steps.push(Step::Write(grid.runs(), values.into()));
+        self.tie = None;
         Ok(())
     }
 
@@ -265,15 +341,33 @@ impl<'a> Pending<'a> {
     }
 }
 
+/// Keeps the first of each set of tied tensors, and makes the others its aliases.
+pub(crate) fn merge_tied(mut tensors: Vec<Pending<'_>>) -> Vec<Pending<'_>> {
+    let firsts = first_of_each(tensors.iter().map(|tensor| tensor.tie));
+    for (position, &first) in firsts.iter().enumerate().filter(|(at, first)| at != *first) {
+        let name = std::mem::take(&mut tensors[position].spec.name);
+        tensors[first].aliases.push(name);
+    }
+    let mut is_first = firsts.iter().enumerate().map(|(position, &first)| position == first);
+    tensors.retain(|_| is_first.next() == Some(true));
+    tensors
+}
+
+/// The kernel copies from a descriptor, which a mapping may have let go.
+fn reopen_if_mapped(source: &Store, file: usize) -> Option<Part> {
+    let origin = source.inventory().origins[file].as_ref();
+    Part::from_file(origin.filter(|_| source.fallback().is_none())?.reopen()?).ok()
+}
+
 /// Finds the steps that reach into each chunk, without holding every step against every chunk.
-struct Agenda {
+struct StepQueue {
     /// Each step's number and span, with the one that starts first at the end.
     waiting: Vec<(usize, Range<u64>)>,
     /// From a step's number to the end of its span.
     begun: BTreeMap<usize, u64>,
 }
 
-impl Agenda {
+impl StepQueue {
     fn new(steps: &[Step<'_>]) -> Self {
         let mut waiting: Vec<_> = steps.iter().map(Step::span).enumerate().collect();
         waiting.sort_unstable_by_key(|(_, span)| Reverse(span.start));
@@ -381,10 +475,10 @@ fn rectangles<'t>(
 /// A tensor's CRC-32, followed through an edit.
 enum Checksum {
     Unknown,
-    /// It is shown every byte, in order.
-    Afresh(Hasher),
-    /// It is shown only what changes. A CRC is linear, so a range's old bytes can be taken out and
-    /// its new ones put in; and damage elsewhere in the tensor stays as plain as it was.
+    /// It is computed from every byte, in order.
+    Computed(Hasher),
+    /// It is updated from only what changes. A CRC is linear, so a range's old bytes can be taken
+    /// out and its new ones put in, and damage elsewhere in the tensor can still be detected.
     Patched {
         crc32: u32,
         len: u64,
@@ -392,22 +486,22 @@ enum Checksum {
 }
 
 impl Checksum {
-    fn forget(&mut self, start: u64, old: &[u8]) {
+    fn remove(&mut self, start: u64, old: &[u8]) {
         if let (Self::Patched { crc32, len }, false) = (self, old.is_empty()) {
             let after = *len - start - old.len() as u64;
             *crc32 ^= joined(kernel::crc32(old).finalize(), 0, after);
         }
     }
 
-    fn learn(&mut self, start: u64, new: &[u8]) {
+    fn add(&mut self, start: u64, new: &[u8]) {
         match self {
             Self::Unknown => {}
-            Self::Afresh(hasher) => hasher.combine(&kernel::crc32(new)),
+            Self::Computed(hasher) => hasher.combine(&kernel::crc32(new)),
             Self::Patched { len, .. } => {
                 let (within, beyond) =
                     new.split_at(len.saturating_sub(start).min(new.len() as u64) as usize);
                 // Putting bytes in is the same exclusive-or as taking them out.
-                self.forget(start, within);
+                self.remove(start, within);
                 if let Self::Patched { crc32, len } = self {
                     *crc32 = joined(*crc32, kernel::crc32(beyond).finalize(), beyond.len() as u64);
                     *len += beyond.len() as u64;
@@ -419,7 +513,7 @@ impl Checksum {
     fn finish(self) -> Option<u32> {
         match self {
             Self::Unknown => None,
-            Self::Afresh(hasher) => Some(hasher.finalize()),
+            Self::Computed(hasher) => Some(hasher.finalize()),
             Self::Patched { crc32, .. } => Some(crc32),
         }
     }
