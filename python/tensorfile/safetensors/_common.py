@@ -1,11 +1,10 @@
 """What the NumPy and the PyTorch fronts share."""
 
-import contextlib
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping
 from types import EllipsisType, NoneType
-from typing import Any, Self
+from typing import IO, Any, Self, TypeVar
 
 from .. import _native
 from .._io import Settings
@@ -13,11 +12,14 @@ from .._native import Tensor, copies, threads
 from .._store import Store, open
 from .._types import Device, StrPath
 from ..tree import _on_host
+from ._errors import SafetensorError, also_as, as_safetensor_error, both
+
+_T = TypeVar("_T")
 
 _FRAMEWORKS = {"np": "numpy", "numpy": "numpy", "pt": "torch", "torch": "torch", "pytorch": "torch"}
 
 # That library writes tensors in this order of dtypes, and then by name.
-_DTYPE_ORDER = [
+DTYPE_ORDER = [
     "u64",
     "i64",
     "f64",
@@ -43,18 +45,6 @@ _DTYPE_ORDER = [
 ]
 
 
-class SafetensorError(Exception):
-    """A file is not valid, has no such tensor, or is closed."""
-
-
-@contextlib.contextmanager
-def _as_safetensor_error() -> Iterator[None]:
-    try:
-        yield
-    except (KeyError, ValueError) as error:
-        raise SafetensorError(*error.args) from error
-
-
 class safe_open:
     """Opens a file, and gives its tensors as they are asked for."""
 
@@ -69,7 +59,8 @@ class safe_open:
         self._device = "cpu" if device is None else device
         if not self._is_torch and self._device != "cpu":
             raise SafetensorError(f"device {device} is not supported for framework numpy")
-        with _as_safetensor_error():
+        # That library reports every file that it cannot open as missing.
+        with also_as(FileNotFoundError, PermissionError, NotADirectoryError), as_safetensor_error():
             self._store = open(os.fspath(filename), mmap=backend == "mmap")
 
     def __enter__(self) -> Self:
@@ -80,17 +71,17 @@ class safe_open:
 
     def keys(self) -> list[str]:
         """The names of the tensors, sorted."""
-        with _as_safetensor_error():
+        with as_safetensor_error():
             return sorted(self._store)
 
     def offset_keys(self) -> list[str]:
         """The names of the tensors, in the order of their bytes."""
-        with _as_safetensor_error():
+        with as_safetensor_error():
             return _in_file_order(self._store)
 
     def metadata(self) -> dict[str, str] | None:
         """The file's own keys and values, or None if it has none."""
-        with _as_safetensor_error():
+        with as_safetensor_error():
             return self._store._metadata() or None
 
     def get_tensor(self, name: str) -> Any:
@@ -113,11 +104,24 @@ class safe_open:
         return PySafeSlice(self, self._find(name))
 
     def _find(self, name: str) -> Tensor:
-        with _as_safetensor_error():
+        with as_safetensor_error():
             return self._store[name]
 
     def _hand_out(self, tensor: Tensor) -> Any:
-        return tensor.torch().to(self._device) if self._is_torch else tensor.copy().numpy()
+        if not self._is_torch:
+            return tensor.copy().numpy()
+        on_host = tensor.torch()
+        with also_as(SafetensorError, RuntimeError, TypeError):
+            return on_host.to(self._device)
+
+
+class _safe_open_handle(safe_open):
+    """As `safe_open`, for the local file that `f` has open. It is opened again by name."""
+
+    def __init__(
+        self, f: IO[Any], framework: str, device: Device = "cpu", *, backend: str = "mmap"
+    ) -> None:
+        super().__init__(f.name, framework, device, backend=backend)
 
 
 class PySafeSlice:
@@ -135,9 +139,11 @@ class PySafeSlice:
     def __getitem__(self, key: Any) -> Any:
         parts = key if isinstance(key, tuple) else (key,)
         is_basic = all(type(part) in (int, slice, NoneType, EllipsisType) for part in parts)
-        if is_basic and self._tensor.dtype.itemsize is not None:
-            return self._file._hand_out(self._tensor[key])
-        return self._file._hand_out(self._tensor)[key]
+        # That library raises torch's errors for a mapped torch tensor, and otherwise its own.
+        with also_as(SafetensorError, IndexError, TypeError, ValueError):
+            if is_basic and self._tensor.dtype.itemsize is not None:
+                return self._file._hand_out(self._tensor[key])
+            return self._file._hand_out(self._tensor)[key]
 
 
 def _in_file_order(store: Store) -> list[str]:
@@ -148,9 +154,10 @@ def _in_file_order(store: Store) -> list[str]:
     return [name for name, _, _ in sorted(store._placements(), key=extent)]
 
 
-def load(data: bytes) -> dict[str, Tensor]:
-    with _as_safetensor_error(), open(bytes(data)) as store:
-        return {name: store[name].copy() for name in _in_file_order(store)}
+def load(data: bytes, convert: Callable[[Tensor], _T]) -> dict[str, _T]:
+    with as_safetensor_error(), open(bytes(data)) as store:
+        tensors = {name: store[name] for name in _in_file_order(store)}
+    return {name: convert(tensor) for name, tensor in tensors.items()}
 
 
 def save_file(
@@ -164,26 +171,28 @@ def save_file(
     settings = Settings(
         _own(metadata), "safetensors", checksums=False, duplicate_tied=duplicate_tied
     )
-    with _as_safetensor_error():
-        _native.save(os.fspath(filename), arrays, settings, True, None)
+    path = os.fspath(filename)
+    with also_as(SafetensorError, OSError, TypeError), as_safetensor_error():
+        _native.save(path, arrays, settings, True, None)
 
 
 def save(arrays: Mapping[str, Any], metadata: Mapping[str, str] | None) -> bytes:
     """Laid out as that library does it, where our own files pad the header to a page."""
     _check(arrays, metadata)
-    tensors = sorted(((name, _on_host(array)) for name, array in arrays.items()), key=_place)
-    with _as_safetensor_error():
+    with also_as(SafetensorError, TypeError):
+        tensors = sorted(((name, _on_host(array)) for name, array in arrays.items()), key=_place)
+    with as_safetensor_error():
         header = _native.safetensors_header(tensors, _own(metadata))
-    return b"".join([header, *(_little_endian_bytes(tensor) for _, tensor in tensors)])
+    return b"".join([header, *(little_endian_bytes(tensor) for _, tensor in tensors)])
 
 
 def _place(named: tuple[str, Tensor]) -> tuple[int, str]:
     name, tensor = named
     dtype = tensor.dtype.short_name
-    return _DTYPE_ORDER.index(dtype) if dtype in _DTYPE_ORDER else -1, name
+    return DTYPE_ORDER.index(dtype) if dtype in DTYPE_ORDER else -1, name
 
 
-def _little_endian_bytes(tensor: Tensor) -> "bytes | _native.Bytes":
+def little_endian_bytes(tensor: Tensor) -> "bytes | _native.Bytes":
     return _native.bytes_of(tensor)[0] if sys.byteorder == "little" else tensor.open().read()
 
 
@@ -194,12 +203,19 @@ def _own(metadata: Mapping[str, str] | None) -> dict[str, str]:
 
 
 def _check(arrays: Mapping[str, Any], metadata: Mapping[str, str] | None) -> None:
+    # That library raises `ValueError` for torch, and fails to find an attribute for NumPy.
     if not isinstance(arrays, Mapping):
         message = f"a dict of names and tensors is needed, not a {type(arrays).__name__}"
-        raise ValueError(message)  # noqa: TRY004 (as that library does)
+        raise both(ValueError, AttributeError, message)
     for name, array in arrays.items():
-        if not isinstance(name, str) or not hasattr(array, "dtype"):
-            raise ValueError(f"{name!r} must be a name with a tensor, not {type(array).__name__}")
+        if not isinstance(name, str):
+            raise both(ValueError, TypeError, f"a tensor's name must be text, unlike {name!r}")
+        if not hasattr(array, "dtype"):
+            message = f"{name!r} must be a tensor, not a {type(array).__name__}"
+            raise both(ValueError, AttributeError, message)
+    if metadata and not hasattr(metadata, "items"):
+        message = f"metadata must be a dict, not a {type(metadata).__name__}"
+        raise both(AttributeError, TypeError, message)
     for key, value in (metadata or {}).items():
         if not (isinstance(key, str) and isinstance(value, str)):
             raise TypeError(f"metadata must be text, unlike {key!r}: {value!r}")

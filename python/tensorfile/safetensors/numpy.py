@@ -6,6 +6,7 @@ from numpy.typing import NDArray
 
 from .._types import StrPath
 from . import _common
+from ._common import safe_open  # noqa: F401 (programs import it from here too)
 
 __all__ = ["load", "load_file", "save", "save_file"]
 
@@ -24,7 +25,7 @@ def save_file(
 
 def load(data: bytes) -> dict[str, NDArray[Any]]:
     """Writable copies of the arrays in the contents of a file."""
-    return {name: tensor.numpy() for name, tensor in _common.load(data).items()}
+    return _common.load(data, lambda tensor: tensor.copy().numpy())
 
 
 def load_file(filename: StrPath, *, backend: str = "mmap") -> dict[str, NDArray[Any]]:

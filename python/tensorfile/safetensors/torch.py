@@ -1,28 +1,53 @@
 """Stands in for `safetensors.torch`."""
 
+import contextlib
+from collections.abc import Iterator, Mapping
+
 import torch
 
 from .._types import StrPath
 from . import _common
+from ._common import safe_open  # noqa: F401 (programs import it from here too)
+from ._errors import SafetensorError, also_as
+from ._sharing import (  # noqa: F401 (the private ones are for scripts that import them)
+    _end_ptr,
+    _find_shared_tensors,
+    _is_complete,
+    _remove_duplicate_names,
+    redundant_names,
+    storage_ptr,
+    storage_size,
+)
 
-__all__ = ["load", "load_file", "load_model", "save", "save_file", "save_model"]
+__all__ = [
+    "load",
+    "load_file",
+    "load_model",
+    "save",
+    "save_file",
+    "save_model",
+    "storage_ptr",
+    "storage_size",
+]
 
 
 def save(tensors: dict[str, torch.Tensor], metadata: dict[str, str] | None = None) -> bytes:
     """The contents of a safetensors file of these tensors."""
-    return _common.save(tensors, metadata)
+    with _stock_errors(tensors):
+        return _common.save(tensors, metadata)
 
 
 def save_file(
     tensors: dict[str, torch.Tensor], filename: StrPath, metadata: dict[str, str] | None = None
 ) -> None:
     """Saves tensors. The file appears whole or not at all, and is durable when this returns."""
-    _common.save_file(tensors, filename, metadata)
+    with _stock_errors(tensors):
+        _common.save_file(tensors, filename, metadata)
 
 
 def load(data: bytes) -> dict[str, torch.Tensor]:
     """Copies of the tensors in the contents of a file."""
-    return {name: tensor.torch() for name, tensor in _common.load(data).items()}
+    return _common.load(data, lambda tensor: tensor.copy().torch())
 
 
 def load_file(
@@ -39,9 +64,12 @@ def save_model(
     metadata: dict[str, str] | None = None,
     force_contiguous: bool = True,
 ) -> None:
-    """Saves a model's state, with tied weights once. Tensors are always saved contiguous."""
+    """Saves a model's state, without the tensors that repeat another or lie within it.
+
+    Tensors are always saved contiguous.
+    """
     state = model.state_dict()
-    repeats = {name: names[0] for names in _tied(state) for name in names[1:]}
+    repeats = redundant_names(state)
     kept = {name: tensor for name, tensor in state.items() if name not in repeats}
     save_file(kept, filename, (repeats | (metadata or {})) or None)
 
@@ -57,23 +85,34 @@ def load_model(
     """Loads a model's state, and returns the names that were missing and those not expected."""
     state = load_file(filename, device, backend=backend)
     absent, unexpected = model.load_state_dict(state, strict=False)
-    missing = set(absent)
-    for names in _tied(model.state_dict()):
-        if not missing.issuperset(names):
-            missing.difference_update(names)
+    missing = set(absent).difference(redundant_names(model.state_dict(), preferred=state.keys()))
     if strict and (missing or unexpected):
-        raise RuntimeError(
-            f"the file does not fit {type(model).__name__}: it lacks {sorted(missing)}, and has "
-            f"{sorted(unexpected)} besides"
-        )
+        # In the words of torch's `load_state_dict`, which programs look for.
+        lines = [f"Error(s) in loading state_dict for {type(model).__name__}:"]
+        for kind, names in [("Missing", sorted(missing)), ("Unexpected", sorted(unexpected))]:
+            if quoted := ", ".join(f'"{name}"' for name in names):
+                lines.append(f"    {kind} key(s) in state_dict: {quoted}")
+        raise RuntimeError("\n".join(lines))
     return missing, unexpected
 
 
-def _tied(state: dict[str, torch.Tensor]) -> list[list[str]]:
-    """The names, sorted, of each set of tensors that are the very same elements."""
-    groups: dict[object, list[str]] = {}
-    for name, tensor in sorted(state.items()):
-        if tensor.numel():
-            key = tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
-            groups.setdefault(key, []).append(name)
-    return list(groups.values())
+@contextlib.contextmanager
+def _stock_errors(tensors: Mapping[str, torch.Tensor]) -> Iterator[None]:
+    """Gives a refusal to save `tensors` the class that `safetensors.torch` raises for them too."""
+    try:
+        yield
+    except (TypeError, ValueError, SafetensorError):
+        values = tensors.values() if isinstance(tensors, Mapping) else ()
+        stock = next(filter(None, map(_stock_error, values)), Exception)
+        with also_as(stock, Exception):
+            raise
+
+
+def _stock_error(tensor: object) -> type[Exception] | None:
+    if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided:
+        return ValueError
+    if tensor.is_meta:
+        return NotImplementedError
+    if tensor.is_quantized or tensor.dtype in (torch.complex32, torch.complex128):
+        return KeyError
+    return None

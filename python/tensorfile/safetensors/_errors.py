@@ -1,0 +1,59 @@
+"""Errors that an `except` clause written for the `safetensors` package catches."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+_Base = Exception
+if not TYPE_CHECKING:
+    # A program that switches one import may still take its error class from that package.
+    with contextlib.suppress(ImportError):
+        from safetensors import SafetensorError as _Base
+
+
+class SafetensorError(_Base):
+    """A file is not valid, has no such tensor, or is closed."""
+
+
+@contextlib.contextmanager
+def as_safetensor_error() -> Iterator[None]:
+    try:
+        yield
+    except (KeyError, ValueError) as error:
+        raise SafetensorError(*error.args) from error
+
+
+@contextlib.contextmanager
+def also_as(stock: type[Exception], *caught: type[Exception]) -> Iterator[None]:
+    """Makes the `caught` errors instances of `stock` too."""
+    try:
+        yield
+    except caught as error:
+        if isinstance(error, stock):
+            raise
+        # The `args` of an `OSError` lack its file name.
+        filename = getattr(error, "filename", None)
+        arguments = error.args if filename is None else (*error.args, filename)
+        raise both(type(error), stock, *arguments).with_traceback(error.__traceback__) from None
+
+
+def both(ours: type[Exception], stock: type[Exception], *arguments: Any) -> Exception:
+    """An error of the class that tensorfile raises, and of the one that `safetensors` raises."""
+    return _instance((*getattr(ours, "_classes", [ours]), stock), arguments)
+
+
+def _instance(classes: tuple[type, ...], arguments: tuple[Any, ...]) -> Exception:
+    return _subclass(classes)(*arguments)
+
+
+@functools.cache
+def _subclass(classes: tuple[type, ...]) -> type[Exception]:
+    ours: Any = classes[0]
+
+    def reduce(error: Exception) -> tuple[Any, ...]:
+        # Pickle cannot find this class by name, and worker processes pickle their errors.
+        return _instance, (classes, ours.__reduce__(error)[1])
+
+    members = {"__module__": ours.__module__, "__reduce__": reduce, "__str__": ours.__str__}
+    return type(ours.__name__, classes, members | {"_classes": classes})
