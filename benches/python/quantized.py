@@ -12,7 +12,7 @@ VOCABULARY = 50_000
 # A feed-forward matrix of a model with seven billion parameters.
 ROWS, COLUMNS = 11008, 4096
 # How many f16 scales begin each block.
-SCALES = {Quantization.Q4_K: 2, Quantization.Q8_0: 1}
+SCALES = {Quantization.Q4_K: 2, Quantization.Q8_0: 1, Quantization.IQ3_S: 1}
 
 
 def run(folder: Path) -> None:
@@ -30,10 +30,11 @@ def run(folder: Path) -> None:
 
 
 def dequantize(ours: tensorfile.Tensor, theirs: gguf.ReaderTensor) -> None:
+    target = 20 if theirs.tensor_type == Quantization.IQ3_S else 10
     race(
         f"{theirs.tensor_type.name} to f32 in Python",
         lambda: ours.to("f32").numpy(),
-        Peer({"gguf-py": lambda: gguf.dequantize(theirs.data, theirs.tensor_type)}, 10),
+        Peer({"gguf-py": lambda: gguf.dequantize(theirs.data, theirs.tensor_type)}, target),
         rounds=7,
         answer=crc,
     )

@@ -9,8 +9,9 @@ use crate::dtype::DType;
 use crate::dtype::small_float::F4_DOUBLED;
 
 /// For each dtype: its decoder, and the byte ranges of a block that hold one number each.
+/// `range => (count, step)` stands for `count` such ranges, `step` bytes apart.
 macro_rules! quantized {
-    ($($dtype:ident: $decode:ident, [$($number:expr),*];)+) => {
+    ($($dtype:ident: $decode:path, [$($number:expr $(=> $repeat:expr)?),*];)+) => {
         /// The loop that dequantizes `dtype`, if there is one.
         pub(super) fn to_f32(dtype: DType, cpu: Cpu) -> Option<Loop> {
             Some(match dtype {
@@ -27,7 +28,8 @@ macro_rules! quantized {
         pub(super) fn swap(dtype: DType) -> Option<Loop> {
             match dtype {
                 $(DType::$dtype => Some(|src, out| {
-                    reverse_numbers(src, out, DType::$dtype.block_bytes(), &[$($number),*])
+                    let numbers = [$(($number, [$($repeat,)? (1, 0)][0])),*];
+                    reverse_numbers(src, out, DType::$dtype.block_bytes(), &numbers)
                 }),)+
                 _ => None,
             }
@@ -37,7 +39,7 @@ macro_rules! quantized {
 
 /// A macro, so that the decoder is inlined where the processor's features are enabled.
 macro_rules! each_block {
-    ($decode:ident, $simd:expr, $src:ident, $out:ident) => {{
+    ($decode:path, $simd:expr, $src:ident, $out:ident) => {{
         let outs = $out.as_chunks_mut().0.as_chunks_mut().0;
         for (block, out) in $src.as_chunks().0.iter().zip(outs) {
             $decode($simd, block, out);
@@ -46,7 +48,8 @@ macro_rules! each_block {
     }};
 }
 
-// ggml declares the high bits of Q5_0 and Q5_1 as four bytes, but uses them as one native `u32`.
+// These are the numbers as ggml uses them. It declares some otherwise: the high bits of Q5_0 and
+// Q5_1, for example, as four bytes.
 quantized! {
     Q4_0: q4_0, [0..2];
     Q4_1: q4_1, [0..2, 2..4];
@@ -60,7 +63,17 @@ quantized! {
     Q6K: q6_k, [208..210];
     IQ4NL: iq4_nl, [0..2];
     IQ4XS: iq4_xs, [0..2, 2..4];
+    IQ1S: iq::iq1_s, [0..2, 34..36 => (8, 2)];
+    IQ1M: iq::iq1_m, [48..50 => (4, 2)];
+    IQ2XXS: iq::iq2_xxs, [0..2, 6..10 => (8, 8)];
+    IQ2XS: iq::iq2_xs, [0..2 => (33, 2)];
+    IQ2S: iq::iq2_s, [0..2];
+    IQ3XXS: iq::iq3_xxs, [0..2, 66..70 => (8, 4)];
+    IQ3S: iq::iq3_s, [0..2];
+    TQ1_0: tq1_0, [52..54];
+    TQ2_0: tq2_0, [64..66];
     MXFP4: mxfp4, [];
+    NVFP4: nvfp4, [];
 }
 
 #[inline]
@@ -68,11 +81,13 @@ fn reverse_numbers(
     src: &[u8],
     out: &mut [u8],
     block_bytes: usize,
-    numbers: &[std::ops::Range<usize>],
+    numbers: &[(std::ops::Range<usize>, (usize, usize))],
 ) -> Result<(), Misfit> {
     for (block, out) in src.chunks_exact(block_bytes).zip(out.chunks_exact_mut(block_bytes)) {
         out.copy_from_slice(block);
-        numbers.iter().for_each(|number| out[number.clone()].reverse());
+        for (number, (count, step)) in numbers {
+            (0..*count).for_each(|i| out[i * step..][number.clone()].reverse());
+        }
     }
     Ok(())
 }
@@ -92,8 +107,18 @@ fn lanes_at<S: Simd>(simd: S, block: &[u8], at: usize) -> S::Lanes {
 }
 
 #[inline(always)]
+fn u16_at(block: &[u8], at: usize) -> u16 {
+    u16::from_ne_bytes(*bytes_at(block, at))
+}
+
+#[inline(always)]
+fn u32_at(block: &[u8], at: usize) -> u32 {
+    u32::from_ne_bytes(*bytes_at(block, at))
+}
+
+#[inline(always)]
 fn f16_at(simd: impl Simd, block: &[u8], at: usize) -> f32 {
-    simd.f16_to_f32(u16::from_ne_bytes(*bytes_at(block, at)))
+    simd.f16_to_f32(u16_at(block, at))
 }
 
 #[inline(always)]
@@ -115,7 +140,7 @@ fn q4_1(simd: impl Simd, block: &[u8; 20], out: &mut [Floats; 2]) {
 /// Codes whose fifth bits are in a `u32` at `at`, with their nibbles after it.
 #[inline(always)]
 fn five_bit_codes<S: Simd>(simd: S, block: &[u8], at: usize, group: usize) -> S::Lanes {
-    let fifth_bits = u32::from_ne_bytes(*bytes_at(block, at)) >> (16 * group);
+    let fifth_bits = u32_at(block, at) >> (16 * group);
     lanes_at(simd, block, at + 4).field(4, group).below(simd.spread(fifth_bits as u16), 4)
 }
 
@@ -163,6 +188,21 @@ fn mxfp4(simd: impl Simd, block: &[u8; 17], out: &mut [Floats; 2]) {
     }
 }
 
+#[inline(always)]
+fn nvfp4(simd: impl Simd, block: &[u8; 36], out: &mut [Floats; 4]) {
+    for (group, out) in out.iter_mut().enumerate() {
+        // Half of an unsigned e4m3, for the doubled values. ggml takes 0x7f as zero, not NaN.
+        let scale = match block[group] {
+            0x7f => 0.0,
+            code if code & 0x78 == 0 => f32::from(code & 7) / 1024.0,
+            code => f32::from_bits((u32::from(code & 0x7f) << 20) + (119 << 23)),
+        };
+        let nibbles = u64::from_ne_bytes(*bytes_at(block, 4 + 8 * group));
+        let codes = simd.load(&bytemuck::cast([nibbles, nibbles >> 4])).field(4, 0);
+        *out = codes.look_up(&F4_DOUBLED).times(scale);
+    }
+}
+
 /// A loop over the sixteen groups of a large block, written out so that every position and shift in
 /// it is a constant. Compilers find it too long to unroll.
 macro_rules! fill_groups {
@@ -174,6 +214,10 @@ macro_rules! fill_groups {
         $out[$group] = $values;
     )+}};
 }
+
+// After the macro, which `iq` uses.
+mod codebooks;
+mod iq;
 
 /// Codes of `width` bits, from a region at `at` that is made of runs of `run` bytes. The lowest
 /// field of each byte in a run comes first, then the next field of each, and then the next run.
@@ -262,13 +306,40 @@ fn q6_k(simd: impl Simd, block: &[u8; 210], out: &mut [Floats; 16]) {
 #[inline(always)]
 fn iq4_xs(simd: impl Simd, block: &[u8; 136], out: &mut [Floats; 16]) {
     let scale = f16_at(simd, block, 0);
-    let high_bits = u16::from_ne_bytes(*bytes_at(block, 2));
+    let high_bits = u16_at(block, 2);
     fill_groups!(out, |group| {
         let low = field(block[4 + group / 4], 4, group / 2 % 2);
         let high = (high_bits >> (group / 2 * 2) & 3) as u8;
         let scale = scale * f32::from((low | high << 4) as i8 - 32);
         codes(simd, block, (8, 16, 4), group).look_up(&IQ4_VALUES).times(scale)
     });
+}
+
+/// Digit number `index`, from the first, of a byte that is a fraction in base three.
+#[inline(always)]
+fn trit(byte: u8, index: usize) -> u8 {
+    let shifted = byte.wrapping_mul([1, 3, 9, 27, 81][index]);
+    u8::from(shifted > 85) + u8::from(shifted > 170)
+}
+
+#[inline(always)]
+fn tq1_0(simd: impl Simd, block: &[u8; 54], out: &mut [Floats; 16]) {
+    let scale = f16_at(simd, block, 52);
+    fill_groups!(out, |group| {
+        // Runs of 32 and 16 bytes with five digits each, and then of four bytes with four.
+        let codes = std::array::from_fn(|lane| match group {
+            0..10 => trit(block[group % 2 * 16 + lane], group / 2),
+            10..15 => trit(block[32 + lane], group % 5),
+            _ => trit(block[48 + lane % 4], lane / 4),
+        });
+        simd.load(&codes).minus(1).times(scale)
+    });
+}
+
+#[inline(always)]
+fn tq2_0(simd: impl Simd, block: &[u8; 66], out: &mut [Floats; 16]) {
+    let scale = f16_at(simd, block, 64);
+    fill_groups!(out, |group| { codes(simd, block, (0, 32, 2), group).minus(1).times(scale) });
 }
 
 #[cfg(test)]

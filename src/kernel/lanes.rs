@@ -27,6 +27,9 @@ pub(super) trait Lanes: Copy {
 
     fn minus(self, amount: u8) -> Self;
 
+    /// Negates the lanes for which `flags` has 1. Its other lanes must be 0.
+    fn negate_where(self, flags: Self) -> Self;
+
     /// The entries of `table`. Lanes must be below 16.
     fn look_up(self, table: &[i8; 16]) -> Self;
 
@@ -74,6 +77,11 @@ impl Lanes for [u8; 16] {
     #[inline(always)]
     fn minus(self, amount: u8) -> Self {
         lanes(|lane| self[lane].wrapping_sub(amount))
+    }
+
+    #[inline(always)]
+    fn negate_where(self, flags: Self) -> Self {
+        lanes(|lane| (self[lane] ^ flags[lane].wrapping_neg()).wrapping_add(flags[lane]))
     }
 
     #[inline(always)]

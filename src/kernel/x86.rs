@@ -155,6 +155,15 @@ impl Lanes for Avx2Lanes {
     }
 
     #[inline(always)]
+    fn negate_where(self, flags: Self) -> Self {
+        // SAFETY: `self` proves that the instructions exist.
+        Self(unsafe {
+            let mask = _mm_sub_epi8(_mm_setzero_si128(), flags.0);
+            _mm_add_epi8(_mm_xor_si128(self.0, mask), flags.0)
+        })
+    }
+
+    #[inline(always)]
     fn look_up(self, table: &[i8; 16]) -> Self {
         // SAFETY: `self` proves that the instructions exist.
         Self(unsafe { _mm_shuffle_epi8(cast(*table), self.0) })

@@ -24,8 +24,9 @@ INTEGERS = {
     f"{kind}{8 * size}": np.dtype(f"{kind}{size}") for kind in "ui" for size in (1, 2, 4, 8)
 }
 TYPES = FLOATS | INTEGERS | {"bool": np.bool_, "c64": np.complex64, "c128": np.complex128}
-SMALL_BLOCKS = ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "IQ4_NL", "MXFP4"]
-LARGE_BLOCKS = ["Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_XS"]
+SMALL_BLOCKS = ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "IQ4_NL", "MXFP4", "NVFP4"]
+LARGE_BLOCKS = ["Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_XS", "TQ1_0", "TQ2_0"]
+LARGE_BLOCKS += ["IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S"]
 
 # NumPy warns of the NaNs and overflows that these tests are made of.
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -151,7 +152,7 @@ def test_blocks_that_gguf_py_made_big_endian(cli, tmp_path, name):
 
 
 def test_a_type_without_a_dequantizer_still_gives_its_bytes(cli, tmp_path):
-    kind = gguf.GGMLQuantizationType.IQ2_XXS
+    kind = gguf.GGMLQuantizationType.Q8_K
     blocks = random_blocks(kind)
     path = write_gguf(tmp_path / "x.gguf", blocks, kind)
     assert "raw bytes are still available" in cli.error("cat", path, "x", "--dtype", "f32")

@@ -126,7 +126,7 @@ def test_every_type_is_listed_sliced_by_row_and_copied(cli, tmp_path):
         assert cli("cat", path, kind.name, "--slice", "1:") == blocks(kind)[1:].tobytes()
     cli("convert", path, tmp_path / "b.gguf")
     assert (tmp_path / "b.gguf").read_bytes() == path.read_bytes()
-    assert "iq2_xxs" in cli.error("cat", path, "IQ2_XXS", "--dtype", "f32")
+    assert "q8_k" in cli.error("cat", path, "Q8_K", "--dtype", "f32")
 
 
 def test_a_quantized_model_converts_to_safetensors(cli, tmp_path):

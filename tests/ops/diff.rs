@@ -78,8 +78,8 @@ fn differences_are_found_in_any_window() {
 #[test]
 fn what_has_no_values_is_compared_bytewise() {
     let blocks = |last| {
-        let bytes = [vec![0u8; 99], vec![last]].concat();
-        Tensor::from_owner(bytes, DType::IQ1S, 0, None).unwrap()
+        let bytes = [vec![0u8; 583], vec![last]].concat();
+        Tensor::from_owner(bytes, DType::Q8K, 0, None).unwrap()
     };
     let verdict = |a, b| compare(blocks(a), blocks(b), DiffOptions::new()).verdict.name();
     assert_eq!([verdict(1, 1), verdict(1, 2)], ["equal", "bytes"]);

@@ -61,7 +61,7 @@ fn integers_get_bins_of_whole_widths() {
 #[test]
 fn a_summary_passes_over_what_has_no_values() {
     let folder = Folder::new();
-    let unknown = Tensor::from_owner([0; 50], DType::IQ1S, 0, None).unwrap();
+    let unknown = Tensor::from_owner([0; 292], DType::Q8K, 0, None).unwrap();
     let store = folder.save("a.gguf", [("a", unknown), ("b", vector([3i8]))]);
     let found = ops::summarize(&store, &Progress::default()).unwrap();
     assert_eq!(found, [None, Some(statistics(&vector([3i8])))]);

@@ -297,9 +297,9 @@ fn errors_say_why() {
     assert_eq!(why(C64, F32, &[]), "cannot convert c64 to f32: the imaginary parts would be lost");
     assert!(why(F32, Q8_0, &[]).ends_with("quantizing is not supported"));
     assert!(why(F32, F4, &[]).contains("packing"));
-    for from in [IQ2XXS, Q8K, F6E3M2, Opaque(4)] {
+    for from in [Q8_1, Q8K, F6E3M2, Opaque(4)] {
         assert!(why(from, F32, &[]).ends_with("the raw bytes are still available"));
     }
-    let swap = Conversion::new(IQ2XXS, Big, IQ2XXS, Little).unwrap_err();
-    assert!(swap.message().starts_with("cannot change the byte order of iq2_xxs"));
+    let swap = Conversion::new(Q8K, Big, Q8K, Little).unwrap_err();
+    assert!(swap.message().starts_with("cannot change the byte order of q8_k"));
 }

@@ -118,3 +118,39 @@ fn random_blocks_match_their_formulas_in_either_byte_order() {
         }
     }
 }
+
+/// `tests/interop` holds the values against gguf-py, but only for one processor and byte order.
+#[test]
+fn the_other_types_are_alike_on_every_processor_and_in_either_byte_order() {
+    let every = |range: std::ops::Range<usize>, step| range.step_by(step).collect::<Vec<_>>();
+    let types = [
+        (IQ1S, [vec![0], every(34..50, 2)].concat(), vec![]),
+        (IQ1M, every(48..56, 2), vec![]),
+        (IQ2XXS, vec![0], every(6..66, 8)),
+        (IQ2XS, every(0..66, 2), vec![]),
+        (IQ2S, vec![0], vec![]),
+        (IQ3XXS, vec![0], every(66..98, 4)),
+        (IQ3S, vec![0], vec![]),
+        (TQ1_0, vec![52], vec![]),
+        (TQ2_0, vec![64], vec![]),
+        (NVFP4, vec![], vec![]),
+    ];
+    let rng = &mut fastrand::Rng::with_seed(2);
+    for (dtype, shorts, words) in types {
+        let mut little = vec![0; dtype.byte_len(256 * 32).unwrap() as usize];
+        rng.fill(&mut little);
+        let mut big = little.clone();
+        for block in big.chunks_mut(dtype.block_bytes()) {
+            shorts.iter().for_each(|&at| block.swap(at, at + 1));
+            words.iter().for_each(|&at| block[at..at + 4].reverse());
+        }
+        let decode = |cpu, order, src: &[u8]| -> Vec<Option<u32>> {
+            let conversion = Conversion::for_cpu(cpu, dtype, order, F32, ByteOrder::NATIVE);
+            let values: Vec<f32> = bytemuck::pod_collect_to_vec(&run(conversion.unwrap(), src));
+            values.iter().map(|value| (!value.is_nan()).then_some(value.to_bits())).collect()
+        };
+        let wanted = decode(Cpu::detect(), ByteOrder::Little, &little);
+        assert!(decode(Cpu::PORTABLE, ByteOrder::Little, &little) == wanted, "{dtype}");
+        assert!(decode(Cpu::detect(), ByteOrder::Big, &big) == wanted, "{dtype}");
+    }
+}
