@@ -133,8 +133,19 @@ pub(crate) enum Companions {
     None,
     /// The file is one of these, which share a format and are joined in this order.
     Splits(Vec<OsString>),
-    /// This file holds one more tensor, little-endian and with no header, and nothing else.
-    Headerless(OsString, TensorSpec),
+    /// These tensors, which are listed after the file's own, lie in files with no header.
+    External(Vec<External>),
+}
+
+/// A tensor whose little-endian, row-major elements lie in another file.
+#[derive(Clone, Debug)]
+pub(crate) struct External {
+    /// Relative to the folder of the file that was parsed. Opening refuses one that leaves it.
+    pub file: OsString,
+    pub spec: TensorSpec,
+    pub offset: u64,
+    /// Whether it is an error for any bytes to follow the tensor.
+    pub ends_file: bool,
 }
 
 /// An entry in the form that is kept: a model may have a million, so it allocates nothing.

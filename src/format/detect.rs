@@ -1,7 +1,11 @@
 //! Telling what a file is: by its content, then by its name.
 
+use std::cell::OnceCell;
+use std::path::Path;
+
+use super::table::TABLE;
 use super::zip::Archive;
-use super::{Catalog, Input, ShardIndex, dataset_files, gguf, npy, npz, safetensors, torch};
+use super::{Catalog, Format, Input, ShardIndex, safetensors};
 use crate::error::{Error, Result, bail, error};
 
 const HEAD_BYTES: u64 = 4096;
@@ -14,51 +18,103 @@ pub(crate) enum Parsed {
     Gzip,
 }
 
-pub(crate) fn parse(input: &Input<'_>) -> Result<Parsed> {
-    let head = &input.source.read_vec(0, input.source.len().min(HEAD_BYTES))?[..];
-    let tensors = |catalog: Result<Catalog>| catalog.map(Box::new).map(Parsed::Tensors);
-    match head {
-        [] => bail!(Truncated, "the file is empty"),
-        _ if head.starts_with(npy::MAGIC) => return tensors(npy::parse(input)),
-        _ if head.starts_with(gguf::MAGIC) => return tensors(gguf::parse(input)),
-        _ if torch::is_legacy(head) => return tensors(torch::parse_legacy(input)),
-        [b'P', b'K', 3, 4, ..] | [b'P', b'K', 5, 6, ..] if !safetensors::is_likely(head) => {
-            return tensors(parse_zip(input));
-        }
-        _ => {}
+/// What says that a file is of some format, from the weakest to the strongest.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Evidence {
+    /// A few bytes that other files may start with by chance.
+    ShortMagic,
+    Extension,
+    /// A plausible header with no magic number. If it does not parse, weaker evidence is tried.
+    Structure,
+    /// The magic number of a container, such as a zip, that other formats use too.
+    Container,
+    Magic,
+}
+
+/// A file that is to be recognized and parsed.
+pub(super) struct Probe<'a> {
+    pub input: &'a Input<'a>,
+    /// Its first 4,096 bytes, or all if it has fewer.
+    pub head: Vec<u8>,
+    zip: OnceCell<Archive>,
+}
+
+impl<'a> Probe<'a> {
+    pub fn new(input: &'a Input<'a>) -> Result<Self> {
+        let head = input.source.read_vec(0, input.source.len().min(HEAD_BYTES))?;
+        Ok(Self { input, head, zip: OnceCell::new() })
     }
 
-    // The rest have short magic numbers or none, so one may look like another until it is parsed.
-    let as_safetensors = safetensors::is_likely(head).then(|| safetensors::parse(input));
-    if let Some(Ok(catalog)) = as_safetensors {
-        return tensors(Ok(catalog));
+    pub fn has_magic(&self, magic: &[u8]) -> Option<Evidence> {
+        self.head.starts_with(magic).then_some(Evidence::Magic)
     }
-    let as_dataset = dataset_files::parse(input, head);
-    if let Some(Ok(catalog)) = as_dataset {
-        return tensors(Ok(catalog));
+
+    pub fn has_extension_of(&self, format: Format) -> Option<Evidence> {
+        let named = Format::named_by(Path::new(self.input.file_name?));
+        (named == Some(format)).then_some(Evidence::Extension)
     }
-    match (as_safetensors, impostor(head), as_dataset) {
-        (Some(failure), ..) => tensors(failure),
+
+    /// The file's extension in lower case, or nothing.
+    pub fn extension(&self) -> String {
+        let extension = self.input.file_name.and_then(|name| Path::new(name).extension()?.to_str());
+        extension.unwrap_or_default().to_ascii_lowercase()
+    }
+
+    /// The length of a safetensors header can spell a zip's magic number.
+    pub fn is_zip(&self) -> bool {
+        matches!(self.head[..], [b'P', b'K', 3, 4, ..] | [b'P', b'K', 5, 6, ..])
+            && !safetensors::is_likely(&self.head)
+    }
+
+    /// The zip's directory, which is read once for all the formats that ask.
+    pub fn zip(&self) -> Result<&Archive> {
+        match self.zip.get() {
+            Some(archive) => Ok(archive),
+            None => Archive::read(self.input).map(|archive| self.zip.get_or_init(|| archive)),
+        }
+    }
+
+    /// The format with the strongest evidence, of at most `most`.
+    pub fn best_match(&self, most: Evidence) -> Option<(Evidence, Format)> {
+        let found = TABLE.iter().filter_map(|(format, row)| Some(((row.detect)(self)?, *format)));
+        found.filter(|&(evidence, _)| evidence <= most).max_by_key(|&(evidence, _)| evidence)
+    }
+}
+
+pub(crate) fn parse(input: &Input<'_>) -> Result<Parsed> {
+    let file = Probe::new(input)?;
+    let head = &file.head[..];
+    if head.is_empty() {
+        bail!(Truncated, "the file is empty");
+    }
+    let parse_as = |format: Format| (format.row().parse)(&file).map(Box::new).map(Parsed::Tensors);
+    let weak_failure = match file.best_match(Evidence::Magic) {
+        Some((Evidence::Magic | Evidence::Container, format)) => return parse_as(format),
+        Some((Evidence::Structure, format)) => {
+            return parse_as(format).or_else(|failure| {
+                let weaker = file.best_match(Evidence::Extension);
+                weaker.and_then(|(_, format)| parse_as(format).ok()).ok_or(failure)
+            });
+        }
+        Some((_, format)) => match parse_as(format) {
+            Ok(parsed) => return Ok(parsed),
+            Err(failure) => Some(failure),
+        },
+        None => None,
+    };
+    match (other_file_type(head), weak_failure) {
         _ if head.starts_with(&[0x1f, 0x8b, 8]) => Ok(Parsed::Gzip),
-        (_, Some(what), _) => bail!(UnknownFormat, "this is {what}"),
-        (.., Some(failure)) => tensors(failure),
+        (Some(what), _) => bail!(UnknownFormat, "this is {what}"),
+        (_, Some(failure)) => Err(failure),
         _ if ShardIndex::is_likely(head) => ShardIndex::parse(input).map(Parsed::Index),
         // Nothing else wants it, so it is safetensors whose length is damaged.
-        _ if head.get(8..10) == Some(b"{\"") => tensors(safetensors::parse(input)),
+        _ if head.get(8..10) == Some(b"{\"") => parse_as(Format::Safetensors),
         _ => Err(unknown(input, head)),
     }
 }
 
-fn parse_zip(input: &Input<'_>) -> Result<Catalog> {
-    let archive = Archive::read(input)?;
-    match torch::is_checkpoint(&archive) {
-        true => torch::parse(input, &archive),
-        false => npz::parse(input, &archive),
-    }
-}
-
 /// Names the things that turn up where tensors were expected.
-fn impostor(head: &[u8]) -> Option<&'static str> {
+fn other_file_type(head: &[u8]) -> Option<&'static str> {
     let text = head.strip_prefix(b"\xef\xbb\xbf").unwrap_or(head).trim_ascii_start();
     let starts =
         |prefix: &[u8]| text.get(..prefix.len()).is_some_and(|s| s.eq_ignore_ascii_case(prefix));
@@ -85,7 +141,7 @@ fn impostor(head: &[u8]) -> Option<&'static str> {
 
 fn unknown(input: &Input<'_>, head: &[u8]) -> Error {
     // A file cut before its ninth byte shows nothing but its name.
-    if head.len() <= 8 && input.file_name.and_then(super::Format::for_path).is_some() {
+    if head.len() <= 8 && input.file_name.and_then(Format::for_path).is_some() {
         return error!(
             Truncated,
             "the file is cut short: its {} bytes end inside the header",

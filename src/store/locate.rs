@@ -6,27 +6,11 @@ use std::path::{Path, PathBuf};
 
 use crate::error::{IoContext, Result, bail};
 use crate::format::shard_index::stays_inside;
-use crate::format::{INDEX_SUFFIX, strip_suffix};
+use crate::format::{Format, INDEX_SUFFIX, strip_suffix};
 use crate::storage::folder_of;
 
 /// The names that `transformers` and `diffusers` look for, in their order.
 const USUAL_NAMES: &[&str] = &["model.safetensors", "diffusion_pytorch_model.safetensors"];
-
-/// What else a folder's model may end in, best first. Only a lone match is taken.
-const ENDINGS: &[&str] = &[
-    ".safetensors.index.json",
-    ".safetensors",
-    "pytorch_model.bin.index.json",
-    "pytorch_model.bin",
-    ".bin.index.json",
-    "adapter_model.bin",
-    ".gguf",
-    ".pt",
-    ".pth",
-    ".ckpt",
-    ".npz",
-    ".npy",
-];
 
 /// The index that stands for `path` when it has been saved in shards.
 pub(super) fn index_beside(path: &Path) -> PathBuf {
@@ -75,16 +59,17 @@ pub(super) fn model_in(folder: &Path) -> Result<PathBuf> {
     // Hidden files include the `._name` that macOS leaves beside each real one.
     names.retain(|name| !name.as_encoded_bytes().starts_with(b"."));
     names.sort();
-    for ending in ENDINGS {
+    // Only a lone match is taken.
+    for ending in Format::model_endings() {
         let lower = |name: &OsString| name.to_string_lossy().to_ascii_lowercase();
         let mut found: Vec<_> = names.iter().filter(|name| lower(name).ends_with(ending)).collect();
         // The files of a split GGUF are one model, and any of them leads to the rest.
-        if *ending == ".gguf" {
+        if ending == ".gguf" {
             found.dedup_by_key(|name| shard_stem(&lower(name)).map_or(lower(name), str::to_owned));
         }
         match found[..] {
             [] => {}
-            [only] if *ending == ".safetensors" && is_one_of_several(&lower(only)) => {
+            [only] if ending == ".safetensors" && is_one_of_several(&lower(only)) => {
                 bail!(FileNotFound, "the folder has the shard {only:?}, but not its index")
             }
             [only] => {

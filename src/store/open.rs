@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 use std::ffi::{OsStr, OsString};
-use std::path::Path;
+use std::path::{Component, Path};
 
 use super::recover::{self, Interruption};
 use super::source::Place;
@@ -10,8 +10,8 @@ use super::{Headerless, Inventory, OpenOptions, Part, Source, Store, locate};
 use crate::error::{Error, ErrorKind, Quoted, Result, bail, error};
 use crate::format::dataset_files::parse_headerless;
 use crate::format::{
-    self, Catalog, Companions, Entry, Format, Input, Parsed, ShardIndex, TensorSpec, gguf,
-    strip_suffix,
+    self, Catalog, Companions, Entry, External, Format, Input, Parsed, ShardIndex, TensorSpec,
+    gguf, strip_suffix,
 };
 use crate::limits::{AllocBudget, within};
 use crate::storage::{
@@ -113,12 +113,9 @@ impl Opener<'_> {
         let joined = match parsed {
             Ok(mut catalog) => match std::mem::take(&mut catalog.companions) {
                 Companions::None => self.alone(catalog, opened),
-                Companions::Headerless(name, spec) => self.with_headerless(
-                    self.alone(catalog, opened),
-                    folder(&origin)?,
-                    &name,
-                    &spec,
-                )?,
+                Companions::External(tensors) => {
+                    self.with_external(self.alone(catalog, opened), folder(&origin)?, &tensors)?
+                }
                 Companions::Splits(names) => {
                     // It is opened again in its turn, and must not be locked against itself.
                     drop(opened);
@@ -321,34 +318,36 @@ impl Opener<'_> {
         Ok(joined)
     }
 
-    fn with_headerless(
-        &self,
-        mut joined: Joined,
-        folder: &Path,
-        name: &OsStr,
-        spec: &TensorSpec,
-    ) -> Result<Joined> {
-        let path = locate::with_extension_in_any_case(folder.join(name));
-        let opened = self.open_companion(&path)?;
-        let input = Input {
-            source: opened.part.buffer.reader()?,
-            file_name: None,
-            limits: &self.options.limits,
-        };
-        let (needed, found) = (spec.byte_len()?, input.source.len());
-        if found > needed {
-            return Err(error!(
-                Malformed,
-                "it has {found} bytes, but its index describes {needed}"
-            )
-            .in_file(&*path));
+    fn with_external(&self, mut joined: Joined, folder: &Path, all: &[External]) -> Result<Joined> {
+        let (mut files, limits) = (HashMap::new(), &self.options.limits);
+        for External { file, spec, offset, ends_file } in all {
+            let TensorSpec { name, dtype, shape, .. } = spec;
+            let mut steps = Path::new(file).components();
+            if !steps.all(|step| matches!(step, Component::Normal(_) | Component::CurDir)) {
+                let error = error!(Malformed, "its file, {file:?}, would leave the model's folder");
+                return Err(error.in_tensor(name));
+            }
+            let path = locate::with_extension_in_any_case(folder.join(file));
+            let number = *files.entry(path.clone()).or_insert(joined.parts.len());
+            if number == joined.parts.len() {
+                let opened = self.open_companion(&path)?;
+                let part = opened.part.mapped(self.permit, number <= FEW_FILES);
+                joined.push(Opened { part, ..opened });
+            }
+            let found = joined.parts[number].buffer.reader()?.len();
+            let stored = *offset..offset.saturating_add(spec.byte_len()?);
+            if *ends_file && found > stored.end {
+                let error = error!(
+                    Malformed,
+                    "it has {found} bytes, but its index describes {}", stored.end
+                );
+                return Err(error.in_file(&*path));
+            }
+            let mut catalog = Catalog::of_len(joined.catalog.format, found, limits);
+            let entry = Entry { name, dtype: *dtype, shape, stored, placement: None };
+            let index = catalog.push(entry).map_err(|error| error.in_file(&*path))?;
+            joined.catalog.adopt(&catalog, index, number)?;
         }
-        let mut catalog = Catalog::new(joined.catalog.format, &input);
-        let TensorSpec { name, dtype, shape, .. } = spec;
-        let entry = Entry { name, dtype: *dtype, shape, stored: 0..needed, placement: None };
-        let index = catalog.push(entry).map_err(|error| error.in_file(&*path))?;
-        joined.catalog.adopt(&catalog, index, joined.parts.len())?;
-        joined.push(Opened { part: opened.part.mapped(self.permit, true), ..opened });
         Ok(joined)
     }
 

@@ -7,7 +7,6 @@ use super::decode::Recipe;
 use super::regions::{Key, Regions};
 use super::{Fallback, Inventory, OpenOptions, RawStore, Source, Store, listing_methods};
 use crate::error::{Result, bail, error};
-use crate::format::Format;
 use crate::format::safetensors::extras;
 use crate::storage::{Access, Blob, Buffer, DiskFile, MapPermit, MemoryMut, RawMemory, Sharing};
 use crate::tensor::{Layout, Provenance, TensorMut, TensorRef};
@@ -312,16 +311,7 @@ impl StoreMut {
 
 fn writable_files(store: &Store) -> Result<Vec<DiskFile>> {
     const ADVICE: &str = "`convert` it to safetensors, or open it copy-on-write";
-    match store.format() {
-        Format::Npz => {
-            bail!(ReadOnly, "a zip cannot be updated, as its CRCs would go stale; {ADVICE}")
-        }
-        Format::Torch => bail!(
-            ReadOnly,
-            "a PyTorch checkpoint cannot be updated, as a zip's CRCs would go stale; {ADVICE}"
-        ),
-        _ => {}
-    }
+    store.format().check_updatable().map_err(|why| error!(ReadOnly, "{why}; {ADVICE}"))?;
     // The format is that of the first shard, and an index may join it with any other.
     let catalog = store.catalog();
     let is_zipped = |&index: &usize| {

@@ -8,9 +8,11 @@ use std::path::Path;
 use super::{Run, axis_len, end_of, push_runs};
 use crate::dtype::{ByteOrder, DType};
 use crate::error::{Result, bail, error};
-use crate::format::{Catalog, Companions, Format, Input, TensorSpec};
+use crate::format::detect::Probe;
+use crate::format::{Catalog, Companions, External, Format, Input, TensorSpec};
 
-const MAGIC: &[u8] = b"MMIDIDX\0\0";
+pub const MAGIC: &[u8] = b"MMIDIDX\0\0";
+pub const OLD_MAGIC: &[u8] = b"TNTIDX\0\0";
 const VERSION_AT: u64 = 9;
 const DTYPE_AT: u64 = 17;
 const SEQUENCES_AT: u64 = 18;
@@ -19,16 +21,13 @@ const DOCUMENTS_AT: u64 = 26;
 /// How many sequences are checked to lie end to end.
 const SAMPLED_SEQUENCES: u64 = 1024;
 
-pub(super) fn parse(input: &Input<'_>, head: &[u8]) -> Option<Result<Catalog>> {
-    if head.starts_with(b"TNTIDX\0\0") {
-        let why =
-            "this is the older TNTIDX index of fairseq and Megatron; only MMIDIDX can be read";
-        return Some(Err(error!(Unsupported, "{why}")));
+pub(in crate::format) fn parse(Probe { input, head, .. }: &Probe<'_>) -> Result<Catalog> {
+    if head.starts_with(OLD_MAGIC) {
+        bail!(
+            Unsupported,
+            "this is the older TNTIDX index of fairseq and Megatron; only MMIDIDX can be read"
+        );
     }
-    head.starts_with(MAGIC).then(|| read(input))
-}
-
-fn read(input: &Input<'_>) -> Result<Catalog> {
     let number = |offset| input.source.read_array(offset).map(u64::from_le_bytes);
     let version = number(VERSION_AT)?;
     if version != 1 {
@@ -56,7 +55,8 @@ fn read(input: &Input<'_>) -> Result<Catalog> {
     let [code] = input.source.read_array(DTYPE_AT)?;
     let index = Index { input, start, count: sequences[0] };
     let tokens = index.tokens(meanings(code, is_fairseq)?)?;
-    catalog.companions = Companions::Headerless(tokens_file(input)?, tokens);
+    let tokens = External { file: tokens_file(input)?, spec: tokens, offset: 0, ends_file: true };
+    catalog.companions = Companions::External(vec![tokens]);
     Ok(catalog)
 }
 

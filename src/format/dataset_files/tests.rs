@@ -1,10 +1,12 @@
 use super::*;
-use crate::error::ErrorKind;
 use crate::format::testing::{survives_damage, with_input};
-use crate::format::{Companions, Format};
+use crate::format::{Companions, External};
 
 fn try_open(name: &str, file: &[u8]) -> Option<Result<Catalog>> {
-    with_input(name, file, |input| parse(input, &file[..file.len().min(4096)]))
+    with_input(name, file, |input| {
+        let file = Probe::new(input).unwrap();
+        file.best_match(Evidence::Magic).map(|(_, format)| (format.row().parse)(&file))
+    })
 }
 
 fn open(name: &str, file: &[u8]) -> Result<Catalog> {
@@ -15,7 +17,8 @@ fn listing(catalog: &Catalog) -> Vec<String> {
     let line =
         |Entry { name, dtype, shape, stored, .. }| format!("{name} {dtype} {shape:?} {stored:?}");
     let mut lines: Vec<_> = (0..catalog.len()).map(|index| line(catalog.entry(index))).collect();
-    if let Companions::Headerless(file, spec) = &catalog.companions {
+    if let Companions::External(tensors) = &catalog.companions {
+        let External { file, spec, .. } = &tensors[0];
         lines.push(format!("{} {} {:?} {}", spec.name, spec.dtype, spec.shape, file.display()));
     }
     lines

@@ -3,9 +3,8 @@
 //! Each is a pickle and some storages. [`pickle`] turns the pickle into inert objects, [`walk`]
 //! names what they hold, and [`rebuild`] recognises the tensors among them.
 
-mod archive;
+mod container;
 mod latin1;
-mod legacy;
 mod members;
 mod numpy;
 mod pickle;
@@ -17,5 +16,4 @@ mod tests;
 mod view;
 mod walk;
 
-pub(crate) use archive::{is_checkpoint, parse};
-pub(crate) use legacy::{is_legacy, parse_legacy};
+pub(super) use container::{detect, parse};

@@ -9,12 +9,6 @@ use crate::error::{Result, bail};
 use crate::format::{Format, INDEX_SUFFIX, strip_suffix};
 use crate::store::{Store, locate};
 
-/// Extensions that promise a format which we read but do not write.
-const READ_ONLY_EXTENSIONS: &[&str] = &[
-    "pt", "pth", "ckpt", "bin", "idx", "gz", "fvecs", "ivecs", "bvecs", "fbin", "f16bin", "ibin",
-    "u8bin", "i8bin",
-];
-
 /// Who is writing. They differ only over a path whose extension names no format.
 #[derive(Clone, Copy)]
 pub(crate) enum Caller<'s> {
@@ -175,7 +169,7 @@ fn with_index(file: PathBuf) -> (PathBuf, PathBuf) {
 /// `format`, unless the extension promises one that we only read.
 fn fallback(path: &Path, format: Format) -> Result<Format> {
     let extension = path.extension().unwrap_or_default();
-    if READ_ONLY_EXTENSIONS.iter().any(|known| extension.eq_ignore_ascii_case(known)) {
+    if Format::refuses_save(path) {
         bail!(
             Unsupported,
             "{extension:?} files can be read but not written; use .safetensors, .npy, .npz or .gguf"

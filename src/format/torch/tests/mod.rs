@@ -7,16 +7,13 @@ mod tensors;
 mod write;
 
 use crate::error::{ErrorKind, Result};
-use crate::format::zip::Archive;
+use crate::format::detect::Probe;
 use crate::format::{Catalog, Input};
 use crate::limits::Limits;
 
 fn parse_within(file: &[u8], limits: &Limits) -> Result<Catalog> {
     let input = Input { source: &file, file_name: None, limits };
-    match super::is_legacy(file) {
-        true => super::parse_legacy(&input),
-        false => super::parse(&input, &Archive::read(&input)?),
-    }
+    super::parse(&Probe::new(&input)?)
 }
 
 fn parse(file: &[u8]) -> Result<Catalog> {

@@ -2,7 +2,7 @@ use super::write::*;
 use super::*;
 use crate::dtype::{ByteOrder, DType};
 use crate::format::Placement;
-use crate::format::torch::{is_checkpoint, is_legacy};
+use crate::format::torch::{container::is_legacy, detect};
 
 fn placement(catalog: &Catalog, name: &str) -> Placement {
     catalog.entry(catalog.lookup(name).unwrap()).placement.cloned().unwrap_or_default()
@@ -148,7 +148,7 @@ fn the_folder_is_found_wherever_it_is() {
     let detected = |names: &[&str]| {
         let file = zip(&names.iter().map(|&name| (name, &b"N."[..])).collect::<Vec<_>>());
         let input = Input { source: &&file[..], file_name: None, limits: &Limits::default() };
-        is_checkpoint(&Archive::read(&input).unwrap())
+        detect(&Probe::new(&input).unwrap()).is_some()
     };
     assert!(detected(&["a/b/data.pkl", "__MACOSX/a/b/._data.pkl"]));
     assert!(detected(&["data.pkl", "version"]));

@@ -1,0 +1,177 @@
+//! The files around a checkpoint's pickle: the zip, which `torch.save` writes today and TorchScript
+//! shares, and the legacy form from before PyTorch 1.6, which is five pickles and then the storages.
+
+use hashbrown::HashMap;
+
+use super::numpy;
+use super::pickle::{self, Graph, Kind, Reader};
+use super::storage::{Container, Location, StorageId};
+use super::walk::Listing;
+use crate::dtype::ByteOrder;
+use crate::error::{Quoted, Result, bail, error};
+use crate::format::detect::{Evidence, Probe};
+use crate::format::zip::{Archive, Member};
+use crate::format::{Catalog, Input};
+use crate::limits::AllocBudget;
+
+const LEGACY_VERSION: i64 = 1001;
+
+pub(in crate::format) fn detect(file: &Probe<'_>) -> Option<Evidence> {
+    let is_checkpoint = |archive| folders(archive).next().is_some();
+    let is_zip = file.is_zip() && file.zip().is_ok_and(is_checkpoint);
+    (is_zip || is_legacy(&file.head)).then_some(Evidence::Magic)
+}
+
+pub(in crate::format) fn parse(file: &Probe<'_>) -> Result<Catalog> {
+    match is_legacy(&file.head) {
+        true => parse_legacy(file.input),
+        false => parse_zip(file.input, file.zip()?),
+    }
+}
+
+fn parse_zip(input: &Input<'_>, archive: &Archive) -> Result<Catalog> {
+    let folder = match folders(archive).take(2).collect::<Vec<_>>()[..] {
+        [folder] => folder,
+        [first, second] => bail!(
+            Unsupported,
+            "the zip holds more than one checkpoint, in {} and {}",
+            Quoted(first),
+            Quoted(second)
+        ),
+        _ => bail!(Malformed, "the zip has no `data.pkl`"),
+    };
+    let find = |name: &str| archive.find(&format!("{folder}{name}"));
+    let byte_order = find("byteorder").map_or(Ok(ByteOrder::Little), |it| byte_order(input, it))?;
+
+    let mut listing = Listing::new(input);
+    // TorchScript keeps the tensors of frozen and traced code in a second pickle.
+    for (stem, prefix) in [("data", None), ("constants", Some("constants"))] {
+        let Some(member) = find(&format!("{stem}.pkl")) else { continue };
+        let graph = {
+            let bytes = member.read(input)?;
+            pickle::load(&mut Reader::new(&mut &bytes[..], member.len, input.limits))?
+        };
+        let storage = |key: &str| match find(&format!("{stem}/{key}")) {
+            Some(member) => location(member),
+            None => bail!(Malformed, "its storage, {}, is not in the zip", Quoted(key)),
+        };
+        let (pickle, arrays) = (location(member)?, numpy::arrays_in_text(&graph)?);
+        let container = Container { pickle, arrays, storage: &storage, byte_order };
+        listing.add(&graph, &container, prefix)?;
+    }
+    Ok(listing.finish())
+}
+
+/// The folders, each with its final slash, that hold a checkpoint.
+///
+/// PyTorch names the folder for the file as it was first saved. Zipping its contents again can put
+/// them deeper or at the top, where a `data.pkl` alone says too little.
+fn folders(archive: &Archive) -> impl Iterator<Item = &str> {
+    let folders = archive.members().iter().filter_map(|it| it.name.strip_suffix("data.pkl"));
+    folders.filter(|folder| match *folder {
+        "" => archive.find("version").or_else(|| archive.find(".data/version")).is_some(),
+        // TorchScript lets its user add files of any name under `extra`.
+        _ => folder.ends_with('/') && !folder.ends_with("/extra/"),
+    })
+}
+
+fn byte_order(input: &Input<'_>, member: &Member) -> Result<ByteOrder> {
+    match &member.read_start(input, 16)?[..] {
+        b"little" => Ok(ByteOrder::Little),
+        b"big" => Ok(ByteOrder::Big),
+        other => {
+            let other = String::from_utf8_lossy(other);
+            bail!(Malformed, "the byte order is {}, not \"little\" or \"big\"", Quoted(&other))
+        }
+    }
+}
+
+fn location(member: &Member) -> Result<Location> {
+    Ok(Location { stored: member.stored()?, deflated: member.deflated, crc32: member.crc32 })
+}
+
+/// Whether `head`, the first 24 bytes of a file or more, begins with the pickled magic number.
+pub(super) fn is_legacy(head: &[u8]) -> bool {
+    const BINARY: &[u8] = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19.";
+    match head {
+        [0x80, 4..=5, 0x95, framed @ ..] => {
+            framed.get(8..).is_some_and(|it| it.starts_with(BINARY))
+        }
+        [0x80, 2..=5, rest @ ..] => rest.starts_with(BINARY),
+        // Protocols 0 and 1 write the number out, and these are its first digits.
+        _ => head.starts_with(b"L11954703714603880133335"),
+    }
+}
+
+fn parse_legacy(input: &Input<'_>) -> Result<Catalog> {
+    let len = input.source.len();
+    let mut stream = input.source.reader(0..len);
+    let mut reader = Reader::new(&mut stream, len, input.limits);
+    let _magic = pickle::load(&mut reader)?;
+    match pickle::load(&mut reader)?.root().kind() {
+        Kind::Int(LEGACY_VERSION) => {}
+        Kind::Int(other) => {
+            bail!(Unsupported, "its version is {other}; only {LEGACY_VERSION} is known")
+        }
+        _ => bail!(Malformed, "no version follows the magic number"),
+    }
+    // This tells of the machine that saved it, which wrote little-endian storages whatever it was.
+    let _system = pickle::load(&mut reader)?;
+    let graph = pickle::load(&mut reader)?;
+    let keys = pickle::load(&mut reader)?;
+
+    let storages = locate_storages(input, &graph, &keys, reader.position())?;
+    let storage = |key: &str| {
+        let missing = || error!(Malformed, "its storage, {}, is not in the file", Quoted(key));
+        storages.get(key).cloned().ok_or_else(missing)
+    };
+    let (pickle, arrays) = (Location::plain(0..reader.position()), numpy::arrays_in_text(&graph)?);
+    let container = Container { pickle, arrays, storage: &storage, byte_order: ByteOrder::Little };
+    let mut listing = Listing::new(input);
+    listing.add(&graph, &container, None)?;
+    Ok(listing.finish())
+}
+
+/// Storages follow each other in the order of `keys`, each after a count of its elements. Only the
+/// references in `graph` say how large an element is.
+fn locate_storages<'k>(
+    input: &Input<'_>,
+    graph: &Graph,
+    keys: &'k Graph,
+    start: u64,
+) -> Result<HashMap<&'k str, Location>> {
+    let (mut declared, mut budget) = (HashMap::new(), AllocBudget::default());
+    for id in graph.persistent_ids() {
+        if let Some(storage) = StorageId::parse(id)? {
+            budget.claim(AllocBudget::ITEM)?;
+            declared.entry(storage.key).or_insert(storage);
+        }
+    }
+
+    let not_keys = || error!(Malformed, "the last pickle is not a list of storage keys");
+    let mut laid_out = Vec::new();
+    let mut end = start;
+    for key in keys.root().sequence().ok_or_else(not_keys)?.iter() {
+        let key = key.text().ok_or_else(not_keys)?;
+        let Some(storage) = declared.remove(key) else {
+            bail!(Malformed, "storage {} is listed twice, or is never used", Quoted(key));
+        };
+        let start = end.saturating_add(8);
+        end = start.saturating_add(storage.byte_len(storage.elements)?);
+        laid_out.push((key, storage.elements, start..end));
+    }
+    input.source.check_range(0, end)?;
+
+    let checked = laid_out.into_iter().map(|(key, elements, stored)| {
+        let found = u64::from_le_bytes(input.source.read_array(stored.start - 8)?);
+        if found != elements {
+            bail!(
+                Malformed,
+                "storage {} should have {elements} elements and has {found}",
+                Quoted(key)
+            );
+        }
+        Ok((key, Location::plain(stored)))
+    });
+    checked.collect()
+}
