@@ -19,6 +19,7 @@ use clap::Parser;
 use crate::commands::Command;
 pub use crate::outcome::Logger;
 use crate::outcome::{Outcome, Status};
+pub use crate::parse::size as parse_size;
 
 /// Lists, shows, converts, edits and checks tensor files: safetensors, npy, npz, GGUF, PyTorch
 /// checkpoints and dataset files.

@@ -2,7 +2,8 @@
 
 use tensorfile::{ByteOrder, Limits};
 
-/// Reads `4096`, `5GB`, `1.5g` or `500MiB`. Units with an `i` are powers of 1024.
+/// Reads a number of bytes such as `4096`, `5GB`, `1.5g` or `500MiB`. Units with an `i` are powers
+/// of 1024. The error is a message for the user.
 pub fn size(text: &str) -> Result<u64, String> {
     let parsed = || {
         let lower = text.to_ascii_lowercase();

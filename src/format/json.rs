@@ -21,15 +21,7 @@ pub(crate) fn expect_room_to_parse(document: &[u8]) -> Result<()> {
 
 /// Reads JSON text as editors save it: UTF-8 with or without a mark, or UTF-16 with one.
 pub(crate) fn decode_text(bytes: &[u8]) -> Cow<'_, str> {
-    let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
-        let units: Vec<u16> = bytes.as_chunks().0.iter().map(|&pair| unit(pair)).collect();
-        String::from_utf16_lossy(&units).into()
-    };
-    match bytes {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        [0xef, 0xbb, 0xbf, rest @ ..] | rest => String::from_utf8_lossy(rest),
-    }
+    encoding_rs::UTF_8.decode(bytes).0
 }
 
 /// A JSON object's members, in the order written and with repeats kept, if memory sufficed.

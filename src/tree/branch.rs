@@ -1,10 +1,10 @@
 //! What lists, tuples and maps hold. However deep they nest, dropping them does not recurse.
 
-use std::hash::BuildHasher;
 use std::ops::{Deref, DerefMut};
 use std::{fmt, mem, vec};
 
-use hashbrown::{DefaultHashBuilder, HashTable};
+use hashbrown::DefaultHashBuilder;
+use indexmap::IndexMap;
 
 use super::{Key, Tree};
 
@@ -62,18 +62,8 @@ impl Drop for List<'_> {
 /// Trees under distinct keys, in the order that the keys were first inserted.
 #[derive(Clone, Default)]
 pub struct Map<'a> {
-    entries: Vec<(Key, Tree<'a>)>,
-    /// Made once there are too many entries to scan.
-    lookup: Option<Box<Lookup>>,
+    pub(super) entries: IndexMap<Key, Tree<'a>, DefaultHashBuilder>,
 }
-
-#[derive(Clone, Default)]
-struct Lookup {
-    positions: HashTable<usize>,
-    hasher: DefaultHashBuilder,
-}
-
-const MOST_TO_SCAN: usize = 16;
 
 impl<'a> Map<'a> {
     /// An empty map.
@@ -93,70 +83,30 @@ impl<'a> Map<'a> {
 
     /// The tree under `key`.
     pub fn get(&self, key: &Key) -> Option<&Tree<'a>> {
-        self.position(key).map(|position| &self.entries[position].1)
+        self.entries.get(key)
     }
 
     /// The tree under `key`, to change.
     pub fn get_mut(&mut self, key: &Key) -> Option<&mut Tree<'a>> {
-        self.position(key).map(|position| &mut self.entries[position].1)
+        self.entries.get_mut(key)
     }
 
     /// Adds an entry at the end. A key that is there already keeps its place, and its old tree is
     /// returned.
     pub fn insert(&mut self, key: impl Into<Key>, value: impl Into<Tree<'a>>) -> Option<Tree<'a>> {
-        let (key, value) = (key.into(), value.into());
-        if let Some(old) = self.get_mut(&key) {
-            return Some(mem::replace(old, value));
-        }
-        self.entries.push((key, value));
-        if self.len() > MOST_TO_SCAN {
-            let Lookup { positions, hasher } = &mut **self.lookup.get_or_insert_default();
-            let hash = |&position: &usize| hasher.hash_one(&self.entries[position].0);
-            for position in positions.len()..self.entries.len() {
-                positions.insert_unique(hash(&position), position, hash);
-            }
-        }
-        None
+        self.entries.insert(key.into(), value.into())
     }
 
     /// The entries, in order.
     pub fn iter(&self) -> impl ExactSizeIterator<Item = (&Key, &Tree<'a>)> + DoubleEndedIterator {
-        self.entries.iter().map(|(key, value)| (key, value))
-    }
-
-    pub(super) fn position(&self, key: &Key) -> Option<usize> {
-        match self.lookup.as_deref() {
-            Some(Lookup { positions, hasher }) => {
-                positions.find(hasher.hash_one(key), |&at| self.entries[at].0 == *key).copied()
-            }
-            None => self.entries.iter().position(|(known, _)| known == key),
-        }
-    }
-
-    pub(super) fn entries(&self) -> &[(Key, Tree<'a>)] {
-        &self.entries
-    }
-
-    /// The caller leaves the keys alone.
-    pub(super) fn entries_mut(&mut self) -> &mut [(Key, Tree<'a>)] {
-        &mut self.entries
-    }
-
-    /// The same keys, each with `None`.
-    pub(super) fn hollow<'b>(&self) -> Map<'b> {
-        let entries = self.entries.iter().map(|(key, _)| (key.clone(), Tree::None)).collect();
-        Map { entries, lookup: self.lookup.clone() }
+        self.entries.iter()
     }
 }
 
 impl<'a, K: Into<Key>, V: Into<Tree<'a>>> FromIterator<(K, V)> for Map<'a> {
     fn from_iter<I: IntoIterator<Item = (K, V)>>(entries: I) -> Self {
-        let entries = entries.into_iter();
-        let mut map = Self { entries: Vec::with_capacity(entries.size_hint().0), lookup: None };
-        for (key, value) in entries {
-            map.insert(key, value);
-        }
-        map
+        let entries = entries.into_iter().map(|(key, value)| (key.into(), value.into()));
+        Self { entries: entries.collect() }
     }
 }
 
@@ -165,7 +115,7 @@ impl<'a> IntoIterator for Map<'a> {
     type IntoIter = vec::IntoIter<Self::Item>;
 
     fn into_iter(mut self) -> Self::IntoIter {
-        mem::take(&mut self.entries).into_iter()
+        Vec::from_iter(mem::take(&mut self.entries)).into_iter()
     }
 }
 
@@ -177,7 +127,7 @@ impl fmt::Debug for Map<'_> {
 
 impl Drop for Map<'_> {
     fn drop(&mut self) {
-        dismantle(self.entries.iter_mut().map(|(_, value)| value));
+        dismantle(self.entries.values_mut());
     }
 }
 

@@ -139,7 +139,7 @@ impl<'a> Tree<'a> {
 
     fn position(&self, key: &Key) -> Option<usize> {
         match (self, key) {
-            (Self::Map(map), _) => map.position(key),
+            (Self::Map(map), _) => map.entries.get_index_of(key),
             (Self::List(items) | Self::Tuple(items), Key::Int(position)) => {
                 position.get().filter(|&position| position < items.len())
             }
@@ -150,7 +150,7 @@ impl<'a> Tree<'a> {
     fn child(&self, position: usize) -> Option<&Self> {
         match self {
             Self::List(items) | Self::Tuple(items) => items.get(position),
-            Self::Map(map) => map.entries().get(position).map(|(_, value)| value),
+            Self::Map(map) => map.entries.get_index(position).map(|(_, value)| value),
             _ => None,
         }
     }
@@ -158,27 +158,27 @@ impl<'a> Tree<'a> {
     fn child_mut(&mut self, position: usize) -> Option<&mut Self> {
         match self {
             Self::List(items) | Self::Tuple(items) => items.get_mut(position),
-            Self::Map(map) => map.entries_mut().get_mut(position).map(|(_, value)| value),
+            Self::Map(map) => map.entries.get_index_mut(position).map(|(_, value)| value),
             _ => None,
         }
     }
 
     fn children(&self) -> impl DoubleEndedIterator<Item = &Self> {
-        let (items, entries): (&[Self], &[(Key, Self)]) = match self {
-            Self::List(items) | Self::Tuple(items) => (items, &[]),
-            Self::Map(map) => (&[], map.entries()),
-            _ => (&[], &[]),
+        let (items, values): (&[Self], _) = match self {
+            Self::List(items) | Self::Tuple(items) => (items, Default::default()),
+            Self::Map(map) => (&[], map.entries.values()),
+            _ => Default::default(),
         };
-        items.iter().chain(entries.iter().map(|(_, value)| value))
+        items.iter().chain(values)
     }
 
     fn children_mut(&mut self) -> impl Iterator<Item = &mut Self> {
-        let (items, entries): (&mut [Self], &mut [(Key, Self)]) = match self {
-            Self::List(items) | Self::Tuple(items) => (items, &mut []),
-            Self::Map(map) => (&mut [], map.entries_mut()),
-            _ => (&mut [], &mut []),
+        let (items, values): (&mut [Self], _) = match self {
+            Self::List(items) | Self::Tuple(items) => (items, Default::default()),
+            Self::Map(map) => (&mut [], map.entries.values_mut()),
+            _ => Default::default(),
         };
-        items.iter_mut().chain(entries.iter_mut().map(|(_, value)| value))
+        items.iter_mut().chain(values)
     }
 
     /// A branch like this one with `None` for each child, or for a leaf just `None`.
@@ -186,7 +186,7 @@ impl<'a> Tree<'a> {
         match self {
             Self::List(items) => Tree::list(items.iter().map(|_| Tree::None)),
             Self::Tuple(items) => Tree::tuple(items.iter().map(|_| Tree::None)),
-            Self::Map(map) => Tree::Map(map.hollow()),
+            Self::Map(map) => map.iter().map(|(key, _)| (key.clone(), Tree::None)).collect(),
             _ => Tree::None,
         }
     }

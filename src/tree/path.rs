@@ -31,8 +31,10 @@ impl<'t> Path<'t> {
         let limits = Limits::default();
         within!(limits.nesting, self.0.len() + 1, "levels of nesting")?;
         for (position, child) in node.children().enumerate() {
-            let key =
-                if let Tree::Map(map) = node { Some(&map.entries()[position].0) } else { None };
+            let key = match node {
+                Tree::Map(map) => map.entries.get_index(position).map(|(key, _)| key),
+                _ => None,
+            };
             self.0.push(key.map_or(Step::Position(position), Step::Key));
             visit(self, key, child)?;
             self.0.pop();

@@ -25,7 +25,7 @@ fn encode<'t>(path: &mut Path<'t>, node: &'t Tree<'_>) -> Result<Value> {
         Tree::Int(value) => return Ok(encode_int(*value)),
         Tree::Float(value) => return Ok(encode_float(*value)),
         Tree::Text(text) => return Ok(json!(text)),
-        Tree::Bytes(bytes) => return Ok(json!(["bytes", to_hex(bytes)])),
+        Tree::Bytes(bytes) => return Ok(json!(["bytes", hex::encode(&**bytes)])),
         Tree::Tensor(_) | Tree::Shared(_) => return Ok(json!(["tensor", path.dotted()])),
         Tree::List(_) => "list",
         Tree::Tuple(_) => "tuple",
@@ -47,7 +47,7 @@ fn encode_key(key: &Key) -> Value {
         Key::Int(value) => encode_int(*value),
         Key::Float(value) => encode_float(*value),
         Key::Text(text) => json!(text),
-        Key::Bytes(bytes) => json!(["bytes", to_hex(bytes)]),
+        Key::Bytes(bytes) => json!(["bytes", hex::encode(bytes)]),
     }
 }
 
@@ -56,18 +56,11 @@ fn encode_int(value: Int) -> Value {
 }
 
 fn encode_float(value: f64) -> Value {
-    if value.is_finite() { json!(value) } else { json!(["float", to_hex(&value.to_be_bytes())]) }
-}
-
-fn to_hex(bytes: &[u8]) -> String {
-    let digit = |nibble: u8| char::from(b"0123456789abcdef"[usize::from(nibble)]);
-    bytes.iter().flat_map(|byte| [digit(byte >> 4), digit(byte & 15)]).collect()
-}
-
-fn from_hex(text: &str) -> Option<Vec<u8>> {
-    let nibble = |digit: u8| char::from(digit).to_digit(16).map(|value| value as u8);
-    let (pairs, []) = text.as_bytes().as_chunks() else { return None };
-    pairs.iter().map(|&[high, low]| Some(nibble(high)? << 4 | nibble(low)?)).collect()
+    if value.is_finite() {
+        json!(value)
+    } else {
+        json!(["float", hex::encode(value.to_be_bytes())])
+    }
 }
 
 /// Puts each of `tensors` in the tree that `json` describes, though they may have been edited since.
@@ -174,9 +167,10 @@ fn decode_plain(node: &Value) -> Result<Key> {
         Value::Array(parts) => match &parts[..] {
             [Value::String(tag), Value::String(text)] => match &**tag {
                 "int" => text.parse().ok().map(Key::Int),
-                "float" => from_hex(text)
+                "float" => hex::decode(text)
+                    .ok()
                     .and_then(|bytes| Some(f64::from_be_bytes(bytes.try_into().ok()?).into())),
-                "bytes" => from_hex(text).map(Key::Bytes),
+                "bytes" => hex::decode(text).ok().map(Key::Bytes),
                 _ => None,
             },
             _ => None,

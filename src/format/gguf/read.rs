@@ -88,8 +88,7 @@ fn read_metadata(cursor: &mut Cursor<'_>, count: u64) -> Result<Metadata> {
 
 /// ggml cuts long names short wherever the limit falls, so a name may end within a character.
 fn read_name(cursor: &mut Cursor<'_>) -> Result<String> {
-    let name = String::from_utf8(cursor.text()?);
-    Ok(name.unwrap_or_else(|error| String::from_utf8_lossy(error.as_bytes()).into_owned()))
+    Ok(encoding_rs::UTF_8.decode_without_bom_handling(&cursor.text()?).0.into_owned())
 }
 
 fn read_kind(cursor: &mut Cursor<'_>) -> Result<ValueKind> {

@@ -3,19 +3,18 @@
 mod array;
 mod value;
 
-use std::collections::HashMap;
 use std::fmt;
 
 pub use array::Array;
 pub(crate) use array::Elements;
+use indexmap::IndexMap;
 use serde::{Serialize, Serializer};
 pub use value::{Value, ValueKind};
 
 /// A file's keys and values, in the order in which they were first set.
-#[derive(Clone, Default, PartialEq)]
+#[derive(Clone, Default)]
 pub struct Metadata {
-    entries: Vec<(String, Value)>,
-    positions: HashMap<String, usize>,
+    entries: IndexMap<String, Value>,
 }
 
 impl Metadata {
@@ -26,25 +25,17 @@ impl Metadata {
 
     /// The value of `key`.
     pub fn get(&self, key: &str) -> Option<&Value> {
-        self.positions.get(key).map(|&position| &self.entries[position].1)
+        self.entries.get(key)
     }
 
     /// Sets `key`, which keeps its place if it had one, and returns its old value.
     pub fn insert(&mut self, key: impl Into<String>, value: impl Into<Value>) -> Option<Value> {
-        let key = key.into();
-        if let Some(&position) = self.positions.get(&key) {
-            return Some(std::mem::replace(&mut self.entries[position].1, value.into()));
-        }
-        self.positions.insert(key.clone(), self.entries.len());
-        self.entries.push((key, value.into()));
-        None
+        self.entries.insert(key.into(), value.into())
     }
 
     /// Removes `key` and returns its value. Takes time in proportion to the number of keys.
     pub fn remove(&mut self, key: &str) -> Option<Value> {
-        let removed = self.positions.remove(key)?;
-        self.positions.values_mut().filter(|position| **position > removed).for_each(|p| *p -= 1);
-        Some(self.entries.remove(removed).1)
+        self.entries.shift_remove(key)
     }
 
     /// The keys and their values.
@@ -76,6 +67,13 @@ impl<K: Into<String>, V: Into<Value>> FromIterator<(K, V)> for Metadata {
         let mut metadata = Self::new();
         metadata.extend(entries);
         metadata
+    }
+}
+
+/// The order of the keys counts.
+impl PartialEq for Metadata {
+    fn eq(&self, other: &Self) -> bool {
+        self.entries.as_slice() == other.entries.as_slice()
     }
 }
 

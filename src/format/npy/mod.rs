@@ -105,7 +105,7 @@ impl Header {
         let text = match is_utf8 {
             true => String::from_utf8(text)
                 .map_err(|_| error!(Malformed, "the npy header is not UTF-8"))?,
-            false => text.into_iter().map(char::from).collect(),
+            false => encoding_rs::mem::decode_latin1(&text).into_owned(),
         };
         Self::from_dict(&Literal::parse(&text, limits)?, position, limits)
     }

@@ -1,5 +1,8 @@
 //! Bytes as pickle protocols 0 to 2 hold them: as a call that encodes text in Latin-1.
 
+use std::borrow::Cow;
+
+use encoding_rs::mem::{convert_utf8_to_latin1_lossy, encode_latin1_lossy, is_str_latin1};
 use hashbrown::HashMap;
 
 use super::pickle::{Id, Object};
@@ -24,9 +27,9 @@ pub fn is_empty(object: Object<'_>) -> bool {
     })
 }
 
-/// Gives `None` for a character that Latin-1 lacks.
-pub fn bytes(text: &str) -> impl Iterator<Item = Option<u8>> {
-    text.chars().map(|char| u8::try_from(char).ok())
+/// Gives `None` if the text has a character that Latin-1 lacks.
+pub fn bytes(text: &str) -> Option<Cow<'_, [u8]>> {
+    is_str_latin1(text).then(|| encode_latin1_lossy(text))
 }
 
 /// The bytes of many such calls in one buffer. A text is there once, however often it is used.
@@ -40,15 +43,16 @@ impl Pool {
     pub fn of<'g>(calls: impl Iterator<Item = Object<'g>>) -> Result<Self> {
         let (mut pool, mut places) = (Vec::new(), HashMap::new());
         for object in calls.filter_map(text) {
-            let (Some(text), false) = (object.text(), places.contains_key(&object.id())) else {
-                continue;
-            };
-            let room = ALIGNMENT + text.chars().count();
-            pool.try_reserve(room).map_err(|_| Error::out_of_memory((pool.len() + room) as u64))?;
+            let text = object.text().filter(|_| !places.contains_key(&object.id()));
+            let Some(text) = text else { continue };
             let start = pool.len().next_multiple_of(ALIGNMENT);
-            pool.resize(start, 0);
-            let encoded = bytes(text).try_for_each(|byte| byte.map(|byte| pool.push(byte)));
-            places.insert(object.id(), encoded.map(|()| (start as u64, pool.len() - start)));
+            let end = start + text.len();
+            pool.try_reserve(end - pool.len()).map_err(|_| Error::out_of_memory(end as u64))?;
+            pool.resize(end, 0);
+            let encode = || convert_utf8_to_latin1_lossy(text.as_bytes(), &mut pool[start..]);
+            let len = is_str_latin1(text).then(encode);
+            pool.truncate(start + len.unwrap_or(0));
+            places.insert(object.id(), len.map(|len| (start as u64, len)));
         }
         Ok(Self { bytes: Extracted::new(pool), places })
     }

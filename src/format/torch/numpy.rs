@@ -195,5 +195,5 @@ fn short_bytes(object: Object<'_>) -> Option<Cow<'_, [u8]>> {
         return (bytes.len() <= LONGEST_SCALAR).then_some(bytes.into());
     }
     let text = latin1::text(object)?.text().filter(|text| text.len() <= LONGEST_SCALAR)?;
-    latin1::bytes(text).collect::<Option<Vec<_>>>().map(Cow::Owned)
+    latin1::bytes(text)
 }

@@ -219,16 +219,9 @@ fn failed_read(error: rawzip::Error) -> Option<Error> {
     }
 }
 
-/// Many writers use UTF-8 without saying so. What is not UTF-8 is in the format's own code page.
+/// Many writers use UTF-8 without saying so.
 fn decode_name(bytes: &[u8]) -> String {
-    const CP437_UPPER_HALF: &str = "\
-        ÇüéâäàåçêëèïîìÄÅÉæÆôöòûùÿÖÜ¢£¥₧ƒáíóúñÑªº¿⌐¬½¼¡«»░▒▓│┤╡╢╖╕╣║╗╝╜╛┐\
-        └┴┬├─┼╞╟╚╔╩╦╠═╬╧╨╤╥╙╘╒╓╫╪┘┌█▄▌▐▀αßΓπΣσµτΦΘΩδ∞φε∩≡±≥≤⌠⌡÷≈°∙·√ⁿ²■\u{a0}";
-    let decode = |&byte: &u8| match byte.checked_sub(0x80) {
-        Some(upper) => CP437_UPPER_HALF.chars().nth(upper.into()),
-        None => Some(byte.into()),
-    };
-    str::from_utf8(bytes).map_or_else(|_| bytes.iter().filter_map(decode).collect(), str::to_owned)
+    encoding_rs::UTF_8.decode_without_bom_handling(bytes).0.into_owned()
 }
 
 struct Source<'a>(&'a dyn Blob);
