@@ -71,7 +71,7 @@ pub use dtype::{
     ByteOrder, C64, C128, DType, DTypeKind, Element, F8E4M3, F8E4M3Fnuz, F8E5M2, F8E5M2Fnuz, F8E8M0,
 };
 pub use error::{Error, ErrorKind, Result};
-pub use format::{Array, Format, Metadata, TensorSpec, Value, ValueKind};
+pub use format::{Array, Format, Metadata, TensorSpec, Unread, Value, ValueKind};
 pub use half::{bf16, f16};
 pub use kernel::pool::{set_threads, threads};
 pub use limits::Limits;

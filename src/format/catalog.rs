@@ -4,6 +4,7 @@ use std::ffi::OsString;
 use std::fmt;
 use std::hash::{BuildHasher, Hash, Hasher};
 use std::ops::Range;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use hashbrown::{DefaultHashBuilder, HashTable, hash_table};
@@ -148,6 +149,32 @@ pub(crate) struct External {
     pub ends_file: bool,
 }
 
+/// Bytes of a file that its reader passed over, and that a rewrite of the file would lose.
+///
+/// The format's own padding does not count, and neither does a member that is listed as
+/// [unreadable](crate::Store::unreadable).
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Unread {
+    /// The file or the shard, if it has a path.
+    pub file: Option<PathBuf>,
+    /// Where they are in that file. For a gzipped file, where they are once it is inflated.
+    pub bytes: Range<u64>,
+    /// Where or what they are, in words, such as `after the last tensor`.
+    pub what: String,
+}
+
+impl fmt::Display for Unread {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { file, bytes: Range { start, end }, what } = self;
+        if let Some(file) = file {
+            write!(f, "{}: ", file.display())?;
+        }
+        let unit = if end - start == 1 { "byte" } else { "bytes" };
+        write!(f, "{} unread {unit} at offset {start}, {what}", end - start)
+    }
+}
+
 /// An entry in the form that is kept: a model may have a million, so it allocates nothing.
 #[derive(Debug)]
 struct Record {
@@ -181,6 +208,8 @@ pub(crate) struct Catalog {
     /// By entry number; shorter than `records` when the last entries have none.
     checksums: Vec<Option<Checksum>>,
     unreadable: Vec<(String, ErrorKind, String)>,
+    /// The number of the file, its bytes that were not read, and what they are.
+    unread: Vec<(usize, Range<u64>, String)>,
     /// For what is allocated piece by piece.
     budget: AllocBudget,
 }
@@ -208,6 +237,7 @@ impl Catalog {
             hasher: DefaultHashBuilder::default(),
             checksums: Vec::new(),
             unreadable: Vec::new(),
+            unread: Vec::new(),
             budget: AllocBudget::default(),
         }
     }
@@ -242,6 +272,25 @@ impl Catalog {
         self.budget.claim(AllocBudget::ITEM + name.len() + why.message().len())?;
         self.unreadable.push((name.to_owned(), why.kind(), why.message().to_owned()));
         Ok(())
+    }
+
+    /// Notes bytes that the parser passed over, if there are any. See [`Unread`].
+    pub fn push_unread(&mut self, bytes: Range<u64>, what: &str) -> Result<()> {
+        if !bytes.is_empty() {
+            self.budget.claim(AllocBudget::ITEM + what.len())?;
+            self.unread.push((0, bytes, what.to_owned()));
+        }
+        Ok(())
+    }
+
+    /// Takes in what was not read of `other`, the catalog of file number `file`.
+    pub fn adopt_unread(&mut self, other: &Self, file: usize) {
+        self.unread.extend(other.unread().map(|(_, bytes, what)| (file, bytes, what.to_owned())));
+    }
+
+    /// The number of each file that has unread bytes, those bytes, and what they are.
+    pub fn unread(&self) -> impl ExactSizeIterator<Item = (usize, Range<u64>, &str)> {
+        self.unread.iter().map(|(file, bytes, what)| (*file, bytes.clone(), &**what))
     }
 
     pub fn set_checksum(&mut self, index: usize, checksum: Checksum) -> Result<()> {

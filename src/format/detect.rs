@@ -4,7 +4,7 @@ use std::cell::OnceCell;
 use std::path::Path;
 
 use super::table::TABLE;
-use super::zip::Archive;
+use super::zip::{self, Archive};
 use super::{Catalog, Format, Input, ShardIndex, safetensors};
 use crate::error::{Error, Result, bail, error};
 
@@ -111,6 +111,11 @@ pub(crate) fn parse(input: &Input<'_>) -> Result<Parsed> {
         _ if head.get(8..10) == Some(b"{\"") => parse_as(Format::Safetensors),
         _ => Err(unknown(input, head)),
     }
+}
+
+/// Looks for damage in what holds a file's tensors, which neither parsing nor checksums show.
+pub(crate) fn check_container(input: &Input<'_>) -> Result<()> {
+    if Probe::new(input)?.is_zip() { zip::check_names(input.source) } else { Ok(()) }
 }
 
 /// Names the things that turn up where tensors were expected.

@@ -20,10 +20,11 @@ mod zip;
 use std::ffi::OsStr;
 use std::path::Path;
 
+pub use catalog::Unread;
 pub(crate) use catalog::{
     Catalog, Checksum, Companions, Deflated, Entry, External, Extracted, Placement,
 };
-pub(crate) use detect::{Parsed, parse};
+pub(crate) use detect::{Parsed, check_container, parse};
 pub use metadata::{Array, Metadata, Value, ValueKind};
 pub use plan::TensorSpec;
 pub(crate) use plan::{Contents, Patch, Plan};

@@ -1,5 +1,6 @@
 //! NumPy's `.npz`: a zip of npy files.
 
+use std::collections::HashSet;
 use std::io::Read;
 
 use super::npy::{self, Header};
@@ -14,7 +15,7 @@ pub(crate) fn parse(input: &Input<'_>, archive: &Archive) -> Result<Catalog> {
     let (members, limits) = (archive.members(), input.limits);
     let mut catalog = Catalog::new(Format::Npz, input);
     catalog.reserve(members.len())?;
-    let mut inflated = 0;
+    let (mut inflated, mut skipped) = (0, HashSet::new());
     for member in members {
         let name = array_name(member, archive);
         let pushed = read_header(input, member, &mut inflated)
@@ -26,7 +27,9 @@ pub(crate) fn parse(input: &Input<'_>, archive: &Archive) -> Result<Catalog> {
                 return Err(error.in_tensor(name));
             }
             // macOS adds these to every zip that it makes.
-            ErrorKind::UnknownFormat if name.starts_with("__MACOSX/") => {}
+            ErrorKind::UnknownFormat if name.starts_with("__MACOSX/") => {
+                skipped.insert(&member.name);
+            }
             _ => catalog.push_unreadable(name, &error)?,
         }
     }
@@ -39,6 +42,7 @@ pub(crate) fn parse(input: &Input<'_>, archive: &Archive) -> Result<Catalog> {
             Quoted(&first.name)
         );
     }
+    archive.note_unread(&mut catalog, |member| !skipped.contains(&member.name))?;
     Ok(catalog)
 }
 
@@ -62,10 +66,17 @@ fn read_header(input: &Input<'_>, member: &Member, inflated: &mut u64) -> Result
 }
 
 fn push(catalog: &mut Catalog, name: &str, member: &Member, header: Header) -> Result<()> {
-    let Header { len, dtype, shape, placement, .. } = header;
+    let Header { len, data_len, dtype, shape, placement } = header;
     let placement = Some(&Placement { skip: len, deflated: member.deflated, ..placement });
     let stored = member.stored()?;
-    let index = catalog.push(Entry { name, dtype, shape: &shape, stored, placement })?;
+    let index =
+        catalog.push(Entry { name, dtype, shape: &shape, stored: stored.clone(), placement })?;
+    if let rest @ 1.. = member.len - (len + data_len) {
+        // No byte of a deflate stream stands for just the rest.
+        let start = if member.deflated.is_some() { stored.start } else { stored.end - rest };
+        let what = format!("in the zip member {}, after its array", Quoted(&member.name));
+        catalog.push_unread(start..stored.end, &what)?;
+    }
     if let Some(crc32) = member.crc32 {
         catalog.set_checksum(index, Checksum { crc32, flag_offset: None })?;
     }

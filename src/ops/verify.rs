@@ -7,7 +7,7 @@ use super::scan::{Numbers, byte_len, fold_windows, is_whole, map_on_threads, tot
 use super::statistics::count;
 use crate::dataset::{self, Findings, Leftover};
 use crate::error::{Error, ErrorKind, Result, error};
-use crate::format::{Catalog, Format, Input, Parsed, safetensors};
+use crate::format::{self, Catalog, Format, Input, Parsed, safetensors};
 use crate::limits::Limits;
 use crate::store::{Fallback, Meter, OpenOptions, Progress, Store};
 
@@ -44,8 +44,8 @@ pub struct Verification {
     pub tensors: Vec<TensorCheck>,
     /// What is wrong with the files as a whole.
     pub faults: Vec<Error>,
-    /// Oddities that are no damage: a second copy of a tensor in another shard, or what a dataset's
-    /// interrupted appender left.
+    /// Oddities that are no damage: [unread](Store::unread) bytes, a second copy of a tensor in
+    /// another shard, or what a dataset's interrupted appender left.
     pub notes: Vec<String>,
 }
 
@@ -146,7 +146,8 @@ pub fn verify(store: &Store, options: &VerifyOptions) -> Result<Verification> {
         TensorCheck { name: name.to_owned(), integrity, non_finite: None }
     });
     let tensors = checked.into_iter().map(|(_, check)| check).chain(unreadable).collect();
-    let mut found = Verification { tensors, ..Verification::default() };
+    let notes = store.unread().map(|unread| unread.to_string()).collect();
+    let mut found = Verification { tensors, faults: Vec::new(), notes };
     (0..store.parts().len()).try_for_each(|file| check_file(store, file, &mut found))?;
     Ok(found)
 }
@@ -225,17 +226,27 @@ fn verify_dataset(
     Ok(Verification { tensors, faults, notes })
 }
 
-/// Looks for what our readers overlook in one file of a safetensors model, and others may not.
+/// Looks for what our readers overlook in one file of a store, and others may not.
 fn check_file(store: &Store, file: usize, found: &mut Verification) -> Result<()> {
     let (all, part) = (store.catalog(), &store.parts()[file]);
-    if all.format != Format::Safetensors {
+    if all.format == Format::Dataset {
         return Ok(());
     }
     let (source, path) = (part.buffer.reader()?, store.inventory().file_path(file));
     // The joined catalog keeps only what the index chose. The header is within the caller's limits.
     let limits =
         &Limits { header_bytes: u64::MAX, tensors: u64::MAX, rank: u64::MAX, ..Limits::default() };
-    let parse = |_| crate::format::parse(&Input { source, file_name: None, limits });
+    let input = Input { source, file_name: None, limits };
+    if matches!(all.format, Format::Npz | Format::Torch) || store.inventory().index.is_some() {
+        match format::check_container(&input) {
+            Err(error) if is_damage(&error) => found.faults.push(error.in_file(path)),
+            checked => checked?,
+        }
+    }
+    if all.format != Format::Safetensors {
+        return Ok(());
+    }
+    let parse = |_| format::parse(&input);
     let shard = store.inventory().index.as_ref().map(parse).transpose()?;
     let own = match &shard {
         Some(Parsed::Tensors(own)) if own.format == Format::Safetensors => own,

@@ -148,6 +148,16 @@ macro_rules! listing_methods {
             pub fn unreadable(&self) -> impl ExactSizeIterator<Item = (&str, $crate::Error)> {
                 self.inventory().catalog.unreadable()
             }
+
+            /// Bytes of the files that belong to no tensor and were not read, such as a tail after
+            /// the last tensor or the other members of a checkpoint's zip.
+            pub fn unread(&self) -> impl ExactSizeIterator<Item = $crate::Unread> {
+                self.inventory().catalog.unread().map(|(file, bytes, what)| $crate::Unread {
+                    file: self.inventory().file_path(file).map(Into::into),
+                    bytes,
+                    what: what.to_owned(),
+                })
+            }
         }
     };
 }

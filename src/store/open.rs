@@ -261,6 +261,7 @@ impl Opener<'_> {
                 .and_then(|()| (0..catalog.len()).try_for_each(adopt));
             adopted.map_err(|error| error.in_file(&*path))?;
             adopt_unreadable(&mut joined.catalog, &catalog)?;
+            joined.catalog.adopt_unread(&catalog, file);
             if file == 0 {
                 joined.catalog.metadata = catalog.metadata;
             }
@@ -386,6 +387,7 @@ fn adopt_leftovers(
             }
         }
     }
+    all.adopt_unread(shard, file);
     adopt_unreadable(all, shard)
 }
 

@@ -2,6 +2,7 @@
 
 mod checkpoints;
 mod refusals;
+mod unread;
 mod update;
 mod versions;
 

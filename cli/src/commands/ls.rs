@@ -58,7 +58,8 @@ fn write_tables(out: &mut impl Write, store: &Store, tensors: &[TensorInfo]) -> 
         let columns = [Left("name"), Left("dtype"), Left("shape"), Right("size"), Left("")];
         write_table(out, columns, tensors.iter().map(row))?;
     }
-    write_unreadable(out, store)
+    write_unreadable(out, store)?;
+    store.unread().try_for_each(|unread| writeln!(out, "note: {}", Inert(&unread.to_string())))
 }
 
 pub fn write_unreadable(out: &mut impl Write, store: &Store) -> io::Result<()> {
@@ -85,6 +86,7 @@ struct Listing<'a> {
     metadata: &'a Metadata,
     tensors: Vec<Listed<'a>>,
     unreadable: Vec<Unreadable<'a>>,
+    unread: Vec<Unread>,
     fallback: Option<String>,
 }
 
@@ -109,6 +111,14 @@ struct Unreadable<'a> {
     reason: String,
 }
 
+#[derive(Serialize)]
+struct Unread {
+    file: Option<String>,
+    offset: u64,
+    bytes: u64,
+    what: String,
+}
+
 impl<'a> Listing<'a> {
     fn new(store: &'a Store, tensors: &[TensorInfo<'a>]) -> Self {
         let listed = |tensor: &TensorInfo<'a>| Listed {
@@ -124,6 +134,12 @@ impl<'a> Listing<'a> {
             crc32: tensor.crc32,
             tied_to: tensor.tied_to,
         };
+        let unread = |tensorfile::Unread { file, bytes, what, .. }| Unread {
+            file: file.map(|path| path.to_string_lossy().into_owned()),
+            offset: bytes.start,
+            bytes: bytes.end - bytes.start,
+            what,
+        };
         let unreadable = store.unreadable();
         Self {
             format: store.format().name(),
@@ -132,6 +148,7 @@ impl<'a> Listing<'a> {
             unreadable: unreadable
                 .map(|(name, why)| Unreadable { name, reason: why.to_string() })
                 .collect(),
+            unread: store.unread().map(unread).collect(),
             fallback: store.fallback().map(|fallback| fallback.to_string()),
         }
     }

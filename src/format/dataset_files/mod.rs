@@ -181,6 +181,8 @@ pub(crate) fn parse_headerless(
     let mut catalog = Catalog::new(Format::Headerless, input);
     let placement = Some(&in_order(dtype, order));
     catalog.push(Entry { name: UNNAMED, dtype, shape, stored: offset..offset + len, placement })?;
+    catalog.push_unread(0..offset, "before the given offset")?;
+    catalog.push_unread(offset + len..file_len, "after the given shape")?;
     Ok(catalog)
 }
 

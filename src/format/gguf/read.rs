@@ -25,17 +25,28 @@ pub(crate) fn parse(input: &Input<'_>) -> Result<Catalog> {
     catalog.companions = split::companions(&catalog.metadata, input.file_name)?;
     let records: Result<Vec<_>> = (0..tensor_count).map(|_| Record::read(&mut cursor)).collect();
     let records = records?;
-    let data_start = cursor.position().next_multiple_of(alignment(&catalog.metadata)?);
+    let alignment = alignment(&catalog.metadata)?;
+    let data_start = cursor.position().next_multiple_of(alignment);
 
     expect_room(size_of_val(&*records) as u64)?;
     let mut located = Vec::with_capacity(records.len());
+    // Where each tensor starts and, if its type is known, ends.
+    let mut extents = Vec::with_capacity(records.len());
     for record in &records {
         match record.dtype() {
-            Ok(dtype) => located.push((record, dtype, record.stored(dtype, data_start)?)),
-            Err(why) => catalog.push_unreadable(&record.name, &why)?,
+            Ok(dtype) => {
+                let stored = record.stored(dtype, data_start)?;
+                extents.push((stored.start, Some(stored.end)));
+                located.push((record, dtype, stored));
+            }
+            Err(why) => {
+                extents.push((data_start.saturating_add(record.offset), None));
+                catalog.push_unreadable(&record.name, &why)?;
+            }
         }
     }
     check_extents(&located, input.source.len())?;
+    note_gaps(&mut catalog, extents, data_start..input.source.len(), alignment)?;
 
     catalog.reserve(located.len())?;
     let big_endian = Placement { byte_order: ByteOrder::Big, ..Placement::default() };
@@ -227,4 +238,22 @@ fn check_extents(located: &[(&Record, DType, Range<u64>)], file_len: u64) -> Res
         Some(&(_, end, _)) if end > file_len => Err(Error::truncated(end, file_len)),
         _ => Ok(()),
     }
+}
+
+/// Notes what lies between and after the tensors, beyond their padding. A tensor of an unknown
+/// type is taken to reach the next.
+fn note_gaps(
+    catalog: &mut Catalog,
+    mut extents: Vec<(u64, Option<u64>)>,
+    data: Range<u64>,
+    alignment: u64,
+) -> Result<()> {
+    extents.retain(|(start, _)| data.contains(start));
+    extents.sort_unstable();
+    let mut expected = data.start;
+    for (start, end) in extents {
+        catalog.push_unread(expected..start, "between the tensors")?;
+        expected = end.map_or(data.end, |end| end.next_multiple_of(alignment));
+    }
+    catalog.push_unread(expected..data.end, "after the last tensor")
 }

@@ -34,6 +34,7 @@ pub(crate) fn parse(input: &Input<'_>) -> Result<Catalog> {
         stored: header.len..header.len.saturating_add(header.data_len),
         placement: Some(&header.placement),
     })?;
+    catalog.push_unread(header.len + header.data_len..file_len, "after the last array")?;
     Ok(catalog)
 }
 

@@ -1,7 +1,7 @@
 //! The files around a checkpoint's pickle: the zip, which `torch.save` writes today and TorchScript
 //! shares, and the legacy form from before PyTorch 1.6, which is five pickles and then the storages.
 
-use hashbrown::HashMap;
+use hashbrown::{HashMap, HashSet};
 
 use super::numpy;
 use super::pickle::{self, Graph, Kind, Reader};
@@ -15,6 +15,16 @@ use crate::format::{Catalog, Input};
 use crate::limits::AllocBudget;
 
 const LEGACY_VERSION: i64 = 1001;
+
+/// The members of a zip that only describe the checkpoint.
+const BOOKKEEPING: [&str; 6] = [
+    "byteorder",
+    "version",
+    ".data/version",
+    ".data/serialization_id",
+    ".format_version",
+    ".storage_alignment",
+];
 
 pub(in crate::format) fn detect(file: &Probe<'_>) -> Option<Evidence> {
     let is_checkpoint = |archive| folders(archive).next().is_some();
@@ -44,6 +54,7 @@ fn parse_zip(input: &Input<'_>, archive: &Archive) -> Result<Catalog> {
     let byte_order = find("byteorder").map_or(Ok(ByteOrder::Little), |it| byte_order(input, it))?;
 
     let mut listing = Listing::new(input);
+    let mut used: HashSet<String> = BOOKKEEPING.map(String::from).into();
     // TorchScript keeps the tensors of frozen and traced code in a second pickle.
     for (stem, prefix) in [("data", None), ("constants", Some("constants"))] {
         let Some(member) = find(&format!("{stem}.pkl")) else { continue };
@@ -58,8 +69,14 @@ fn parse_zip(input: &Input<'_>, archive: &Archive) -> Result<Catalog> {
         let (pickle, arrays) = (location(member)?, numpy::arrays_in_text(&graph)?);
         let container = Container { pickle, arrays, storage: &storage, byte_order };
         listing.add(&graph, &container, prefix)?;
+        let storages = graph.persistent_ids().filter_map(|id| StorageId::parse(id).ok()?);
+        let members = storages.map(|storage| format!("{stem}/{}", storage.key));
+        used.extend(members.filter(|name| find(name).is_some()).chain([format!("{stem}.pkl")]));
     }
-    Ok(listing.finish())
+    let mut catalog = listing.finish();
+    let is_used = |it: &Member| it.name.strip_prefix(folder).is_some_and(|it| used.contains(it));
+    archive.note_unread(&mut catalog, is_used)?;
+    Ok(catalog)
 }
 
 /// The folders, each with its final slash, that hold a checkpoint.
@@ -129,7 +146,10 @@ fn parse_legacy(input: &Input<'_>) -> Result<Catalog> {
     let container = Container { pickle, arrays, storage: &storage, byte_order: ByteOrder::Little };
     let mut listing = Listing::new(input);
     listing.add(&graph, &container, None)?;
-    Ok(listing.finish())
+    let mut catalog = listing.finish();
+    let end = storages.values().map(|it| it.stored.end).fold(reader.position(), u64::max);
+    catalog.push_unread(end..len, "after the checkpoint")?;
+    Ok(catalog)
 }
 
 /// Storages follow each other in the order of `keys`, each after a count of its elements. Only the

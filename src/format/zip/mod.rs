@@ -6,16 +6,21 @@ mod write;
 
 use std::hash::BuildHasher;
 use std::io::{self, Read};
+use std::mem;
 use std::ops::Range;
 
 use hashbrown::{DefaultHashBuilder, HashTable, hash_table};
 use rawzip::{CompressionMethod, ZipArchive, ZipFileHeaderRecord, ZipLocator};
 pub(super) use write::Layout;
 
-use super::{Deflated, Input};
+use super::{Catalog, Deflated, Input};
 use crate::error::{Error, ErrorKind, IoContext, Quoted, Result, bail, error};
 use crate::limits::{AllocBudget, within};
 use crate::storage::{self, Blob};
+
+/// The most bytes that a streaming writer puts after a member, to give its checksum and lengths.
+const DESCRIPTOR_LEN: u64 = 24;
+const END_RECORD_LEN: u64 = 22;
 
 /// The members of a zip, no two of which share a byte or a name.
 #[derive(Debug, Default)]
@@ -23,6 +28,8 @@ pub(crate) struct Archive {
     members: Vec<Member>,
     by_name: HashTable<usize>,
     hasher: DefaultHashBuilder,
+    /// Bytes that are neither one of the members nor the zip's own records, and what they are.
+    unread: Vec<(Range<u64>, String)>,
 }
 
 /// One file in a zip.
@@ -36,6 +43,8 @@ pub(crate) struct Member {
     /// Present when the stored bytes are a raw deflate stream.
     pub deflated: Option<Deflated>,
     stored: Result<Range<u64>, (ErrorKind, String)>,
+    /// Its header and stored bytes, readable or not. Empty if they were not found.
+    extent: Range<u64>,
 }
 
 impl Archive {
@@ -48,7 +57,7 @@ impl Archive {
         within!(limits.header_bytes, zip.eocd_offset() - directory, "bytes of zip directory")?;
 
         let mut archive = Self::default();
-        let mut extents = Vec::new();
+        let (mut extents, mut claimed) = (Vec::new(), Vec::new());
         let mut records = zip.entries(&mut buffer);
         let (mut count, mut budget) = (0u64, AllocBudget::default());
         while let Some(record) = records.next_entry().map_err(unreadable_directory)? {
@@ -58,6 +67,8 @@ impl Archive {
             if let Ok(stored) = &member.stored {
                 extents.push(record.local_header_offset()..stored.end);
             }
+            let descriptor = if record.flags().has_data_descriptor() { DESCRIPTOR_LEN } else { 0 };
+            claimed.push(member.extent.start..member.extent.end + descriptor);
             if !record.is_dir() {
                 archive.insert(member);
             }
@@ -77,7 +88,40 @@ impl Archive {
         if let Some(pair) = extents.windows(2).find(|pair| pair[0].end > pair[1].start) {
             bail!(Malformed, "two members of the zip overlap, at {:?} and {:?}", pair[0], pair[1]);
         }
+
+        claimed.push(directory..zip.eocd_offset() + END_RECORD_LEN);
+        claimed.sort_unstable_by_key(|extent| extent.start);
+        let mut end = 0;
+        for extent in claimed {
+            if end < extent.start {
+                let what = if end == 0 { "before the zip" } else { "between the zip's members" };
+                archive.unread.push((end..extent.start, what.to_owned()));
+            }
+            end = extent.end.max(end);
+        }
+        archive.unread.push((end..zip.end_offset(), "in the zip's comment".to_owned()));
+        archive.unread.push((zip.end_offset()..input.source.len(), "after the zip".to_owned()));
         Ok(archive)
+    }
+
+    /// Notes the bytes that are no member, and the members that the format does not use. Neighbours
+    /// among those make one note, since TorchScript has a member for each class.
+    pub fn note_unread(
+        &self,
+        catalog: &mut Catalog,
+        is_used: impl Fn(&Member) -> bool,
+    ) -> Result<()> {
+        let mut members: Vec<_> = self.members.iter().map(|it| (it, is_used(it))).collect();
+        members.sort_by_key(|(member, _)| member.extent.start);
+        for run in members.chunk_by(|a, b| a.1 == b.1).filter(|run| !run[0].1) {
+            let (first, last) = (run[0].0, run[run.len() - 1].0);
+            let what = match run.len() - 1 {
+                0 => format!("in the zip member {}", Quoted(&first.name)),
+                more => format!("in the zip member {} and {more} more", Quoted(&first.name)),
+            };
+            catalog.push_unread(first.extent.start..last.extent.end, &what)?;
+        }
+        self.unread.iter().try_for_each(|(bytes, what)| catalog.push_unread(bytes.clone(), what))
     }
 
     /// In the order of the directory, without the entries that stand for folders.
@@ -93,11 +137,15 @@ impl Archive {
 
     /// Appending to a zip is how a member is replaced, so the last of a name wins, as in Python.
     fn insert(&mut self, member: Member) {
-        let Self { members, by_name, hasher } = self;
+        let Self { members, by_name, hasher, unread } = self;
         let hash = |name: &str| hasher.hash_one(name);
         let is_same = |&i: &usize| members[i].name == member.name;
         match by_name.entry(hash(&member.name), is_same, |&i| hash(&members[i].name)) {
-            hash_table::Entry::Occupied(earlier) => members[*earlier.get()] = member,
+            hash_table::Entry::Occupied(earlier) => {
+                let Member { name, extent, .. } =
+                    mem::replace(&mut members[*earlier.get()], member);
+                unread.push((extent, format!("in an earlier zip member called {}", Quoted(&name))));
+            }
             hash_table::Entry::Vacant(slot) => {
                 slot.insert(members.len());
                 members.push(member);
@@ -117,7 +165,9 @@ impl Member {
             Err(error) => failed_read(error).map_or(Ok(None), Err)?,
         };
         let fault = |kind, why: &str| Err((kind, why.to_owned()));
-        let stored = match range.filter(|&(_, end)| end <= zip.directory_offset()) {
+        let range = range.filter(|&(_, end)| end <= zip.directory_offset());
+        let extent = range.map_or(0..0, |(_, end)| record.local_header_offset()..end);
+        let stored = match range {
             None => fault(ErrorKind::Malformed, "is not where the zip's directory says"),
             _ if record.flags().is_encrypted() => fault(ErrorKind::Unsupported, "is encrypted"),
             Some((start, end)) if deflated.is_some() => Ok(start..end),
@@ -131,7 +181,14 @@ impl Member {
                 &format!("is not compressed, yet takes {} bytes for {len}", end - start),
             ),
         };
-        Ok(Self { name: decode_name(record.file_path().as_ref()), len, crc32, deflated, stored })
+        Ok(Self {
+            name: decode_name(record.file_path().as_ref()),
+            len,
+            crc32,
+            deflated,
+            stored,
+            extent,
+        })
     }
 
     /// The bytes of the file that hold the member, or why it cannot be read.
@@ -178,6 +235,35 @@ impl Member {
         }
         Ok(bytes)
     }
+}
+
+/// Fails if the directory and a member's own header disagree about its name. No checksum covers
+/// either. Opening does not look, since that takes another read for each member.
+pub(super) fn check_names(source: &dyn Blob) -> Result<()> {
+    let mut buffer = vec![0; rawzip::MAX_CENTRAL_DIRECTORY_RECORD_SIZE];
+    let mut header_buffer = buffer.clone();
+    let zip = locate(source, &mut buffer)?;
+    let mut records = zip.entries(&mut buffer);
+    while let Some(record) = records.next_entry().map_err(unreadable_directory)? {
+        let entry = zip.get_entry(record.wayfinder());
+        let own = match entry.and_then(|entry| entry.local_header(&mut header_buffer)) {
+            Ok(header) => decode_name(header.file_path().as_ref()),
+            Err(error) => match failed_read(error) {
+                Some(error) => return Err(error),
+                // The member is listed as unreadable, if the format uses it.
+                None => continue,
+            },
+        };
+        let listed = decode_name(record.file_path().as_ref());
+        if own != listed {
+            let (own, listed) = (Quoted(&own), Quoted(&listed));
+            bail!(
+                Damaged,
+                "the zip's directory calls a member {listed}, but its header says {own}"
+            );
+        }
+    }
+    Ok(())
 }
 
 fn locate<'a>(source: &'a dyn Blob, buffer: &mut [u8]) -> Result<ZipArchive<Source<'a>>> {
