@@ -13,11 +13,14 @@ use crate::limits::{Limits, within};
 pub(crate) const INDEX_SUFFIX: &str = ".index.json";
 
 pub(crate) const TOTAL_SIZE: &str = "total_size";
+const TOTAL_PARAMETERS: &str = "total_parameters";
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct ShardIndex {
     /// Each tensor's name and its shard's, which is known not to leave the index's folder.
     pub weight_map: Vec<(String, String)>,
+    /// The bytes of all the tensors.
+    pub total_size: Option<u64>,
     /// What is under `metadata`, but for the total size, as it was written.
     notes: BTreeMap<String, Box<RawValue>>,
     /// Whatever else the index holds, as it was written.
@@ -57,9 +60,9 @@ impl ShardIndex {
         }
         let notes =
             others.remove("metadata").and_then(|notes| serde_json::from_str(notes.get()).ok());
-        let mut notes: BTreeMap<_, _> = notes.unwrap_or_default();
-        notes.remove(TOTAL_SIZE);
-        Ok(Self { weight_map, notes, others })
+        let mut notes: BTreeMap<_, Box<RawValue>> = notes.unwrap_or_default();
+        let total_size = notes.remove(TOTAL_SIZE).and_then(|size| size.get().parse().ok());
+        Ok(Self { weight_map, total_size, notes, others })
     }
 
     /// The shards' names, each once and in order.
@@ -84,8 +87,17 @@ impl ShardIndex {
         };
     }
 
+    /// The count of parameters, which `transformers` records.
+    pub fn total_parameters(&self) -> Option<u64> {
+        self.notes.get(TOTAL_PARAMETERS)?.get().parse().ok()
+    }
+
+    pub fn set_total_parameters(&mut self, count: u64) {
+        self.notes.insert(TOTAL_PARAMETERS.to_owned(), to_raw(&count));
+    }
+
     /// Fails if the default limits would refuse the result.
-    pub fn to_json(&self, total_size: u64) -> Result<Vec<u8>> {
+    pub fn to_json(&self) -> Result<Vec<u8>> {
         #[derive(Clone, Copy)]
         enum Part<'a> {
             Raw(&'a RawValue),
@@ -102,7 +114,7 @@ impl ShardIndex {
             }
         }
         let mut notes = self.notes.clone();
-        notes.insert(TOTAL_SIZE.to_owned(), to_raw(&total_size));
+        notes.extend(self.total_size.map(|size| (TOTAL_SIZE.to_owned(), to_raw(&size))));
         let others = self.others.iter().map(|(key, value)| (&**key, Part::Raw(value)));
         let ours =
             [("metadata", Part::Notes(&notes)), ("weight_map", Part::Weights(&self.weight_map))];

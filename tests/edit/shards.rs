@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::Path;
 
-use tensorfile::ops::repair;
+use tensorfile::ops::{ConvertOptions, convert, repair};
 use tensorfile::{Edit, ErrorKind, Metadata, SaveOptions, Store, StoreMut};
 
 use crate::{contents, file_names, filled, scratch, stock_file, stock_names, verified};
@@ -257,4 +257,29 @@ fn the_total_size_of_an_index_cannot_be_set() {
     let folder = sharded();
     let refusal = Edit::open(&folder).unwrap().set_metadata("total_size", "1").unwrap_err();
     assert!(refusal.to_string().contains("reserved"));
+}
+
+#[test]
+fn the_totals_of_an_index_stay_true() {
+    let (folder, other) = (sharded(), tempfile::tempdir().unwrap());
+    let path = folder.path().join(INDEX);
+    let counted = r#""metadata": {"total_parameters": 12,"#;
+    fs::write(&path, fs::read_to_string(&path).unwrap().replace(r#""metadata": {"#, counted))
+        .unwrap();
+    let totals = |folder: &Path| {
+        let index: serde_json::Value =
+            serde_json::from_slice(&fs::read(folder.join(INDEX)).unwrap()).unwrap();
+        ["total_size", "total_parameters"].map(|key| index["metadata"][key].as_u64().unwrap())
+    };
+
+    // The same bytes in one shard, which would otherwise leave the index alone.
+    let bytes = tensorfile::Tensor::from_vec(vec![0u8; 16], &[16]).unwrap();
+    edit(folder.path(), |edit| edit.set("b", bytes)).unwrap();
+    assert_eq!(totals(folder.path()), [48, 24]);
+    edit(folder.path(), |edit| edit.remove("a").unwrap()).unwrap();
+    assert_eq!(totals(folder.path()), [32, 20]);
+
+    let options = ConvertOptions::new().only("b").max_shard_size(1);
+    convert(&verified(folder.path()), other.path(), &options, |_| ()).unwrap();
+    assert_eq!(totals(other.path()), [16, 16]);
 }

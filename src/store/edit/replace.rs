@@ -8,7 +8,7 @@ use crate::error::{Result, bail};
 use crate::format::{Catalog, Format, Input, Metadata, ShardIndex, safetensors};
 use crate::limits::{Limits, within};
 use crate::store::save::pending::{Pending, merge_tied};
-use crate::store::save::plan::{FilePlan, Output, Shard, WritePlan, data_len};
+use crate::store::save::plan::{FilePlan, Output, Shard, WritePlan, data_len, total_parameters};
 use crate::store::save::target::{Caller, Sharding, Target, is_sharded};
 use crate::store::save::warn::Warn;
 use crate::store::{Fallback, SaveOptions, Store};
@@ -90,9 +90,14 @@ fn same_shards<'a>(
     let weights = shards.iter().zip(&old_names).flat_map(|(shard, &name)| {
         shard.file.tensors.iter().map(move |tensor| (tensor.spec.name(), name))
     });
+    let tensors = || shards.iter().flat_map(|shard| &shard.file.tensors);
+    // A count that the edit itself set or removed is left as it is.
+    let parameters = index.total_parameters().and(total_parameters(source, tensors()));
+    parameters.into_iter().for_each(|count| index.set_total_parameters(count));
     let index_holds = !notes_changed
+        && parameters == old_index.total_parameters()
         && old_weights == weights.collect()
-        && stored_len(source) == data_len(shards.iter().flat_map(|shard| &shard.file.tensors));
+        && stored_len(source) == data_len(tensors());
     Ok(match touched.first() {
         Some(&only) if stays && index_holds && touched.len() == 1 => {
             Output::OneShard(old_names[only].to_owned(), shards.swap_remove(only).file)

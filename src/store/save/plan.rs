@@ -55,8 +55,12 @@ impl<'p, 'a> WritePlan<'p, 'a> {
             Sharding::IfNeeded => data_len(&tensors) > most || target.index.exists(),
             sharding => sharding == Sharding::Always,
         };
+        let mut index = ShardIndex::default();
+        if let Some(count) = target.source.and_then(|source| total_parameters(source, &tensors)) {
+            index.set_total_parameters(count);
+        }
         let output = match in_shards {
-            true => Output::Shards(divide(options, tensors, most)?, ShardIndex::default()),
+            true => Output::Shards(divide(options, tensors, most)?, index),
             false => Output::File(FilePlan::new(options, target.format, tensors)?),
         };
         Ok(Self { options, target, output })
@@ -143,7 +147,7 @@ fn commit_shards(
     // Readers prefer a plain file, so it goes, unless it is the index alone that is being edited.
     let superseded = (!target.is_edited_index).then_some(&*target.file);
     superseded.map(Replacement::target_of).transpose()?;
-    let total_size = data_len(shards.iter().flat_map(|shard| &shard.file.tensors));
+    index.total_size = Some(data_len(shards.iter().flat_map(|shard| &shard.file.tensors)));
     let is_written = |shard: &Shard<'_>| shard.kept_as.is_none() && !shard.file.tensors.is_empty();
     let numbers = (0..shards.len()).filter(|&number| is_written(&shards[number]));
     let mut commit = ShardCommit::begin(&target.index, numbers.collect(), shards.len())?;
@@ -156,7 +160,7 @@ fn commit_shards(
             commit.add(number, file.write(&target.index.with_file_name(name), target, meter)?)?;
         }
     }
-    commit.finish(&index.to_json(total_size)?, superseded, || target.check())
+    commit.finish(&index.to_json()?, superseded, || target.check())
 }
 
 /// The source's entries to check against their checksums, each range once, with their lengths.
@@ -177,6 +181,22 @@ fn checksummed<'t>(
 
 pub(crate) fn data_len<'t, 'a: 't>(tensors: impl IntoIterator<Item = &'t Pending<'a>>) -> u64 {
     tensors.into_iter().map(Pending::len).fold(0, u64::saturating_add)
+}
+
+/// The count of parameters in the index of `source`, if it has one, were these its `tensors`.
+///
+/// The count is adjusted and not taken anew, since it leaves out buffers and unpacks quantized codes.
+pub(crate) fn total_parameters<'t, 'a: 't>(
+    source: &Store,
+    tensors: impl IntoIterator<Item = &'t Pending<'a>>,
+) -> Option<u64> {
+    let recorded = source.inventory().index.as_ref()?.1.total_parameters()?;
+    let elements = |shape: &[usize]| shape.iter().fold(1, |n: u64, &k| n.saturating_mul(k as u64));
+    let catalog = source.catalog();
+    let stored = (0..catalog.len()).filter(|&index| catalog.alias_target(index).is_none());
+    let before = stored.map(|i| elements(catalog.entry(i).shape)).fold(0, u64::saturating_add);
+    let after = tensors.into_iter().map(|tensor| elements(&tensor.spec.shape));
+    Some(after.fold(recorded, u64::saturating_add).saturating_sub(before))
 }
 
 /// The tensors' specs, and their further names by position.
