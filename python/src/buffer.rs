@@ -9,6 +9,7 @@ use pyo3::prelude::*;
 use tensorfile::{ByteOrder, DType, Tensor};
 
 use crate::error::raise;
+use crate::memory::{address, span};
 
 /// Native sizes and standard ones agree for all of these.
 const CODES: &[(DType, &str)] = &[
@@ -166,24 +167,10 @@ pub(crate) struct Bytes {
 }
 
 impl Bytes {
-    /// The bytes from the lowest element of `tensor` to its highest, and where among them its first
-    /// element is. The tensor is in memory, and contiguous unless its dtype has a size.
-    pub fn spanning(tensor: Tensor, writable: bool) -> (Self, usize) {
-        let (mut before, mut len) = (0, tensor.byte_len());
-        if !tensor.is_contiguous() && len > 0 {
-            len = tensor.dtype().block_bytes();
-            for (&axis, &stride) in tensor.shape().iter().zip(tensor.strides()) {
-                let reach = (axis - 1) * stride.unsigned_abs();
-                before += if stride < 0 { reach } else { 0 };
-                len += reach;
-            }
-        }
-        let address = crate::tensor::address(&tensor).expose_provenance() - before;
-        (Self { address, len, writable, _keeper: tensor }, before)
-    }
-
-    pub fn range(&self) -> std::ops::Range<usize> {
-        self.address..self.address + self.len
+    /// The bytes from the lowest element of `tensor`, which is in memory, to its highest.
+    pub fn spanning(tensor: Tensor, writable: bool) -> Self {
+        let span = span(&tensor);
+        Self { address: span.start, len: span.len(), writable, _keeper: tensor }
     }
 }
 
@@ -281,7 +268,7 @@ pub(crate) unsafe fn lend(
     });
     let has_axes = !described.shape.is_empty();
     let mut filled = ffi::Py_buffer::new();
-    filled.buf = crate::tensor::address(tensor).cast();
+    filled.buf = address(tensor).cast();
     filled.obj = exporter.into_ptr();
     filled.len = tensor.byte_len() as isize;
     filled.itemsize = tensor.dtype().size().unwrap_or(1) as isize;

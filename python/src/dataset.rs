@@ -1,4 +1,4 @@
-//! Datasets: the module `tensorfile._native_dataset`, which `tensorfile.dataset` dresses.
+//! Datasets: the module `tensorfile._native_dataset`, which `tensorfile.dataset` wraps.
 
 mod appender;
 mod arrays;

@@ -10,7 +10,7 @@ use pyo3::types::PyCapsule;
 use tensorfile::{ByteOrder, DType, Tensor};
 
 use crate::error::{OrRaise, raise};
-use crate::tensor::{Foreign, address};
+use crate::memory::{Foreign, address};
 
 pub(crate) const CPU: i32 = 1;
 pub(crate) const CUDA: i32 = 2;

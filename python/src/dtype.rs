@@ -9,7 +9,7 @@ use pyo3::types::{PyString, PyType};
 use tensorfile::{ByteOrder, DType, DTypeKind, TensorRef};
 
 use crate::error::{OrRaise, raise};
-use crate::imports::lookup;
+use crate::imports::hooks;
 
 /// The type of a tensor's elements. It is equal to any name, NumPy dtype or torch dtype that means
 /// the same type.
@@ -64,7 +64,7 @@ impl FromPyObject<'_, '_> for DTypeArg {
             return Ok(PyDType::from(name.to_str()?.parse::<DType>().or_raise()?).into());
         }
         let (name, native, descr): (String, bool, Option<String>) =
-            lookup!(object.py(), "tensorfile._dtypes", "describe")?.call1((object,))?.extract()?;
+            hooks().describe_dtype.bind(object.py()).call1((object,))?.extract()?;
         let Ok(dtype) = name.parse() else {
             raise!(PyTypeError, "tensorfile has no dtype for {}", object.repr()?);
         };
@@ -90,7 +90,7 @@ impl PyDType {
         let Some(size) = self.dtype.size() else { return Err(no_array_type(self.dtype)) };
         let find = || {
             let arguments = (self.dtype.numpy_name(), size, self.numpy_descr.as_deref());
-            lookup!(py, "tensorfile._dtypes", "to_numpy")?.call1(arguments)
+            hooks().numpy_dtype.bind(py).call1(arguments)
         };
         match DType::ALL.iter().position(|&known| known == self.dtype) {
             Some(at) => {

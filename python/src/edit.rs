@@ -1,4 +1,4 @@
-//! Transactions. `tensorfile.Edit` gives the class here its Python manners.
+//! Transactions. `tensorfile.Edit` wraps the class here as a mapping.
 
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
@@ -10,7 +10,7 @@ use tensorfile::{
 };
 
 use crate::error::{OrRaise, raise};
-use crate::store::lock;
+use crate::gil::lock;
 use crate::tensor::{PyTensor, copy_of, to_numpy};
 use crate::{gil, metadata};
 

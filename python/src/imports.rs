@@ -1,8 +1,39 @@
-//! Reaching Python objects by name.
+//! The Python objects that the extension calls.
+
+use std::sync::OnceLock;
 
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyDict, PyString};
+
+/// `tensorfile._hooks.Hooks`: the package's own functions. If one is missing, importing it fails.
+#[derive(FromPyObject)]
+pub(crate) struct Hooks {
+    pub capsule_of: Py<PyAny>,
+    pub coerce: Py<PyAny>,
+    pub convert_on_gpu: Py<PyAny>,
+    pub describe_array: Py<PyAny>,
+    pub describe_dtype: Py<PyAny>,
+    pub numpy_dtype: Py<PyAny>,
+    pub open_tensor: Py<PyAny>,
+    pub order_streams: Py<PyAny>,
+    pub reduce_tensor: Py<PyAny>,
+    pub simplify: Py<PyAny>,
+    pub to_device: Py<PyAny>,
+    pub to_torch: Py<PyAny>,
+    pub torch_on_host: Py<PyAny>,
+}
+
+static HOOKS: OnceLock<Hooks> = OnceLock::new();
+
+#[pyfunction]
+pub(crate) fn set_hooks(hooks: Hooks) {
+    HOOKS.get_or_init(|| hooks);
+}
+
+pub(crate) fn hooks() -> &'static Hooks {
+    HOOKS.get().expect("importing the package sets the hooks")
+}
 
 /// An attribute of a module, which is imported at the first use: `lookup!(py, "numpy", "ndarray")?`.
 macro_rules! lookup {

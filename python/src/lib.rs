@@ -1,6 +1,9 @@
 //! The extension module `tensorfile._native`: a thin front to the library.
 //!
-//! What is called often, or needs a pointer, is here. The rest of the glue is in the Python package.
+//! What is called often, or needs a pointer, is here. The rest is in the Python package.
+//!
+//! Each module uses only those before it in this order: `error`, `imports`, `gil`, `limits`, `dtype`,
+//! `memory`, `buffer`, `dlpack`, `opened`, `tensor`, `metadata`, `tree`, `store`, and then the calls.
 //!
 //! # The user's promise
 //!
@@ -18,8 +21,9 @@ mod error;
 mod gil;
 mod imports;
 mod limits;
+mod memory;
 mod metadata;
-mod numpy;
+mod opened;
 mod ops;
 mod raw_data;
 mod save;
@@ -34,6 +38,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add_class::<buffer::Bytes>()?;
     module.add_class::<dtype::PyDType>()?;
+    module.add_function(wrap_pyfunction!(imports::set_hooks, module)?)?;
     module.add_function(wrap_pyfunction!(threads, module)?)?;
     module.add_function(wrap_pyfunction!(set_threads, module)?)?;
     tensor::register(module)?;

@@ -10,7 +10,8 @@ use tensorfile::ops::{self, ConvertOptions, DiffOptions, Integrity, Statistics, 
 use tensorfile::{OpenOptions, Store};
 
 use crate::dtype::DTypeArg;
-use crate::tensor::{PyTensor, Steady};
+use crate::memory::ReadGuard;
+use crate::tensor::PyTensor;
 use crate::{gil, limits, metadata};
 
 pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
@@ -137,9 +138,9 @@ fn statistics<'py>(
     array: &Bound<'py, PyAny>,
     progress: Option<&Bound<'py, PyAny>>,
 ) -> PyResult<Bound<'py, PyDict>> {
-    let (py, steady) = (array.py(), Steady::new(&PyTensor::on_host(array)?));
+    let (py, guard) = (array.py(), ReadGuard::new(&PyTensor::on_host(array)?));
     let Statistics { finite, nan, infinite, zeros, min, max, mean, std, .. } =
-        gil::interruptible(py, progress, |progress| ops::statistics(&steady.get(), &progress))?;
+        gil::interruptible(py, progress, |progress| ops::statistics(&guard.get(), &progress))?;
     let fields = PyDict::new(py);
     for (name, count) in
         [("finite", finite), ("nan", nan), ("infinite", infinite), ("zeros", zeros)]

@@ -11,7 +11,8 @@ use crate::dtype::{self, DTypeArg};
 use crate::error::{OrRaise, raise};
 use crate::gil;
 use crate::imports::type_name;
-use crate::tensor::{Foreign, PyTensor, labelled};
+use crate::memory::{Foreign, with_dtype_details};
+use crate::tensor::PyTensor;
 
 pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<Cursor>()?;
@@ -51,7 +52,7 @@ fn frombuffer(
     // SAFETY: the loan keeps the bytes, and these were just found to lie among them.
     let bytes = unsafe { bytes.into_tensor(loan) }.or_raise()?;
     let tensor = bytes.reinterpret(element).and_then(|all| all.reshape(&[len])).or_raise()?;
-    Ok(PyTensor::lent(labelled(tensor, &dtype), writable))
+    Ok(PyTensor::lent(with_dtype_details(tensor, &dtype), writable))
 }
 
 /// Takes elements at the cursor of an open file, and moves the cursor past them.
@@ -71,7 +72,7 @@ fn from_descriptor(
             unsafe { FileTensor::from_file(&file, dtype.element.dtype, order, counted(count)) };
         taken?.into_raw().tensor_mut("data")
     })?;
-    Ok(PyTensor::lent(labelled(taken.as_tensor().clone(), &dtype.element.into()), true))
+    Ok(PyTensor::lent(with_dtype_details(taken.as_tensor().clone(), &dtype.element.into()), true))
 }
 
 /// A negative count means all.

@@ -10,9 +10,10 @@ use tensorfile::{Format, SaveOptions, TensorSpec, ops};
 
 use crate::dtype::DTypeArg;
 use crate::error::{OrRaise, raise};
+use crate::gil::lock;
 use crate::gil::{self, Watch};
-use crate::store::lock;
-use crate::tensor::{PyTensor, Steady};
+use crate::memory::ReadGuard;
+use crate::tensor::PyTensor;
 use crate::{metadata, tree};
 
 /// A part of fewer elements is written in a moment, and is not worth a thread to watch it.
@@ -67,7 +68,7 @@ fn save(
     progress: Option<&Bound<'_, PyAny>>,
 ) -> PyResult<()> {
     let (py, options, tree) = (tree.py(), settings.for_library()?, tree::from_python(tree)?);
-    let tensors: Vec<_> = tree.leaves().map(|leaf| leaf.as_tensor().map(Steady::new)).collect();
+    let tensors: Vec<_> = tree.leaves().map(|leaf| leaf.as_tensor().map(ReadGuard::new)).collect();
     let leaves = tree.leaves().zip(&tensors).map(|(leaf, tensor)| match tensor {
         Some(tensor) => Tree::from(tensor.get()),
         None => leaf.clone(),
@@ -124,8 +125,8 @@ impl Writer {
     /// Appends the elements of `part`, in row-major order, to the tensor called `name`, converting
     /// them to its dtype. Ctrl-C during a long write aborts the writer.
     fn write(&self, name: &str, part: &Bound<'_, PyAny>) -> PyResult<()> {
-        let (py, steady) = (part.py(), Steady::new(&PyTensor::on_host(part)?));
-        let part = steady.get();
+        let (py, guard) = (part.py(), ReadGuard::new(&PyTensor::on_host(part)?));
+        let part = guard.get();
         let write = || lock(&self.writer).as_mut().map(|w| w.write(name, &part)).transpose();
         let written = match part.len() < BRIEF_ELEMENTS {
             true => gil::released(py, write),

@@ -1,6 +1,6 @@
 """Open the tensor files you already have, without copying them, and change them safely."""
 
-from . import safetensors, tree
+from . import _hooks, _native, safetensors, tree
 from ._edit import Edit, checksum, edit
 from ._files import fromfile
 from ._io import Writer, load, save, writer
@@ -22,6 +22,8 @@ from ._pickle import register_torch_reducer
 from ._store import Store, open
 from ._warnings import CopyWarning, ReadOnlyWarning
 from .dataset import Appender, Dataset, Order, Part
+
+_native.set_hooks(_hooks.Hooks())
 
 __all__ = [
     "Appender",

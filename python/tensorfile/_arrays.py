@@ -1,27 +1,15 @@
 """Finding out where other libraries' arrays are, and moving them between devices."""
 
 import sys
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
+from . import _torch
 from ._native import Tensor, as_tensor
-from ._types import Device, DTypeLike
+from ._types import Description, Device
 
 _LEGACY_DEFAULT_STREAM = 1
-
-
-class Description(NamedTuple):
-    """Elements that stay where they are while their array and `owner` live."""
-
-    address: int
-    dtype: DTypeLike
-    shape: tuple[int, ...]
-    strides: tuple[int, ...] | None
-    writable: bool
-    cuda_index: int | None = None
-    stream: int | None = None
-    owner: object = None
 
 
 def describe(array: Any) -> Description | None:
@@ -32,8 +20,6 @@ def describe(array: Any) -> Description | None:
         address, read_only = array.__array_interface__["data"]
         return Description(address, array.dtype, array.shape, array.strides, not read_only)
     if (torch := sys.modules.get("torch")) and isinstance(array, torch.Tensor):
-        from . import _torch
-
         return _torch.describe(array)
     if isinstance(array, np.generic):
         return _through_numpy(array)
@@ -118,6 +104,4 @@ def to_device(tensor: Tensor, device: Device, index: int | None) -> Tensor:
         index = int(number)
     if kind == tensor.device and (kind == "cpu" or index in (None, tensor.device_index)):
         return tensor
-    from . import _torch
-
     return as_tensor(_torch.moved(tensor, kind if index is None else f"{kind}:{index}"))

@@ -9,6 +9,7 @@ from numpy import dtype as _NumPyDType
 from numpy.typing import NDArray
 from typing_extensions import disjoint_base
 
+from ._hooks import Hooks
 from ._io import Settings
 from ._ops import Conversion
 from ._store import Options
@@ -198,6 +199,7 @@ class Edit:
     def commit(self, output: str | None, progress: Progress | None) -> None: ...
     def abort(self) -> None: ...
 
+def set_hooks(hooks: Hooks) -> None: ...
 def as_tensor(array: object) -> Tensor: ...
 def frombuffer(
     buffer: ReadableBuffer | NDArray[Any], dtype: DTypeLike, count: int = -1, offset: int = 0

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ._native import DType, Tensor, as_tensor, bytes_of, frombuffer
+from ._torch import to_torch_unwarned
 from ._warnings import CopyWarning, ReadOnlyWarning, warn_once
 
 if TYPE_CHECKING:
@@ -86,8 +87,6 @@ def _rebuild_torch_tensor(
     payload: Any, dtype: str, shape: tuple[int, ...], device: str
 ) -> "torch.Tensor":
     import torch
-
-    from ._torch import to_torch_unwarned
 
     try:
         if not len(payload):

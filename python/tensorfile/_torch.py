@@ -1,15 +1,20 @@
-"""Everything that needs PyTorch. It is imported only when PyTorch is asked for or met."""
+"""Everything that needs PyTorch, which is imported only when it is asked for or met."""
 
-import torch
-from torch.utils.dlpack import from_dlpack
+from __future__ import annotations
 
-from ._arrays import Description
+from typing import TYPE_CHECKING
+
 from ._native import DType, Tensor, torch_capsule
-from ._types import Device
+from ._types import Description, Device
 from ._warnings import ReadOnlyWarning, warn_once
+
+if TYPE_CHECKING:
+    import torch
 
 
 def describe(tensor: torch.Tensor) -> Description:
+    import torch
+
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
         raise TypeError("a sparse, nested or quantized torch tensor must be made dense first")
     if tensor.device.type not in ("cpu", "cuda"):
@@ -60,8 +65,10 @@ def to_torch_unwarned(tensor: Tensor) -> torch.Tensor:
 
 
 def _share(tensor: Tensor) -> tuple[torch.Tensor, bool]:
+    import torch
+
     capsule, is_read_only = torch_capsule(tensor)
-    return from_dlpack(capsule), is_read_only
+    return torch.from_dlpack(capsule), is_read_only
 
 
 def moved(tensor: Tensor, device: Device) -> torch.Tensor:
@@ -73,6 +80,8 @@ def moved(tensor: Tensor, device: Device) -> torch.Tensor:
 
 
 def converted(tensor: Tensor, dtype: DType) -> torch.Tensor:
+    import torch
+
     target = getattr(torch, dtype.name, None)
     if not isinstance(target, torch.dtype):
         raise TypeError(f"torch has no dtype for {dtype}, so it cannot be made on a GPU")

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
 if TYPE_CHECKING:
     import numpy.typing
@@ -21,3 +21,16 @@ Progress: TypeAlias = Callable[[int, int], object]
 """Called now and then with the bytes done and the bytes in all. If it raises, the work stops."""
 Tree: TypeAlias = Any
 """Mappings, lists and tuples, nested, around arrays and plain values."""
+
+
+class Description(NamedTuple):
+    """Elements that stay where they are while their array and `owner` live."""
+
+    address: int
+    dtype: DTypeLike
+    shape: tuple[int, ...]
+    strides: tuple[int, ...] | None
+    writable: bool
+    cuda_index: int | None = None
+    stream: int | None = None
+    owner: object = None

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias
 
 from ._native import SharedTensor, Store, Tensor, as_tensor, bytes_of
+from ._torch import on_host
 from ._types import Tree
 
 __all__ = ["equal", "flatten", "leaves", "map", "unflatten"]
@@ -146,8 +147,6 @@ def _equal_leaves(a: Any, b: Any) -> bool:
 
 def _on_host(array: Any) -> Tensor:
     if (torch := sys.modules.get("torch")) and isinstance(array, torch.Tensor):
-        from ._torch import on_host
-
         array = on_host(array)
     return as_tensor(array).to_device("cpu")
 

@@ -13,8 +13,9 @@ use super::schema::{self, Described};
 use crate::dtype::{DTypeArg, PyDType};
 use crate::error::{OrRaise, raise};
 use crate::gil;
-use crate::store::lock;
-use crate::tensor::{PyTensor, Steady};
+use crate::gil::lock;
+use crate::memory::ReadGuard;
+use crate::tensor::PyTensor;
 
 /// The library's appender, for one Python thread at a time.
 #[pyclass(module = "tensorfile._native_dataset", frozen)]
@@ -26,30 +27,30 @@ pub(super) struct Writer {
 }
 
 /// One column's share of a batch, kept alive while the GIL is released.
-enum Held {
-    Stacked(Box<Steady>),
-    Each(Vec<Steady>),
+enum ColumnRows {
+    Stacked(Box<ReadGuard>),
+    Each(Vec<ReadGuard>),
     Text(Vec<PyBackedStr>),
     Bytes(Vec<PyBackedBytes>),
 }
 
-impl Held {
+impl ColumnRows {
     fn new(kind: ColumnKind, rows: &Bound<'_, PyAny>) -> PyResult<Self> {
-        let steady = |array: &Bound<'_, PyAny>| Ok(Steady::new(&PyTensor::on_host(array)?));
+        let guard = |array: &Bound<'_, PyAny>| Ok(ReadGuard::new(&PyTensor::on_host(array)?));
         Ok(match (kind, rows.cast::<PyList>()) {
             (ColumnKind::Text, _) => Self::Text(rows.extract()?),
             (ColumnKind::Bytes, _) => Self::Bytes(rows.extract()?),
             (_, Ok(list)) => {
-                Self::Each(list.iter().map(|row| steady(&row)).collect::<PyResult<_>>()?)
+                Self::Each(list.iter().map(|row| guard(&row)).collect::<PyResult<_>>()?)
             }
-            (_, Err(_)) => Self::Stacked(Box::new(steady(rows)?)),
+            (_, Err(_)) => Self::Stacked(Box::new(guard(rows)?)),
         })
     }
 
     fn rows(&self) -> Rows<'_> {
         match self {
             Self::Stacked(tensor) => Rows::Stacked(tensor.get()),
-            Self::Each(tensors) => Rows::Each(tensors.iter().map(Steady::get).collect()),
+            Self::Each(tensors) => Rows::Each(tensors.iter().map(ReadGuard::get).collect()),
             Self::Text(texts) => Rows::Text(texts.iter().map(|text| &**text).collect()),
             Self::Bytes(rows) => Rows::Bytes(rows.iter().map(|bytes| &**bytes).collect()),
         }
@@ -143,7 +144,7 @@ impl Writer {
         batch: Vec<(String, Bound<'py, PyAny>)>,
     ) -> PyResult<()> {
         let hold = |(name, rows): (String, Bound<'py, PyAny>)| {
-            let held = Held::new(self.schema.column(&name).or_raise()?.kind(), &rows);
+            let held = ColumnRows::new(self.schema.column(&name).or_raise()?.kind(), &rows);
             held.map_err(|error| in_column(py, &name, error)).map(|held| (name, held))
         };
         let held = batch.into_iter().map(hold).collect::<PyResult<Vec<_>>>()?;

@@ -15,7 +15,7 @@ use crate::imports::lookup;
 use crate::tensor::to_numpy;
 
 /// About how much is copied between two looks for a signal.
-const STRETCH_BYTES: usize = 128 << 20;
+const CHUNK_BYTES: usize = 128 << 20;
 
 /// Each row may wait for the disk, so it counts as a page at least.
 const PAGE_BYTES: usize = 4096;
@@ -171,11 +171,11 @@ impl<'a> Gather<'a> {
             // SAFETY: the caller's promise.
             _ => unsafe { std::slice::from_raw_parts_mut(first, len) },
         };
-        self.fill_in_stretches(py, 0, self.rows, dtype, out)
+        self.fill_in_chunks(py, 0, self.rows, dtype, out)
     }
 
     /// `rows` are ours from the one at `skipped`.
-    fn fill_in_stretches(
+    fn fill_in_chunks(
         &self,
         py: Python<'_>,
         skipped: usize,
@@ -184,13 +184,13 @@ impl<'a> Gather<'a> {
         out: &mut [u8],
     ) -> PyResult<()> {
         let items = |count| self.start_of(skipped + count) - self.start_of(skipped);
-        if out.len() > STRETCH_BYTES && rows.len() > 1 {
+        if out.len() > CHUNK_BYTES && rows.len() > 1 {
             let (head, tail) = rows.split_at(rows.len() / 2);
             let head_bytes = out.len() / items(rows.len()) * items(head.len());
             let (head_out, tail_out) = out.split_at_mut(head_bytes);
-            self.fill_in_stretches(py, skipped, head, dtype, head_out)?;
+            self.fill_in_chunks(py, skipped, head, dtype, head_out)?;
             py.check_signals()?;
-            return self.fill_in_stretches(py, skipped + head.len(), tail, dtype, tail_out);
+            return self.fill_in_chunks(py, skipped + head.len(), tail, dtype, tail_out);
         }
         let (dataset, name) = (self.dataset, self.field.column.name());
         let bytes = out.len().max(rows.len().saturating_mul(PAGE_BYTES));

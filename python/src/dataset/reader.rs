@@ -18,8 +18,10 @@ use crate::dtype::{DTypeArg, PyDType};
 use crate::error::{OrRaise, raise};
 use crate::gil;
 use crate::imports::lookup;
-use crate::store::{Opened, PyStore};
-use crate::tensor::{PyTensor, address, row_numbers};
+use crate::memory::address;
+use crate::opened::Opened;
+use crate::store::PyStore;
+use crate::tensor::{PyTensor, row_numbers};
 
 /// The rows that a dataset had at one moment.
 #[pyclass(module = "tensorfile._native_dataset", frozen)]
@@ -70,7 +72,7 @@ pub(super) fn from_store(store: &Bound<'_, PyStore>, options: Options) -> PyResu
         raise!(PyValueError, "only a store in mode 'r' can be read as a dataset");
     };
     let reader = Reader::new(py, gil::released(py, || Dataset::from_store(readable))?, options);
-    reader.made_by(lookup!(py, "tensorfile._native_dataset", "from_store")?, (store, options))
+    reader.made_by(&exported(py, "from_store")?, (store, options))
 }
 
 #[pyfunction]
@@ -78,7 +80,12 @@ pub(super) fn join<'py>(py: Python<'py>, readers: Vec<Bound<'py, Reader>>) -> Py
     let datasets: Vec<_> = readers.iter().map(|reader| reader.get().dataset.clone()).collect();
     let joined = gil::released(py, || Dataset::join(datasets))?;
     let reader = Reader::new(py, joined, readers[0].get().options);
-    reader.made_by(lookup!(py, "tensorfile._native_dataset", "join")?, (readers,))
+    reader.made_by(&exported(py, "join")?, (readers,))
+}
+
+/// One of the functions above, as the object that `pickle` finds under its name.
+fn exported<'py>(py: Python<'py>, name: &str) -> PyResult<Bound<'py, PyAny>> {
+    py.import(super::NAME)?.getattr(name)
 }
 
 impl Reader {
@@ -284,7 +291,7 @@ impl Reader {
             return Ok(recipe.clone_ref(py));
         }
         let reference = PyBytes::new(py, &self.dataset.reference().or_raise()?.to_bytes());
-        let reopen = lookup!(py, "tensorfile._native_dataset", "reopen")?;
+        let reopen = exported(py, "reopen")?;
         (reopen, (reference, self.options)).into_py_any(py)
     }
 }

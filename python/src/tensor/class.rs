@@ -7,10 +7,11 @@ use pyo3::prelude::*;
 use pyo3::types::{PyCapsule, PyDict, PyTuple};
 use tensorfile::{Advice, ByteOrder};
 
-use super::{PyTensor, copy, copy_of, index, labelled, row_numbers};
+use super::{PyTensor, copy, copy_of, index, row_numbers};
 use crate::dtype::{self, DTypeArg, PyDType};
 use crate::error::raise;
-use crate::imports::lookup;
+use crate::imports::{hooks, lookup};
+use crate::memory::with_dtype_details;
 use crate::{buffer, gil};
 
 #[pymethods]
@@ -142,14 +143,16 @@ impl PyTensor {
         if let Some(name) = byte_order {
             dtype.byte_order = dtype::byte_order(name)?;
         }
-        self.derive(self.tensor.reinterpret(dtype.element.dtype).map(|t| labelled(t, &dtype)))
+        self.derive(
+            self.tensor.reinterpret(dtype.element.dtype).map(|t| with_dtype_details(t, &dtype)),
+        )
     }
 
     /// Converts the elements into new memory: writable, row-major and in native byte order.
     fn to(this: &Bound<'_, Self>, dtype: DTypeArg) -> PyResult<Self> {
         let (py, target) = (this.py(), dtype.native()?);
         if this.get().cuda().is_some() {
-            let convert = lookup!(py, "tensorfile._torch", "converted")?;
+            let convert = hooks().convert_on_gpu.bind(py);
             return Self::of_array(&convert.call1((this, dtype.element))?);
         }
         if target.kind() == tensorfile::DTypeKind::Opaque && dtype.element != this.get().dtype() {
@@ -197,7 +200,7 @@ impl PyTensor {
     #[pyo3(signature = (*, requires_grad = false))]
     fn torch<'py>(this: &Bound<'py, Self>, requires_grad: bool) -> PyResult<Bound<'py, PyAny>> {
         this.get().order_before(this.py(), None)?;
-        lookup!(this.py(), "tensorfile._torch", "to_torch")?.call1((this, requires_grad))
+        hooks().to_torch.bind(this.py()).call1((this, requires_grad))
     }
 
     /// The elements on "cpu", "cuda" or "cuda:1", copied there by PyTorch unless they are there.
@@ -207,7 +210,7 @@ impl PyTensor {
         device: &Bound<'py, PyAny>,
         index: Option<usize>,
     ) -> PyResult<Bound<'py, PyAny>> {
-        lookup!(this.py(), "tensorfile._arrays", "to_device")?.call1((this, device, index))
+        hooks().to_device.bind(this.py()).call1((this, device, index))
     }
 
     /// The elements as nested lists.
@@ -225,7 +228,7 @@ impl PyTensor {
 
     /// A seekable binary file that reads the elements' row-major, little-endian bytes.
     fn open<'py>(this: &Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {
-        lookup!(this.py(), "tensorfile._files", "open_tensor")?.call1((this,))
+        hooks().open_tensor.bind(this.py()).call1((this,))
     }
 
     /// Tells the system how the elements will be read: "normal", "whole", "sequential" or "random".
@@ -333,7 +336,7 @@ impl PyTensor {
     }
 
     fn __reduce_ex__<'py>(this: &Bound<'py, Self>, protocol: i32) -> PyResult<Bound<'py, PyAny>> {
-        lookup!(this.py(), "tensorfile._pickle", "reduce_tensor")?.call1((this, protocol))
+        hooks().reduce_tensor.bind(this.py()).call1((this, protocol))
     }
 
     #[getter]
@@ -448,7 +451,7 @@ impl PyTensor {
     fn order_before(&self, py: Python<'_>, stream: Option<isize>) -> PyResult<()> {
         if let Some(cuda) = self.cuda() {
             let arguments = (cuda.producer.bind(py), cuda.index, cuda.stream, stream);
-            lookup!(py, "tensorfile._arrays", "order_streams")?.call1(arguments)?;
+            hooks().order_streams.bind(py).call1(arguments)?;
         }
         Ok(())
     }

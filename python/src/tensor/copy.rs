@@ -3,19 +3,19 @@
 use pyo3::prelude::*;
 use tensorfile::{ByteOrder, DType, RawTensor, Tensor, TensorRef};
 
-use super::{PyTensor, Steady, address, labelled};
-use crate::buffer::Bytes;
+use super::PyTensor;
 use crate::dtype::{DTypeArg, PyDType};
 use crate::error::{OrRaise, raise};
 use crate::gil;
+use crate::memory::{ReadGuard, address, span, with_dtype_details};
 
 /// About how much is copied between two looks for a signal.
-const STRETCH_BYTES: usize = 128 << 20;
+const CHUNK_BYTES: usize = 128 << 20;
 
 /// Copies `tensor` into new, writable, row-major memory, without the GIL and answering Ctrl-C.
 pub(crate) fn copy_of(py: Python<'_>, tensor: &Tensor, dtype: DType) -> PyResult<Tensor> {
-    let source = Steady::new(tensor);
-    fill_new(tensor, dtype, tensor.shape(), |out| read_in_stretches(py, &source.get(), dtype, out))
+    let source = ReadGuard::new(tensor);
+    fill_new(tensor, dtype, tensor.shape(), |out| read_in_chunks(py, &source.get(), dtype, out))
 }
 
 /// Like `Tensor.to` for each pair of a tensor on the CPU and a dtype, and faster for many.
@@ -32,7 +32,7 @@ pub(super) fn copies(
             *total = total.saturating_add(tensor.byte_len());
             Some(*total)
         });
-        let count = totals.take_while(|&total| total <= STRETCH_BYTES).count();
+        let count = totals.take_while(|&total| total <= CHUNK_BYTES).count();
         match count {
             0 => copies.push(copy_of(py, first, dtype)?),
             _ => copies.extend(copy_together(py, &rest[..count])?),
@@ -44,8 +44,8 @@ pub(super) fn copies(
 }
 
 fn copy_together(py: Python<'_>, sources: &[(&Tensor, DType)]) -> PyResult<Vec<Tensor>> {
-    let steady: Vec<_> = sources.iter().map(|(tensor, _)| Steady::new(tensor)).collect();
-    let pairs: Vec<_> = steady.iter().map(Steady::get).zip(sources.iter().map(|s| s.1)).collect();
+    let guard: Vec<_> = sources.iter().map(|(tensor, _)| ReadGuard::new(tensor)).collect();
+    let pairs: Vec<_> = guard.iter().map(ReadGuard::get).zip(sources.iter().map(|s| s.1)).collect();
     let copies = gil::released(py, || RawTensor::copies_of(&pairs))?;
     Ok(copies.iter().map(|copy| copy.as_tensor().clone()).collect())
 }
@@ -53,18 +53,18 @@ fn copy_together(py: Python<'_>, sources: &[(&Tensor, DType)]) -> PyResult<Vec<T
 /// Converts to the dtype of `out`.
 pub(super) fn read_into(py: Python<'_>, tensor: &Tensor, out: &PyTensor) -> PyResult<()> {
     fill_given(py, tensor, out, tensor.shape(), |dtype, out| {
-        read_in_stretches(py, &Steady::new(tensor).get(), dtype, out)
+        read_in_chunks(py, &ReadGuard::new(tensor).get(), dtype, out)
     })
 }
 
-fn read_in_stretches(
+fn read_in_chunks(
     py: Python<'_>,
     source: &TensorRef<'_>,
     dtype: DType,
     out: &mut [u8],
 ) -> PyResult<()> {
     let bytes = out.len().max(source.byte_len());
-    if bytes > STRETCH_BYTES
+    if bytes > CHUNK_BYTES
         && let Some(axis) = source.shape().iter().position(|&len| len > 1)
     {
         // A cut at a multiple of the largest block splits none.
@@ -74,9 +74,9 @@ fn read_in_stretches(
             && let Ok(head_bytes) = dtype.byte_len(head.len())
         {
             let (head_out, tail_out) = out.split_at_mut(head_bytes as usize);
-            read_in_stretches(py, &head, dtype, head_out)?;
+            read_in_chunks(py, &head, dtype, head_out)?;
             py.check_signals()?;
-            return read_in_stretches(py, &tail, dtype, tail_out);
+            return read_in_chunks(py, &tail, dtype, tail_out);
         }
     }
     gil::released_if_large(py, bytes, || source.read_bytes_into(dtype, out))
@@ -85,7 +85,7 @@ fn read_in_stretches(
 pub(super) fn gather(py: Python<'_>, tensor: &Tensor, rows: &[usize]) -> PyResult<Tensor> {
     let dtype = tensor.dtype();
     fill_new(tensor, dtype, &gathered_shape(tensor, rows), |out| {
-        gather_in_stretches(py, tensor, rows, dtype, out)
+        gather_in_chunks(py, tensor, rows, dtype, out)
     })
 }
 
@@ -97,7 +97,7 @@ pub(super) fn gather_into(
     out: &PyTensor,
 ) -> PyResult<()> {
     fill_given(py, tensor, out, &gathered_shape(tensor, rows), |dtype, out| {
-        gather_in_stretches(py, tensor, rows, dtype, out)
+        gather_in_chunks(py, tensor, rows, dtype, out)
     })
 }
 
@@ -117,38 +117,31 @@ fn fill_given(
     if out.byte_order() != ByteOrder::NATIVE {
         raise!(PyValueError, "out must be in this machine's byte order");
     }
-    if tensor.as_ptr().is_some() {
-        let span = |tensor: &Tensor| Bytes::spanning(tensor.clone(), false).0.range();
-        let source = tensor
-            .dtype()
-            .size()
-            .map_or_else(|| tensor.reinterpret(DType::U8), |_| Ok(tensor.clone()));
-        let (read, written) = (span(&source.or_raise()?), span(out));
-        if read.start.max(written.start) < read.end.min(written.end) {
-            raise!(PyValueError, "out shares memory with the tensor");
-        }
+    let (read, written) = (span(tensor), span(out));
+    if read.start.max(written.start) < read.end.min(written.end) {
+        raise!(PyValueError, "out shares memory with the tensor");
     }
     // SAFETY: `out` is this many writable bytes, apart from the source, and given to us to fill.
     let bytes = unsafe { std::slice::from_raw_parts_mut(address(out), out.byte_len()) };
     fill(out.dtype(), bytes)
 }
 
-fn gather_in_stretches(
+fn gather_in_chunks(
     py: Python<'_>,
     tensor: &Tensor,
     rows: &[usize],
     dtype: DType,
     out: &mut [u8],
 ) -> PyResult<()> {
-    if out.len() > STRETCH_BYTES && rows.len() > 1 && out.len().is_multiple_of(rows.len()) {
+    if out.len() > CHUNK_BYTES && rows.len() > 1 && out.len().is_multiple_of(rows.len()) {
         let (head, tail) = rows.split_at(rows.len() / 2);
         let (head_out, tail_out) = out.split_at_mut(out.len() / rows.len() * head.len());
-        gather_in_stretches(py, tensor, head, dtype, head_out)?;
+        gather_in_chunks(py, tensor, head, dtype, head_out)?;
         py.check_signals()?;
-        return gather_in_stretches(py, tensor, tail, dtype, tail_out);
+        return gather_in_chunks(py, tensor, tail, dtype, tail_out);
     }
     // Each row may wait for the disk, so it counts as a page at least.
-    let (source, bytes) = (Steady::new(tensor), out.len().max(rows.len().saturating_mul(4096)));
+    let (source, bytes) = (ReadGuard::new(tensor), out.len().max(rows.len().saturating_mul(4096)));
     gil::released_if_large(py, bytes, || source.get().gather_bytes_into(rows, dtype, out))
 }
 
@@ -165,5 +158,5 @@ fn fill_new(
     let new = RawTensor::zeros(dtype, shape).or_raise()?;
     // SAFETY: the memory is writable, initialised and this long, and no one else has it yet.
     fill(unsafe { std::slice::from_raw_parts_mut(new.as_ptr(), new.byte_len()) })?;
-    Ok(labelled(new.as_tensor().clone(), &PyDType::of(source).into()))
+    Ok(with_dtype_details(new.as_tensor().clone(), &PyDType::of(source).into()))
 }

@@ -1,15 +1,20 @@
 //! Handing a tensor's memory to other libraries.
 
+use std::ffi::c_int;
+use std::ptr;
+
+use numpy::npyffi::{NPY_ARRAY_WRITEABLE, NpyTypes, PY_ARRAY_API, get_type_object};
 use pyo3::prelude::*;
 use pyo3::types::{PyCapsule, PyDict, PyTuple};
 use tensorfile::{ByteOrder, DTypeKind, Tensor};
 
-use super::{Memory, PyTensor, address, copy_of};
+use super::{Memory, PyTensor, copy_of};
 use crate::buffer::{self, Bytes};
 use crate::dlpack;
 use crate::dtype::{PyDType, no_array_type};
 use crate::error::raise;
-use crate::{gil, numpy};
+use crate::gil;
+use crate::memory::address;
 
 /// A NumPy array over the elements of `tensor`, which are read first if they are not in memory.
 /// `writable` is a promise that they may be written, as those of a writable raw tensor may.
@@ -20,7 +25,30 @@ pub(crate) fn to_numpy(
 ) -> PyResult<Bound<'_, PyAny>> {
     let dtype = numpy_dtype(py, &tensor)?;
     let tensor = if tensor.as_ptr().is_some() { tensor } else { read(py, &tensor)? };
-    numpy::array(dtype, tensor, writable)
+    let (shape, strides) = (tensor.shape().as_ptr().cast_mut(), tensor.strides().as_ptr());
+    let flags = if writable { NPY_ARRAY_WRITEABLE } else { 0 };
+    // NumPy's C interface is several times faster than `numpy.ndarray`, which counts for small arrays.
+    // SAFETY: the layout, which NumPy only reads, describes memory that the array's base will keep.
+    // Each function takes over the reference that `into_ptr` gives up, even if it fails.
+    unsafe {
+        let array = PY_ARRAY_API.PyArray_NewFromDescr(
+            py,
+            get_type_object(py, NpyTypes::PyArray_Type),
+            dtype.into_ptr().cast(),
+            tensor.shape().len() as c_int,
+            shape.cast(),
+            strides.cast_mut().cast(),
+            address(&tensor).cast(),
+            flags,
+            ptr::null_mut(),
+        );
+        let array = Bound::from_owned_ptr_or_err(py, array)?;
+        let base = Bound::new(py, Bytes::spanning(tensor, writable))?;
+        match PY_ARRAY_API.PyArray_SetBaseObject(py, array.as_ptr().cast(), base.into_ptr()) {
+            0 => Ok(array),
+            _ => Err(PyErr::fetch(py)),
+        }
+    }
 }
 
 fn numpy_dtype<'py>(py: Python<'py>, tensor: &Tensor) -> PyResult<Bound<'py, PyAny>> {
@@ -44,10 +72,10 @@ pub(super) fn bytes_of(py: Python<'_>, tensor: &PyTensor) -> PyResult<(Bytes, bo
     match host.is_contiguous() && host.byte_order() == ByteOrder::NATIVE && host.as_ptr().is_some()
     {
         true if tensor.is_writable() && !writable => {
-            Ok((Bytes::spanning(host.clone(), false).0, false))
+            Ok((Bytes::spanning(host.clone(), false), false))
         }
-        true => Ok((Bytes::spanning(tensor.in_memory(py)?.clone(), writable).0, false)),
-        false => Ok((Bytes::spanning(read(py, host)?, true).0, true)),
+        true => Ok((Bytes::spanning(tensor.in_memory(py)?.clone(), writable), false)),
+        false => Ok((Bytes::spanning(read(py, host)?, true), true)),
     }
 }
 
@@ -69,7 +97,7 @@ pub(super) fn torch_capsule<'py>(
 }
 
 /// Memory for a consumer that may write it whatever it is told.
-struct Handed {
+struct Export {
     tensor: Tensor,
     /// Whether writes are seen by no one else.
     is_private: bool,
@@ -111,7 +139,7 @@ impl PyTensor {
         if !dlpack::has_type_for(self.tensor.dtype()) {
             raise!(PyBufferError, "DLPack has no type for {}", self.tensor.dtype());
         }
-        let Handed { tensor, is_private, is_copy } = self.for_dlpack(py, copy)?;
+        let Export { tensor, is_private, is_copy } = self.for_dlpack(py, copy)?;
         let read_only = !self.is_writable() && copy != Some(true);
         if read_only && !is_private && !versioned {
             raise!(PyBufferError, "the tensor is read-only, which DLPack before 1.0 cannot say");
@@ -122,9 +150,9 @@ impl PyTensor {
     }
 
     /// `copy` is as in `__dlpack__`: always, never, or where it must.
-    fn for_dlpack(&self, py: Python<'_>, copy: Option<bool>) -> PyResult<Handed> {
+    fn for_dlpack(&self, py: Python<'_>, copy: Option<bool>) -> PyResult<Export> {
         let shared =
-            |tensor: &Tensor| Handed { tensor: tensor.clone(), is_private: false, is_copy: false };
+            |tensor: &Tensor| Export { tensor: tensor.clone(), is_private: false, is_copy: false };
         let why = match (dlpack::obstacle(&self.tensor), &self.memory) {
             _ if copy == Some(true) => "a copy was asked for",
             (Some(why), _) if self.is_writable() || self.cuda().is_some() => raise!(
@@ -140,7 +168,7 @@ impl PyTensor {
             (None, _) if !is_aligned(&self.tensor) => "it is misaligned",
             (None, Memory::Stored(member)) => {
                 match gil::released(py, || member.private_view(&self.tensor, copy.is_none()))? {
-                    Some(tensor) => return Ok(Handed { tensor, is_private: true, is_copy: false }),
+                    Some(tensor) => return Ok(Export { tensor, is_private: true, is_copy: false }),
                     None => "its file cannot be mapped again",
                 }
             }
@@ -148,7 +176,7 @@ impl PyTensor {
         if copy == Some(false) {
             raise!(PyBufferError, "the tensor cannot be shared without a copy, as {why}");
         }
-        Ok(Handed { tensor: read(py, self.host()?)?, is_private: true, is_copy: true })
+        Ok(Export { tensor: read(py, self.host()?)?, is_private: true, is_copy: true })
     }
 
     /// `__array_interface__` or `__cuda_array_interface__`, for whichever device this is on.

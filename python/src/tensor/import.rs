@@ -7,12 +7,13 @@ use pyo3::prelude::*;
 use pyo3::types::PyCapsule;
 use tensorfile::Tensor;
 
-use super::{Cuda, Foreign, Memory, PyTensor};
+use super::{Cuda, Memory, PyTensor};
 use crate::buffer::Loan;
 use crate::dlpack;
 use crate::dtype::{DTypeArg, PyDType};
 use crate::error::{OrRaise, raise};
-use crate::imports::{is_torch_tensor, lookup, type_name};
+use crate::imports::{hooks, is_torch_tensor, lookup, type_name};
+use crate::memory::Foreign;
 
 /// Wraps an array without copying it, however it is laid out and whether or not it can be written.
 /// Lists and numbers go through `numpy.asarray`.
@@ -42,7 +43,7 @@ impl PyTensor {
     pub fn on_host(object: &Bound<'_, PyAny>) -> PyResult<Tensor> {
         let py = object.py();
         if is_torch_tensor(object)? {
-            let on_host = lookup!(py, "tensorfile._torch", "on_host")?.call1((object,))?;
+            let on_host = hooks().torch_on_host.bind(py).call1((object,))?;
             return Ok(Self::of_any(&on_host)?.tensor);
         }
         let wrapped = Self::of_any(object)?;
@@ -57,7 +58,7 @@ impl PyTensor {
         match Self::of_array_if_any(object)? {
             Some(tensor) => Ok(tensor),
             None => {
-                let coerce = lookup!(object.py(), "tensorfile._arrays", "coerce")?;
+                let coerce = hooks().coerce.bind(object.py());
                 Self::of_array(&coerce.call1((object,))?)
             }
         }
@@ -86,7 +87,7 @@ impl PyTensor {
         {
             return Ok(Some(tensor));
         }
-        let described = lookup!(py, "tensorfile._arrays", "describe")?.call1((object,))?;
+        let described = hooks().describe_array.bind(py).call1((object,))?;
         if !described.is_none() {
             return Self::of_description(described.extract()?, object).map(Some);
         }
@@ -134,7 +135,7 @@ impl PyTensor {
     }
 
     fn of_dlpack(object: &Bound<'_, PyAny>) -> PyResult<Self> {
-        let capsule = lookup!(object.py(), "tensorfile._arrays", "capsule_of")?.call1((object,))?;
+        let capsule = hooks().capsule_of.bind(object.py()).call1((object,))?;
         let producer = Arc::new(object.clone().unbind());
         let (tensor, writable, cuda_index) =
             dlpack::import(capsule.cast::<PyCapsule>()?, producer.clone())?;

@@ -9,6 +9,7 @@ use tensorfile::{DTypeKind, Subscript};
 use super::PyTensor;
 use crate::error::{OrRaise, raise};
 use crate::imports::type_name;
+use crate::memory::ReadGuard;
 
 /// `None` if `key` is not a basic index, in NumPy's sense.
 pub(super) fn subscripts(key: &Bound<'_, PyAny>) -> PyResult<Option<Vec<Subscript>>> {
@@ -72,7 +73,7 @@ pub(crate) fn row_numbers(rows: &Bound<'_, PyAny>, len: usize) -> PyResult<Vec<u
                 let (dtype, shape) = (array.dtype(), array.shape());
                 raise!(PyTypeError, "rows must be integers along one axis, not {dtype} {shape:?}");
             }
-            super::Steady::new(&array).get().to_vec().or_raise()?
+            ReadGuard::new(&array).get().to_vec().or_raise()?
         }
     };
     let position = |row: i64| {

@@ -6,19 +6,17 @@ mod export;
 mod import;
 mod index;
 
-use std::any::Any;
 use std::sync::{Arc, OnceLock};
 
 use pyo3::prelude::*;
-use tensorfile::{DType, RawTensor, Tensor, TensorRef};
+use tensorfile::Tensor;
 
 pub(crate) use copy::copy_of;
 pub(crate) use export::to_numpy;
 pub(crate) use index::row_numbers;
 
-use crate::dtype::{DTypeArg, PyDType};
 use crate::error::raise;
-use crate::store::Member;
+use crate::opened::{Member, Opened};
 
 pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<PyTensor>()?;
@@ -71,7 +69,8 @@ impl PyTensor {
         Self::new(tensor, if writable { Memory::Writable } else { Memory::ReadOnly })
     }
 
-    pub fn stored(tensor: Tensor, member: Member) -> Self {
+    pub fn stored(store: Arc<Opened>, name: &str, tensor: Tensor) -> Self {
+        let member = Member::new(store, name, &tensor);
         Self::new(tensor, Memory::Stored(member))
     }
 
@@ -112,78 +111,5 @@ impl PyTensor {
     /// Another layout over the same memory.
     fn derive(&self, tensor: tensorfile::Result<Tensor>) -> PyResult<Self> {
         Ok(Self::new(crate::error::OrRaise::or_raise(tensor)?, self.memory.clone()))
-    }
-}
-
-/// Where the first element is, or null if the tensor is not in memory.
-pub(crate) fn address(tensor: &TensorRef<'_>) -> *mut u8 {
-    tensor.as_ptr().unwrap_or_default().cast_mut()
-}
-
-/// Gives a tensor the byte order and the NumPy description that a dtype argument carries.
-pub(crate) fn labelled(tensor: Tensor, dtype: &DTypeArg) -> Tensor {
-    let tensor = match tensor.byte_order() == dtype.byte_order {
-        true => tensor,
-        false => tensor.with_byte_order(dtype.byte_order),
-    };
-    match &dtype.element.numpy_descr {
-        Some(descr) => tensor.with_numpy_descr(descr),
-        None => tensor,
-    }
-}
-
-/// A tensor made ready to be read at full speed.
-///
-/// The library reads memory that Python can write through atomics, which is slow. Like NumPy, we
-/// leave it to the user not to write an array while a call reads it: that gives a mix of values.
-pub(crate) enum Steady {
-    InMemory(RawTensor),
-    OnDisk(Tensor),
-}
-
-impl Steady {
-    pub fn new(tensor: &Tensor) -> Self {
-        let raw = tensor.as_ptr().and_then(|_| tensor.to_raw().ok());
-        raw.map_or_else(|| Self::OnDisk(tensor.clone()), Self::InMemory)
-    }
-
-    pub fn get(&self) -> TensorRef<'_> {
-        match self {
-            // SAFETY: by the user's promise (see the crate's docs), nothing writes it meanwhile.
-            Self::InMemory(raw) => unsafe { raw.assume_unchanged() },
-            Self::OnDisk(tensor) => tensor.clone(),
-        }
-    }
-}
-
-/// Elements that someone else keeps. For a packed dtype, the shape and the strides are of bytes.
-pub(crate) struct Foreign<'a> {
-    pub first: *mut u8,
-    pub dtype: DTypeArg,
-    pub shape: &'a [usize],
-    /// In bytes. `None` means row-major.
-    pub strides: Option<&'a [isize]>,
-}
-
-impl<'a> Foreign<'a> {
-    pub fn bytes(first: *mut u8, shape: &'a [usize]) -> Self {
-        Self { first, dtype: PyDType::from(DType::U8).into(), shape, strides: None }
-    }
-
-    /// # Safety
-    ///
-    /// The elements stay where they are until `owner` is dropped. They can be read, or else the
-    /// result is never read.
-    pub unsafe fn into_tensor(self, owner: impl Any + Send + Sync) -> tensorfile::Result<Tensor> {
-        let Self { first, dtype, shape, strides } = self;
-        let element = dtype.element.dtype;
-        let unit = if element.size().is_some() { element } else { DType::U8 };
-        // SAFETY: the caller's promise. The library itself is not allowed to write.
-        let raw = unsafe { RawTensor::from_raw_parts(first, unit, shape, strides, false, owner) }?;
-        let tensor = match unit == element {
-            true => raw.as_tensor().clone(),
-            false => raw.as_tensor().reinterpret(element)?,
-        };
-        Ok(labelled(tensor, &dtype))
     }
 }

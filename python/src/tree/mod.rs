@@ -14,7 +14,7 @@ use tensorfile::tree::{Bytes, Int, Key, Map, Tree};
 use self::shared::PySharedTensor;
 use crate::buffer::LentBytes;
 use crate::error::raise;
-use crate::imports::{lookup, type_name};
+use crate::imports::{hooks, lookup, type_name};
 use crate::tensor::PyTensor;
 
 pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
@@ -81,7 +81,7 @@ impl<'py> Reader<'py> {
         } else if let Ok(shared) = node.cast::<PySharedTensor>() {
             shared.get().shared.clone().into()
         } else {
-            let plain = lookup!(py, "tensorfile.tree", "_simplify")?.call1((node,))?;
+            let plain = hooks().simplify.bind(py).call1((node,))?;
             match plain.is(node) {
                 true => PyTensor::on_host(node)?.into(),
                 false => self.node(&plain)?,

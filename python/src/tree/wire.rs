@@ -43,7 +43,7 @@ fn elements<'py>(py: Python<'py>, tensor: &Tensor) -> PyResult<Bound<'py, PyAny>
         // Calling the elements native keeps them from being swapped.
         false => copy_of(py, &tensor.with_byte_order(ByteOrder::NATIVE), tensor.dtype())?,
     };
-    let bytes = Bound::new(py, Bytes::spanning(tensor, false).0)?;
+    let bytes = Bound::new(py, Bytes::spanning(tensor, false))?;
     PyMemoryView::from(&bytes).map(Bound::into_any)
 }
 

@@ -1,35 +1,26 @@
 //! Open files. `tensorfile.Store` adds the mapping's methods to the class here.
 
-mod private_map;
-
 use std::collections::HashMap;
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyList, PyString};
 use tensorfile::dataset::is_dataset;
 use tensorfile::tree::Tree;
-use tensorfile::{Advice, Headerless, OpenOptions, RawStore, Source, Store, StoreMut, Tensor};
+use tensorfile::{Headerless, OpenOptions, Source, StoreMut, Tensor};
 
-use self::private_map::PrivateMaps;
 use crate::buffer::LentBytes;
 use crate::dtype::{self, DTypeArg};
 use crate::error::{OrRaise, raise};
-use crate::tensor::{PyTensor, address};
+use crate::gil::lock;
+use crate::opened::{Opened, PrivateMaps};
+use crate::tensor::PyTensor;
 use crate::{gil, limits, metadata};
 
 pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<PyStore>()
-}
-
-/// What a store's tensors share with it, and keep after it is closed.
-#[expect(clippy::large_enum_variant, reason = "there is one for each store, in an `Arc`")]
-pub(crate) enum Opened {
-    Read(Store, PrivateMaps),
-    /// Update mode or copy-on-write.
-    Write(RawStore),
 }
 
 /// Evaluates an expression that both kinds of store accept.
@@ -40,77 +31,6 @@ macro_rules! either {
             Opened::Write($store) => $expression,
         }
     };
-}
-
-impl Opened {
-    fn read_only(&self) -> PyResult<&Store> {
-        match self {
-            Self::Read(store, _) => Ok(store),
-            Self::Write(_) => raise!(PyValueError, "this needs a store that is open in mode 'r'"),
-        }
-    }
-
-    fn tensor(&self, name: &str) -> tensorfile::Result<Tensor> {
-        match self {
-            Self::Read(store, _) => store.tensor(name),
-            Self::Write(store) => Ok(store.tensor(name)?.as_tensor().clone()),
-        }
-    }
-}
-
-/// The stored tensor that a Python tensor is, or is a part of.
-#[derive(Clone)]
-pub(crate) struct Member {
-    store: Arc<Opened>,
-    name: Arc<str>,
-    /// The address of the whole tensor's first element, or zero.
-    start: usize,
-}
-
-impl Member {
-    fn adopt(store: Arc<Opened>, name: &str, tensor: Tensor) -> PyTensor {
-        let member = Self { store, name: name.into(), start: address(&tensor).addr() };
-        PyTensor::stored(tensor, member)
-    }
-
-    pub fn name(&self) -> &str {
-        &self.name
-    }
-
-    pub fn is_writable(&self) -> bool {
-        matches!(*self.store, Opened::Write(_))
-    }
-
-    /// `part`, which is in memory, as NumPy should see it. It may touch the disk.
-    pub fn export(&self, part: &Tensor) -> tensorfile::Result<Tensor> {
-        match &*self.store {
-            // The memory is the same, but its blocks get reserved and its checksum marked unknown.
-            Opened::Write(store) => store.tensor_mut(&self.name).map(|_| part.clone()),
-            Opened::Read(store, maps) => {
-                Ok(maps.for_reading(store, self, part).unwrap_or(part.clone()))
-            }
-        }
-    }
-
-    /// `part` in pages that may be written with no effect on anything else, if that can be had
-    /// without a copy and, where one `may_copy`, is the cheaper way.
-    pub fn private_view(
-        &self,
-        part: &Tensor,
-        may_copy: bool,
-    ) -> tensorfile::Result<Option<Tensor>> {
-        Ok(match &*self.store {
-            Opened::Read(store, maps) => maps.for_writing(store, self, part, may_copy),
-            Opened::Write(_) => None,
-        })
-    }
-
-    pub fn advise(&self, part: &Tensor, advice: Advice) -> tensorfile::Result<()> {
-        if let Opened::Read(store, maps) = &*self.store {
-            maps.advise(store, self, advice)?;
-        }
-        part.advise(advice)
-    }
 }
 
 #[pyclass(name = "Store", module = "tensorfile._native", frozen, subclass)]
@@ -219,7 +139,7 @@ impl PyStore {
             true => gil::released(name.py(), || store.tensor(text))?,
             false => store.tensor(text).or_raise()?,
         };
-        Ok(Member::adopt(store, text, tensor))
+        Ok(PyTensor::stored(store, text, tensor))
     }
 
     /// The tree that `save` was given, with tensors as its leaves; for any other file, a dict of
@@ -232,7 +152,9 @@ impl PyStore {
         let mut leaf = |leaf: &Tree<'static>| match leaf {
             Tree::Tensor(_) => {
                 let (name, tensor) = named.next().expect("both walks meet the same tensors");
-                Member::adopt(opened.clone(), &name, tensor.clone()).into_bound_py_any(py).map(Some)
+                PyTensor::stored(opened.clone(), &name, tensor.clone())
+                    .into_bound_py_any(py)
+                    .map(Some)
             }
             _ => Ok(None),
         };
@@ -253,7 +175,7 @@ impl PyStore {
         let mut of_first = HashMap::new();
         let positions = named.iter().map(|(name, tensor)| {
             let mut add = || {
-                distinct.push(Member::adopt(opened.clone(), name, Tensor::clone(tensor)));
+                distinct.push(PyTensor::stored(opened.clone(), name, Tensor::clone(tensor)));
                 distinct.len() - 1
             };
             match firsts.is_empty() {
@@ -371,9 +293,4 @@ fn flush(opened: &Opened) -> tensorfile::Result<()> {
         Opened::Read(..) => Ok(()),
         Opened::Write(store) => store.flush(),
     }
-}
-
-/// What these locks guard stays sound if a holder panics.
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

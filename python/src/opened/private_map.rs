@@ -13,10 +13,10 @@ use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use tensorfile::{Advice, DType, OpenOptions, RawStore, Store, Tensor};
 
-use super::{Member, lock};
-use crate::buffer::Bytes;
+use super::Member;
 use crate::dtype::{DTypeArg, PyDType};
-use crate::tensor::{Foreign, address};
+use crate::gil::lock;
+use crate::memory::{Foreign, address, span};
 
 /// Copying this much costs less than opening the file again.
 const SMALL_BYTES: usize = 256 << 10;
@@ -84,7 +84,7 @@ impl PrivateMaps {
         may_copy: bool,
     ) -> Option<Tensor> {
         part.as_ptr()?;
-        let range = Bytes::spanning(sized(part)?, false).0.range();
+        let range = span(part);
         let mut lender = lock(&self.for_writing);
         let mapping = match lender.mapping.upgrade() {
             Some(mapping) if !lender.has_lent(&range) && lender.loans.len() < MOST_LOANS => mapping,
