@@ -19,7 +19,6 @@ use crate::store::{Progress, SaveOptions, Store};
 pub struct ConvertOptions {
     only: Vec<String>,
     exclude: Vec<String>,
-    trust_source: bool,
     save: SaveOptions,
 }
 
@@ -64,7 +63,7 @@ impl ConvertOptions {
     /// Offsets that span a dataset's parts are computed, and have no checksum. To have the files
     /// behind them checked, open the dataset with [`OpenOptions::verify`](crate::OpenOptions::verify).
     pub fn verify(self, verify: bool) -> Self {
-        Self { trust_source: !verify, ..self }
+        Self { save: SaveOptions { trusts_source: !verify, ..self.save }, ..self }
     }
 
     /// Reports the bytes checked and written.
@@ -110,19 +109,19 @@ fn convert_store(
     options: &ConvertOptions,
     warn: &mut Warn<'_>,
 ) -> Result<()> {
-    let mut save = SaveOptions { verifies_source: !options.trust_source, ..options.save.clone() };
+    let mut save = options.save.clone();
     if let Some(dtype) = save.float_dtype.filter(|dtype| dtype.kind() != DTypeKind::Float) {
         bail!(
             InvalidInput,
             "floats can be converted to a float dtype such as bf16, not to {dtype}"
         );
     }
-    let target = Target::choose(path, Caller::Convert(source), &save, warn)?;
+    let target = Target::choose(path, Caller::Convert, Some(source), &save, warn)?;
     let kept = select(source, options).map_err(|error| error.in_file(source.path()))?;
     let named =
         |&index: &usize| Ok((source.catalog().name(index).into(), source.tensor_at(index)?));
     let mut tensors = Pending::all_given(kept.iter().map(named).collect::<Result<_>>()?);
-    if save.verifies_source {
+    if !save.trusts_source {
         tensors.iter_mut().zip(&kept).for_each(|(tensor, &index)| tensor.read_from(source, index));
     }
 

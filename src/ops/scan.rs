@@ -1,10 +1,9 @@
 //! Reading tensors of any size, layout and dtype as plain numbers, a window at a time.
 
-use std::io::{Read, Seek, SeekFrom};
 use std::ops::Range;
 
 use crate::dtype::{ByteOrder, C128, DType, DTypeKind};
-use crate::error::{IoContext, Result};
+use crate::error::Result;
 use crate::kernel::pool;
 use crate::storage::{Memory, zeroed_vec};
 use crate::store::Store;
@@ -63,9 +62,8 @@ pub(super) fn window<'t>(tensor: &TensorRef<'t>, range: Range<usize>) -> Result<
         return tensor.reshape(&[tensor.len()])?.slice(0, range);
     }
     let layout = Layout::contiguous(tensor.dtype(), &[range.len()])?;
-    let (mut cursor, mut bytes) = (tensor.cursor(), zeroed_vec(layout.byte_len())?);
-    let start = SeekFrom::Start(tensor.dtype().byte_len(range.start)?);
-    cursor.seek(start).and_then(|_| cursor.read_exact(&mut bytes)).while_trying("read")?;
+    let mut bytes = zeroed_vec(layout.byte_len())?;
+    tensor.read_at(tensor.dtype(), tensor.dtype().byte_len(range.start)?, &mut bytes)?;
     Ok(TensorRef::over(Memory::from_owner(bytes), layout.with_byte_order(ByteOrder::Little)))
 }
 

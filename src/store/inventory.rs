@@ -29,6 +29,10 @@ impl Inventory {
         self.all_origins().next()?.path()
     }
 
+    pub fn absolute_path(&self) -> Option<&Path> {
+        self.all_origins().next()?.absolute_path()
+    }
+
     pub fn file_path(&self, file: usize) -> Option<&Path> {
         self.origins[file].as_ref()?.path()
     }

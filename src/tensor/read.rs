@@ -108,6 +108,20 @@ impl TensorRef<'_> {
         })
     }
 
+    /// Fills `out` with the bytes from `start` on, as row-major, little-endian `dtype`.
+    pub(crate) fn read_at(&self, dtype: DType, start: u64, mut out: &mut [u8]) -> Result<()> {
+        let (conversion, grid) = (self.conversion(dtype, ByteOrder::Little)?, self.layout.grid());
+        let block_bytes = conversion.output_block_bytes().max(1);
+        let mut next = (start / block_bytes as u64) as usize;
+        while !out.is_empty() {
+            let piece = grid.piece(next, out.len() / block_bytes);
+            let (filled, rest) = out.split_at_mut(piece.blocks() * block_bytes);
+            self.read_grid(&piece, conversion, filled)?;
+            (next, out) = (next + piece.blocks(), rest);
+        }
+        Ok(())
+    }
+
     /// Fails, without reading anything, if the elements cannot be given as `dtype`.
     pub(crate) fn conversion(&self, dtype: DType, byte_order: ByteOrder) -> Result<Conversion> {
         self.provenance.blame(Conversion::new(self.dtype(), self.byte_order(), dtype, byte_order))

@@ -8,31 +8,29 @@ use crate::error::{Result, bail};
 use crate::format::{Catalog, Format, Input, Metadata, ShardIndex, safetensors};
 use crate::limits::{Limits, within};
 use crate::store::save::pending::{Pending, merge_tied};
-use crate::store::save::plan::{FilePlan, Output, Shard, WritePlan, data_len, total_parameters};
-use crate::store::save::target::{Caller, Sharding, Target, is_sharded};
+use crate::store::save::plan::{FilePlan, WritePlan, data_len, total_parameters};
+use crate::store::save::target::{Caller, Target, is_sharded};
 use crate::store::save::warn::Warn;
 use crate::store::{Fallback, SaveOptions, Store};
 
 /// Commits to `path`, or else over the source.
 pub(super) fn commit(edit: Edit<'_>, path: Option<&Path>) -> Result<()> {
-    let (checksums, touched) = (edit.keeps_checksums(), edit.touched_files());
+    let (omits_checksums, touched) = (!edit.keeps_checksums(), edit.touched_files());
     let Edit { source, tensors, metadata, progress, .. } = edit;
     let tree = source.catalog().tree.clone();
-    let mut options = SaveOptions { metadata, checksums, tree, progress, ..SaveOptions::new() };
+    let mut options = SaveOptions { tree, omits_checksums, ..SaveOptions::new() };
+    (options.metadata, options.progress) = (metadata, progress);
     let target = match path {
-        Some(path) => Target::choose(path, Caller::Edit(&source), &options, &mut Warn::Log)?,
+        Some(path) => Target::choose(path, Caller::Edit, Some(&source), &options, &mut Warn::Log)?,
         None => check_replaceable(&source).and_then(|()| Target::replacing(&source))?,
     };
     // A checksum that cannot be carried over is checked, since a new one would call damage sound.
-    options.verifies_source =
-        (source.format(), target.format) != (Format::Safetensors, Format::Safetensors);
+    options.trusts_source = [source.format(), target.format] == [Format::Safetensors; 2];
     let tensors = tensors.into_iter().flatten().collect();
-    if is_sharded(&source) && target.sharding == Sharding::Always {
-        let touched = target.is_edited_index.then_some(touched);
-        let output = same_shards(&source, &options, tensors, touched)?;
-        return WritePlan { options: &options, target, output }.commit();
+    match is_sharded(&source) && target.is_index {
+        true => plan_same_shards(&source, &options, target, tensors, touched)?.commit(),
+        false => WritePlan::new(&options, target, tensors)?.commit(),
     }
-    WritePlan::new(&options, target, tensors)?.commit()
 }
 
 fn check_replaceable(source: &Store) -> Result<()> {
@@ -53,17 +51,18 @@ fn check_replaceable(source: &Store) -> Result<()> {
 
 /// Leaves each tensor in the shard that it is in. Only the `touched` shards are written, or all of
 /// them if the model is going elsewhere.
-fn same_shards<'a>(
+fn plan_same_shards<'p, 'a>(
     source: &Store,
-    options: &SaveOptions,
+    options: &'p SaveOptions,
+    mut target: Target<'p>,
     tensors: Vec<Pending<'a>>,
-    touched: Option<BTreeSet<usize>>,
-) -> Result<Output<'a>> {
+    touched: BTreeSet<usize>,
+) -> Result<WritePlan<'p, 'a>> {
     let (_, old_index) = source.inventory().index.as_ref().expect("the model is in shards");
     let (old_names, mut index) = (old_index.shards(), old_index.clone());
-    let (count, limits, stays) = (old_names.len(), Limits::default(), touched.is_some());
+    let (count, limits, stays) = (old_names.len(), Limits::default(), target.is_source);
     within!(limits.tensors, tensors.len(), "tensors")?;
-    let mut touched = touched.unwrap_or_else(|| (0..count).collect());
+    let mut touched = if stays { touched } else { (0..count).collect() };
 
     let mut headers =
         (0..count).map(|file| read_header(source, file)).collect::<Result<Vec<_>>>()?;
@@ -76,34 +75,30 @@ fn same_shards<'a>(
     let has_strays = |&file: &usize| headers[file].names().any(|name| !source.contains(name));
     touched.extend((0..count).filter(has_strays));
 
-    let (mut shards, checksums) = (Vec::new(), options.checksums);
+    let (mut files, mut weights) = (Vec::new(), BTreeSet::new());
     for (number, (members, header)) in members.into_iter().zip(headers).enumerate() {
-        let Catalog { metadata, tree, .. } = header;
-        let options = SaveOptions { metadata, tree, checksums, ..SaveOptions::new() };
-        let file = FilePlan::new(&options, Format::Safetensors, members)?;
-        let kept_as = (!touched.contains(&number)).then(|| old_names[number].to_owned());
-        shards.push(Shard { file, kept_as });
+        let (Catalog { metadata, tree, .. }, name) = (header, old_names[number].to_owned());
+        weights.extend(members.iter().map(|tensor| (tensor.spec.name.clone(), name.clone())));
+        let options = SaveOptions { metadata, tree, ..options.clone() };
+        files.push(FilePlan::new(&options, Format::Safetensors, members)?);
+        files[number].kept_as = (!touched.contains(&number)).then_some(name);
     }
-
-    let old_weights: BTreeSet<_> =
-        old_index.weight_map.iter().map(|(name, shard)| (&**name, &**shard)).collect();
-    let weights = shards.iter().zip(&old_names).flat_map(|(shard, &name)| {
-        shard.file.tensors.iter().map(move |tensor| (tensor.spec.name(), name))
-    });
-    let tensors = || shards.iter().flat_map(|shard| &shard.file.tensors);
+    let tensors = || files.iter().flat_map(|file| &file.tensors);
     // A count that the edit itself set or removed is left as it is.
     let parameters = index.total_parameters().and(total_parameters(source, tensors()));
     parameters.into_iter().for_each(|count| index.set_total_parameters(count));
-    let index_holds = !notes_changed
+    let keeps_index = stays
         && parameters == old_index.total_parameters()
-        && old_weights == weights.collect()
+        && touched.len() == 1
+        && !notes_changed
+        && weights == old_index.weight_map.iter().cloned().collect()
         && stored_len(source) == data_len(tensors());
-    Ok(match touched.first() {
-        Some(&only) if stays && index_holds && touched.len() == 1 => {
-            Output::OneShard(old_names[only].to_owned(), shards.swap_remove(only).file)
-        }
-        _ => Output::Shards(shards, index),
-    })
+    if let Some(&only) = touched.first().filter(|_| keeps_index) {
+        target.file = target.index.with_file_name(old_names[only]);
+        files = vec![files.swap_remove(only)];
+    }
+    let index = (!keeps_index).then_some(index);
+    Ok(WritePlan { options, target, files, index, supersedes: !stays })
 }
 
 /// A shard's own catalog, which has the metadata that joining the shards merged.
@@ -152,26 +147,23 @@ fn keep_orphaned_metadata(
     survives: impl Fn(usize) -> bool,
 ) -> Result<Option<usize>> {
     let Some(first) = (0..shards.len()).find(|&file| survives(file)) else {
-        bail!(Unsupported, "an index finds shards through tfirst tensors, and there would be none");
+        bail!(Unsupported, "an index finds shards through their tensors, and there would be none");
     };
     // Of shards that disagree, readers believe the first.
     let joined = |counts: &dyn Fn(usize) -> bool| {
-        let (mut metadata, mut tree) = (Metadata::new(), None);
-        for (_, shard) in shards.iter().enumerate().rev().filter(|&(file, _)| counts(file)) {
-            metadata.extend(shard.metadata.iter().map(|(key, value)| (key, value.clone())));
-            tree = shard.tree.clone().or(tree);
-        }
-        (metadata, tree)
+        let counted = || (0..shards.len()).filter(|&file| counts(file)).map(|file| &shards[file]);
+        let pairs = counted().rev().flat_map(|shard| shard.metadata.iter());
+        let metadata: Metadata = pairs.map(|(key, value)| (key, value.clone())).collect();
+        (metadata, counted().find_map(|shard| shard.tree.clone()))
     };
     let ((before, tree), (after, tree_after)) = (joined(&|_| true), joined(&survives));
-    let lost: Vec<_> =
-        before.iter().filter(|&(key, value)| after.get(key) != Some(value)).collect();
-    if lost.is_empty() && tree == tree_after {
-        return Ok(None);
+    let lost = || before.iter().filter(|&(key, value)| after.get(key) != Some(value));
+    let changes = lost().next().is_some() || tree != tree_after;
+    if changes {
+        shards[first].metadata.extend(lost().map(|(key, value)| (key, value.clone())));
+        shards[first].tree = tree;
     }
-    shards[first].metadata.extend(lost.into_iter().map(|(key, value)| (key, value.clone())));
-    shards[first].tree = tree;
-    Ok(Some(first))
+    Ok(changes.then_some(first))
 }
 
 /// The bytes of the source's tensors, counting tied ones once.

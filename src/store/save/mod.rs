@@ -53,36 +53,20 @@ pub fn save<'t>(
 }
 
 /// Writes files with other than the usual settings.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct SaveOptions {
     pub(crate) format: Option<Format>,
     pub(crate) metadata: Metadata,
-    pub(crate) checksums: bool,
+    pub(crate) omits_checksums: bool,
     pub(crate) float_dtype: Option<DType>,
     pub(crate) max_shard_size: Option<u64>,
     pub(crate) duplicate_tied: bool,
     pub(crate) progress: Progress,
     /// The shape of the tree that the tensors came from.
     pub(crate) tree: Option<String>,
-    /// Whether tensors that come from a store are checked against their checksums first.
-    pub(crate) verifies_source: bool,
-}
-
-impl Default for SaveOptions {
-    fn default() -> Self {
-        Self {
-            format: None,
-            metadata: Metadata::new(),
-            checksums: true,
-            float_dtype: None,
-            max_shard_size: None,
-            duplicate_tied: false,
-            progress: Progress::default(),
-            tree: None,
-            verifies_source: false,
-        }
-    }
+    /// Whether tensors that come from a store go unchecked against their checksums.
+    pub(crate) trusts_source: bool,
 }
 
 impl SaveOptions {
@@ -104,7 +88,7 @@ impl SaveOptions {
 
     /// Whether a safetensors file records each tensor's CRC-32, as it does by default.
     pub fn checksums(self, checksums: bool) -> Self {
-        Self { checksums, ..self }
+        Self { omits_checksums: !checksums, ..self }
     }
 
     /// Converts floating-point and quantized tensors as they are saved, and leaves others alone.
@@ -138,10 +122,9 @@ impl SaveOptions {
         path: impl AsRef<Path>,
         tensors: impl IntoIterator<Item = (impl AsRef<str>, impl Borrow<TensorRef<'t>>)>,
     ) -> Result<()> {
-        let owned =
-            tensors.into_iter().map(|(name, t)| (name.as_ref().to_owned(), t.borrow().clone()));
+        let owned = tensors.into_iter().map(|(name, t)| (name.as_ref().into(), t.borrow().clone()));
         let (path, tensors) = (path.as_ref(), Pending::all_given(owned.collect()));
-        Target::choose(path, Caller::Save, self, &mut Warn::Log)
+        Target::choose(path, Caller::Save, None, self, &mut Warn::Log)
             .and_then(|target| WritePlan::new(self, target, tensors)?.commit())
             .map_err(|error| error.in_file(path))
     }
@@ -153,15 +136,15 @@ impl SaveOptions {
         specs: impl IntoIterator<Item = TensorSpec>,
     ) -> Result<Writer> {
         let (path, specs) = (path.as_ref(), specs.into_iter().collect::<Vec<_>>());
-        let created = Target::choose(path, Caller::Save, self, &mut Warn::Log).and_then(|target| {
+        let create = |Target { format, .. }| {
             if self.max_shard_size.is_some() {
                 bail!(Unsupported, "a writer makes one file; only `save` makes shards");
             }
-            let plan = self.plan(target.format, &specs, &[])?;
-            let meter = self.progress.start(total_len(&specs)?);
-            Writer::new(path, target.format, specs, plan, meter.into())
-        });
-        created.map_err(|error| error.in_file(path))
+            let (plan, total) = (self.plan(format, &specs, &[])?, total_len(&specs)?);
+            Writer::new(path, format, specs, plan, self.progress.start(total).into())
+        };
+        let target = Target::choose(path, Caller::Save, None, self, &mut Warn::Log);
+        target.and_then(create).map_err(|error| error.in_file(path))
     }
 
     /// Like [`Draft::create`].
@@ -196,8 +179,8 @@ impl SaveOptions {
         aliases: &[(String, usize)],
     ) -> Result<Plan> {
         check_specs(specs, aliases.len())?;
-        let metadata = &self.metadata_for(format)?;
-        format.plan(&Contents { tensors: specs, aliases, metadata, checksums: self.checksums })
+        let (metadata, checksums) = (&self.metadata_for(format)?, !self.omits_checksums);
+        format.plan(&Contents { tensors: specs, aliases, metadata, checksums })
     }
 
     /// The metadata with the tree's shape added, if `format` can hold them.

@@ -48,8 +48,8 @@ type RowFunction<'a> = Box<dyn FnMut(u64, &mut [u8]) -> Result<()> + Send + 'a>;
 enum Step<'a> {
     /// The values fill the grid's runs, which go up through the tensor.
     Write(Grid, Box<TensorRef<'a>>),
-    /// The function rewrites whole rows, up to this length.
-    Map(u64, RowFunction<'a>),
+    /// The function rewrites whole rows, which are the grid's one run.
+    Map(Grid, RowFunction<'a>),
 }
 
 /// A stretch of a pending tensor.
@@ -151,7 +151,7 @@ impl<'a> Pending<'a> {
             let grid = Grid::contiguous(0, size_of::<T>(), values.len());
             kernel::read(bytemuck::cast_slice(&values), &grid, back, bytes)
         };
-        self.steps.push(Step::Map(self.len(), Box::new(rewrite)));
+        self.steps.push(Step::Map(Grid::contiguous(0, self.len() as usize, 1), Box::new(rewrite)));
         self.tie = None;
         Ok(())
     }
@@ -186,32 +186,22 @@ impl<'a> Pending<'a> {
 
     /// The ranges that are not the [`verbatim`](Self::verbatim) bytes: apart, and in order.
     pub fn changed(&self, source: &Store) -> Vec<Range<u64>> {
-        let mut ranges = Vec::new();
-        if self.verbatim(source).is_none() {
-            ranges.push(0..self.len());
-        }
-        for step in &self.steps {
-            match step {
-                Step::Map(len, _) => ranges.push(0..*len),
-                Step::Write(runs, _) => {
-                    let mut each =
-                        runs.offsets().map(|start| start..start + runs.block_bytes as u64);
-                    let first = each.next();
-                    ranges.extend(first);
-                    each.for_each(|run| match ranges.last_mut() {
-                        Some(last) if run.start - last.end < SMALL_GAP => last.end = run.end,
-                        _ => ranges.push(run),
-                    });
+        let join = |next: &mut Range<u64>, last: &mut Range<u64>| {
+            let joins = (last.start..last.end + SMALL_GAP).contains(&next.start);
+            last.end = if joins { last.end.max(next.end) } else { last.end };
+            joins
+        };
+        let mut ranges = Vec::from_iter(self.verbatim(source).is_none().then(|| 0..self.len()));
+        for runs in self.steps.iter().map(Step::runs) {
+            for mut run in runs.offsets().map(|start| start..start + runs.block_bytes as u64) {
+                if !ranges.last_mut().is_some_and(|last| join(&mut run, last)) {
+                    ranges.push(run);
                 }
             }
         }
         ranges.retain(|range| !range.is_empty());
         ranges.sort_unstable_by_key(|range| range.start);
-        ranges.dedup_by(|next, last| {
-            let joins = next.start < last.end + SMALL_GAP;
-            last.end = if joins { last.end.max(next.end) } else { last.end };
-            joins
-        });
+        ranges.dedup_by(join);
         ranges
     }
 
@@ -239,16 +229,8 @@ impl<'a> Pending<'a> {
                 return Ok(crc32.unwrap_or(0));
             }
         }
-        let (mut hasher, mut offset) = (Hasher::new(), 0);
-        self.base_tensor(source)?.for_each_chunk(self.spec.dtype, |bytes| {
-            writer.put(index, offset, bytes)?;
-            offset += bytes.len() as u64;
-            if needs_crc32 && known.is_none() {
-                hasher.combine(&kernel::crc32(bytes));
-            }
-            Ok(())
-        })?;
-        Ok(known.unwrap_or(hasher.finalize()))
+        let computed = writer.append(index, &self.base_tensor(source)?)?;
+        Ok(known.unwrap_or(computed))
     }
 
     /// Passes the whole tensor to `sink`, in order and with each chunk's offset. Returns its
@@ -263,9 +245,8 @@ impl<'a> Pending<'a> {
     ) -> Result<Option<u32>> {
         let (len, kept) = (self.len(), self.verbatim(source).unwrap_or_default());
         let mut checksum = match self.old_crc32(source) {
-            Some(crc32) => Checksum::Patched { crc32, len: kept.end - kept.start },
-            None if needs_crc32 => Checksum::Computed(Hasher::new()),
-            None => Checksum::Unknown,
+            Some(crc32) => Some(RunningCrc { crc32, len: kept.end - kept.start }),
+            None => needs_crc32.then(RunningCrc::default),
         };
         let base = self.base_tensor(Some(source))?;
         let (mut buffer, mut done) = (Vec::new(), 0);
@@ -278,8 +259,7 @@ impl<'a> Pending<'a> {
             if done < changed.start {
                 sink(done, Chunk::Kept(kept.start + done..kept.start + changed.start))?;
             }
-            let first =
-                if matches!(checksum, Checksum::Computed(_)) { done } else { changed.start };
+            let first = checksum.as_ref().map_or(changed.start, |crc| crc.len.min(changed.start));
             for range in chunks(first..changed.start).chain(chunks(changed.clone())) {
                 let size = (range.end - range.start) as usize;
                 if buffer.len() < size {
@@ -287,19 +267,21 @@ impl<'a> Pending<'a> {
                 }
                 let bytes = &mut buffer[..size];
                 let old_len = (base.byte_len() as u64).clamp(range.start, range.end) - range.start;
-                read_bytes(&base, self.spec.dtype, range.start, &mut bytes[..old_len as usize])?;
-                checksum.remove(range.start, &bytes[..old_len as usize]);
+                base.read_at(self.spec.dtype, range.start, &mut bytes[..old_len as usize])?;
+                checksum
+                    .iter_mut()
+                    .for_each(|crc| crc.toggle(range.start, &bytes[..old_len as usize]));
                 if range.start >= changed.start {
                     for step in queue.advance(&range) {
                         self.steps[step].apply(self.spec.dtype, range.start, bytes)?;
                     }
                     sink(range.start, Chunk::New(bytes))?;
                 }
-                checksum.add(range.start, bytes);
+                checksum.iter_mut().for_each(|crc| crc.add(range.start, bytes));
             }
             done = changed.end;
         }
-        Ok(checksum.finish())
+        Ok(checksum.map(|crc| crc.crc32))
     }
 
     /// The source's entry that this started as.
@@ -332,11 +314,8 @@ impl<'a> Pending<'a> {
     /// A chunk is whole blocks, or whole rows if a function is to see them.
     fn chunk_len(&self) -> u64 {
         let has_function = self.steps.iter().any(|step| matches!(step, Step::Map(..)));
-        let unit = if has_function {
-            self.row_bytes()
-        } else {
-            self.spec.dtype.block_bytes().max(1) as u64
-        };
+        let block_bytes = self.spec.dtype.block_bytes().max(1) as u64;
+        let unit = if has_function { self.row_bytes() } else { block_bytes };
         (CHUNK_BYTES / unit).max(1) * unit
     }
 }
@@ -348,9 +327,7 @@ pub(crate) fn merge_tied(mut tensors: Vec<Pending<'_>>) -> Vec<Pending<'_>> {
         let name = std::mem::take(&mut tensors[position].spec.name);
         tensors[first].aliases.push(name);
     }
-    let mut is_first = firsts.iter().enumerate().map(|(position, &first)| position == first);
-    tensors.retain(|_| is_first.next() == Some(true));
-    tensors
+    tensors.into_iter().enumerate().filter(|&(at, _)| firsts[at] == at).map(|(_, t)| t).collect()
 }
 
 /// The kernel copies from a descriptor, which a mapping may have let go.
@@ -359,7 +336,7 @@ fn reopen_if_mapped(source: &Store, file: usize) -> Option<Part> {
     Part::from_file(origin.filter(|_| source.fallback().is_none())?.reopen()?).ok()
 }
 
-/// Finds the steps that reach into each chunk, without holding every step against every chunk.
+/// Finds the steps that reach into each chunk, without testing every step against every chunk.
 struct StepQueue {
     /// Each step's number and span, with the one that starts first at the end.
     waiting: Vec<(usize, Range<u64>)>,
@@ -369,7 +346,7 @@ struct StepQueue {
 
 impl StepQueue {
     fn new(steps: &[Step<'_>]) -> Self {
-        let mut waiting: Vec<_> = steps.iter().map(Step::span).enumerate().collect();
+        let mut waiting: Vec<_> = steps.iter().map(|step| step.runs().span()).enumerate().collect();
         waiting.sort_unstable_by_key(|(_, span)| Reverse(span.start));
         Self { waiting, begun: BTreeMap::new() }
     }
@@ -385,39 +362,36 @@ impl StepQueue {
 }
 
 impl Step<'_> {
-    fn span(&self) -> Range<u64> {
-        match self {
-            Self::Write(runs, _) => runs.span(),
-            Self::Map(len, _) => 0..*len,
-        }
+    fn runs(&self) -> &Grid {
+        let (Self::Write(runs, _) | Self::Map(runs, _)) = self;
+        runs
     }
 
     /// Changes `bytes`, which are the tensor's from `start` on and reach into the step's span.
     fn apply(&mut self, dtype: DType, start: u64, bytes: &mut [u8]) -> Result<()> {
         let end = start + bytes.len() as u64;
         match self {
-            Self::Map(len, function) => {
-                function(start, &mut bytes[..(end.min(*len) - start) as usize])
+            Self::Map(rows, function) => {
+                function(start, &mut bytes[..(end.min(rows.span().end) - start) as usize])
             }
             Self::Write(runs, values) => {
                 let (run_len, run_start) =
                     (runs.block_bytes as u64, |run| runs.piece(run, 1).offset);
-                let mut first = 0..runs.blocks();
-                while !first.is_empty() {
-                    let middle = first.start.midpoint(first.end);
-                    first = if run_start(middle) + run_len <= start {
-                        middle + 1..first.end
-                    } else {
-                        first.start..middle
-                    };
+                // A binary search for the first run that ends after `start`.
+                let (mut low, mut high) = (0, runs.blocks());
+                while low < high {
+                    match low.midpoint(high) {
+                        middle if run_start(middle) + run_len <= start => low = middle + 1,
+                        middle => high = middle,
+                    }
                 }
-                for (run, at) in (first.start..runs.blocks()).map(|run| (run, run_start(run))) {
+                for (run, at) in (low..runs.blocks()).map(|run| (run, run_start(run))) {
                     if at >= end {
                         break;
                     }
                     let (from, to) = (at.max(start), end.min(at + run_len));
                     let out = &mut bytes[(from - start) as usize..(to - start) as usize];
-                    read_bytes(values, dtype, run as u64 * run_len + (from - at), out)?;
+                    values.read_at(dtype, run as u64 * run_len + (from - at), out)?;
                 }
                 Ok(())
             }
@@ -425,97 +399,32 @@ impl Step<'_> {
     }
 }
 
-/// Fills `out` with the bytes that `tensor` has from `start` on, as little-endian `dtype`.
-fn read_bytes(tensor: &TensorRef<'_>, dtype: DType, start: u64, out: &mut [u8]) -> Result<()> {
-    if out.is_empty() {
-        return Ok(());
-    }
-    let elements =
-        |bytes: u64| (bytes / dtype.block_bytes() as u64) as usize * dtype.block_elements();
-    let mut parts = Vec::new();
-    rectangles(tensor, elements(start)..elements(start + out.len() as u64), &mut parts)?;
-    let mut rest = out;
-    for part in parts {
-        let out = rest
-            .split_off_mut(..dtype.byte_len(part.len())? as usize)
-            .expect("the parts fill the range");
-        match ByteOrder::NATIVE {
-            ByteOrder::Little => part.read_bytes_into(dtype, out)?,
-            ByteOrder::Big => part.write_to(dtype, out)?,
-        }
-    }
-    Ok(())
+/// The CRC-32 of a tensor's first `len` bytes, followed through an edit.
+///
+/// A CRC is linear, so a range's old bytes can be taken out and its new ones put in without reading
+/// the rest, and damage elsewhere in the tensor can still be detected.
+#[derive(Default)]
+struct RunningCrc {
+    crc32: u32,
+    len: u64,
 }
 
-/// Covers a row-major range of elements with as few slices of the tensor as will do.
-fn rectangles<'t>(
-    tensor: &TensorRef<'t>,
-    range: Range<usize>,
-    parts: &mut Vec<TensorRef<'t>>,
-) -> Result<()> {
-    if let Ok(flat) = tensor.reshape(&[tensor.len()]) {
-        parts.push(flat.slice(0, range)?);
-        return Ok(());
-    }
-    let (row_len, mut at) = (tensor.len() / tensor.shape()[0], range.start);
-    while at < range.end {
-        let (row, skip, whole_rows) = (at / row_len, at % row_len, (range.end - at) / row_len);
-        if skip == 0 && whole_rows > 0 {
-            parts.push(tensor.slice(0, row..row + whole_rows)?);
-            at += whole_rows * row_len;
-        } else {
-            let len = (range.end - at).min(row_len - skip);
-            rectangles(&tensor.select(0, row)?, skip..skip + len, parts)?;
-            at += len;
-        }
-    }
-    Ok(())
-}
-
-/// A tensor's CRC-32, followed through an edit.
-enum Checksum {
-    Unknown,
-    /// It is computed from every byte, in order.
-    Computed(Hasher),
-    /// It is updated from only what changes. A CRC is linear, so a range's old bytes can be taken
-    /// out and its new ones put in, and damage elsewhere in the tensor can still be detected.
-    Patched {
-        crc32: u32,
-        len: u64,
-    },
-}
-
-impl Checksum {
-    fn remove(&mut self, start: u64, old: &[u8]) {
-        if let (Self::Patched { crc32, len }, false) = (self, old.is_empty()) {
-            let after = *len - start - old.len() as u64;
-            *crc32 ^= joined(kernel::crc32(old).finalize(), 0, after);
+impl RunningCrc {
+    /// Takes out the bytes at `start`, or puts them in: both are the same exclusive-or.
+    fn toggle(&mut self, start: u64, bytes: &[u8]) {
+        if start < self.len {
+            let within = &bytes[..(self.len - start).min(bytes.len() as u64) as usize];
+            let after = self.len - start - within.len() as u64;
+            self.crc32 ^= joined(kernel::crc32(within).finalize(), 0, after);
         }
     }
 
-    fn add(&mut self, start: u64, new: &[u8]) {
-        match self {
-            Self::Unknown => {}
-            Self::Computed(hasher) => hasher.combine(&kernel::crc32(new)),
-            Self::Patched { len, .. } => {
-                let (within, beyond) =
-                    new.split_at(len.saturating_sub(start).min(new.len() as u64) as usize);
-                // Putting bytes in is the same exclusive-or as taking them out.
-                self.remove(start, within);
-                if let Self::Patched { crc32, len } = self {
-                    *crc32 = joined(*crc32, kernel::crc32(beyond).finalize(), beyond.len() as u64);
-                    *len += beyond.len() as u64;
-                }
-            }
-        }
-    }
-
-    fn finish(self) -> Option<u32> {
-        match self {
-            Self::Unknown => None,
-            Self::Computed(hasher) => Some(hasher.finalize()),
-            Self::Patched { crc32, .. } => Some(crc32),
-        }
+    /// Puts in the bytes at `start`, which may go on past those covered so far.
+    fn add(&mut self, start: u64, bytes: &[u8]) {
+        self.toggle(start, bytes);
+        let beyond = &bytes[(self.len - start).min(bytes.len() as u64) as usize..];
+        self.crc32 = joined(self.crc32, kernel::crc32(beyond).finalize(), beyond.len() as u64);
+        self.len += beyond.len() as u64;
     }
 }
 

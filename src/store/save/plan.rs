@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::commit::ShardCommit;
 use super::pending::{Pending, merge_tied};
-use super::target::{Sharding, Target};
+use super::target::Target;
 use super::{SaveOptions, Writer, check_specs};
 use crate::error::{Result, bail};
 use crate::format::{Format, Plan, ShardIndex, TensorSpec};
@@ -19,22 +19,12 @@ use crate::store::{Meter, Store};
 pub(crate) struct WritePlan<'p, 'a> {
     pub options: &'p SaveOptions,
     pub target: Target<'p>,
-    pub output: Output<'a>,
-}
-
-/// The files that a write makes.
-pub(crate) enum Output<'a> {
-    File(FilePlan<'a>),
-    /// One shard of the source, under this name. The index stays as it is.
-    OneShard(String, FilePlan<'a>),
-    /// Shards, and an index whose map of weights is yet to be filled in.
-    Shards(Vec<Shard<'a>>, ShardIndex),
-}
-
-pub(crate) struct Shard<'a> {
-    pub file: FilePlan<'a>,
-    /// The name of the source's shard, if that holds these very tensors and stays.
-    pub kept_as: Option<String>,
+    /// The shards of `index`, or else one file, which may be a shard of an index that stays.
+    pub files: Vec<FilePlan<'a>>,
+    /// Its map of weights is filled in as the shards are named.
+    pub index: Option<ShardIndex>,
+    /// Whether shards supersede a plain file of the same name, which readers would prefer.
+    pub supersedes: bool,
 }
 
 impl<'p, 'a> WritePlan<'p, 'a> {
@@ -51,34 +41,26 @@ impl<'p, 'a> WritePlan<'p, 'a> {
         tensors.iter_mut().try_for_each(|tensor| tensor.convert(options.float_dtype))?;
 
         let most = options.max_shard_size.unwrap_or(u64::MAX);
-        let in_shards = match target.sharding {
-            Sharding::IfNeeded => data_len(&tensors) > most || target.index.exists(),
-            sharding => sharding == Sharding::Always,
+        let may_shard = target.is_folder || options.max_shard_size.is_some();
+        let in_shards = may_shard && (data_len(&tensors) > most || target.index.exists());
+        let mut index = (in_shards || target.is_index).then(ShardIndex::default);
+        let count = target.source.and_then(|source| total_parameters(source, &tensors));
+        index.iter_mut().zip(count).for_each(|(index, count)| index.set_total_parameters(count));
+        let files = match index {
+            Some(_) => divide(options, tensors, most)?,
+            None => vec![FilePlan::new(options, target.format, tensors)?],
         };
-        let mut index = ShardIndex::default();
-        if let Some(count) = target.source.and_then(|source| total_parameters(source, &tensors)) {
-            index.set_total_parameters(count);
-        }
-        let output = match in_shards {
-            true => Output::Shards(divide(options, tensors, most)?, index),
-            false => Output::File(FilePlan::new(options, target.format, tensors)?),
-        };
-        Ok(Self { options, target, output })
+        Ok(Self { options, target, files, index, supersedes: true })
     }
 
     /// The tensors that will be written.
     pub fn tensors(&self) -> impl Iterator<Item = &Pending<'a>> {
-        let (file, shards) = match &self.output {
-            Output::File(file) | Output::OneShard(_, file) => (Some(file), &[][..]),
-            Output::Shards(shards, _) => (None, &shards[..]),
-        };
-        let shards = shards.iter().filter(|shard| shard.kept_as.is_none()).map(|shard| &shard.file);
-        file.into_iter().chain(shards).flat_map(|file| &file.tensors)
+        self.files.iter().filter(|file| file.kept_as.is_none()).flat_map(|file| &file.tensors)
     }
 
     /// Writes the files beside the target, syncs them, and renames them into place.
-    pub fn commit(self) -> Result<()> {
-        let source = self.target.source.filter(|_| self.options.verifies_source);
+    pub fn commit(mut self) -> Result<()> {
+        let source = self.target.source.filter(|_| !self.options.trusts_source);
         let checked = source.map_or(Vec::new(), |source| checksummed(source, self.tensors()));
         let checked_len = checked.iter().fold(0, |sum: u64, &(_, len)| sum.saturating_add(len));
         let total = checked_len.saturating_add(data_len(self.tensors()));
@@ -88,25 +70,48 @@ impl<'p, 'a> WritePlan<'p, 'a> {
             pool::try_for_each(checked_len, checked.iter(), verify)?;
         }
 
-        let Self { target, output, .. } = self;
-        if let Some(folder) = target.folder.as_ref().filter(|folder| !folder.exists()) {
+        let (target, folder) = (&self.target, folder_of(&self.target.index));
+        if target.is_folder && !folder.exists() {
             disk::create_folder(folder)?;
             disk::sync_folder(folder_of(folder))?;
         }
-        match output {
-            Output::File(file) => {
-                file.write(&target.file, &target, meter)?.commit_if(|| target.check())
-            }
-            Output::OneShard(name, file) => {
-                let shard = file.write(&target.index.with_file_name(name), &target, meter)?;
-                let shard_folder = shard.folder().to_owned();
-                let lock = FolderLock::take(folder_of(&target.index), Access::Update)?;
-                target.check()?;
-                shard.install(&lock)?;
-                disk::sync_folder(&shard_folder)
-            }
-            Output::Shards(shards, index) => commit_shards(shards, index, &target, meter),
+        if let Some(index) = self.index.take() {
+            return self.commit_shards(index, meter);
         }
+        let staged = self.files.remove(0).write(&target.file, target, meter)?;
+        if !target.is_index {
+            return staged.commit_if(|| target.check());
+        }
+        // A shard may lie in another folder than its index, whose lock is the one that counts.
+        let (lock, folder) =
+            (FolderLock::take(folder, Access::Update)?, staged.folder().to_owned());
+        target.check()?;
+        staged.install(&lock)?;
+        disk::sync_folder(&folder)
+    }
+
+    fn commit_shards(self, mut index: ShardIndex, meter: &Arc<Meter>) -> Result<()> {
+        let Self { target, files, supersedes, .. } = self;
+        let superseded = supersedes.then_some(&*target.file);
+        superseded.map(Replacement::target_of).transpose()?;
+        index.total_size = Some(data_len(files.iter().flat_map(|file| &file.tensors)));
+        let count = files.len();
+        let files = Vec::from_iter((0..).zip(files).filter(|(_, file)| !file.tensors.is_empty()));
+        let new =
+            files.iter().filter(|(_, file)| file.kept_as.is_none()).map(|&(number, _)| number);
+        let mut commit = ShardCommit::begin(&target.index, new.collect(), count)?;
+        index.weight_map.clear();
+        for (number, file) in files {
+            let name = file.kept_as.clone().unwrap_or_else(|| commit.name(number).to_owned());
+            index
+                .weight_map
+                .extend(file.specs.iter().map(|spec| (spec.name.clone(), name.clone())));
+            if file.kept_as.is_none() {
+                commit
+                    .add(number, file.write(&target.index.with_file_name(name), &target, meter)?)?;
+            }
+        }
+        commit.finish(&index.to_json()?, superseded, || target.check())
     }
 }
 
@@ -115,7 +120,7 @@ fn divide<'a>(
     options: &SaveOptions,
     tensors: Vec<Pending<'a>>,
     most: u64,
-) -> Result<Vec<Shard<'a>>> {
+) -> Result<Vec<FilePlan<'a>>> {
     if tensors.is_empty() {
         bail!(Unsupported, "an index finds shards through their tensors, and there are none");
     }
@@ -131,36 +136,9 @@ fn divide<'a>(
         groups.last_mut().expect("one was pushed").push(tensor);
     }
     let without_tree = SaveOptions { tree: None, ..options.clone() };
-    let shard = |(number, tensors)| {
-        let options = if number == 0 { options } else { &without_tree };
-        Ok(Shard { file: FilePlan::new(options, Format::Safetensors, tensors)?, kept_as: None })
-    };
-    groups.into_iter().enumerate().map(shard).collect()
-}
-
-fn commit_shards(
-    shards: Vec<Shard<'_>>,
-    mut index: ShardIndex,
-    target: &Target<'_>,
-    meter: &Arc<Meter>,
-) -> Result<()> {
-    // Readers prefer a plain file, so it goes, unless it is the index alone that is being edited.
-    let superseded = (!target.is_edited_index).then_some(&*target.file);
-    superseded.map(Replacement::target_of).transpose()?;
-    index.total_size = Some(data_len(shards.iter().flat_map(|shard| &shard.file.tensors)));
-    let is_written = |shard: &Shard<'_>| shard.kept_as.is_none() && !shard.file.tensors.is_empty();
-    let numbers = (0..shards.len()).filter(|&number| is_written(&shards[number]));
-    let mut commit = ShardCommit::begin(&target.index, numbers.collect(), shards.len())?;
-    index.weight_map.clear();
-    let shards = shards.into_iter().enumerate().filter(|(_, shard)| !shard.file.tensors.is_empty());
-    for (number, Shard { file, kept_as }) in shards {
-        let name = kept_as.clone().unwrap_or_else(|| commit.name(number).to_owned());
-        index.weight_map.extend(file.tensors.iter().map(|t| (t.spec.name.clone(), name.clone())));
-        if kept_as.is_none() {
-            commit.add(number, file.write(&target.index.with_file_name(name), target, meter)?)?;
-        }
-    }
-    commit.finish(&index.to_json()?, superseded, || target.check())
+    let options = std::iter::once(options).chain(std::iter::repeat(&without_tree));
+    let plan = |(options, tensors)| FilePlan::new(options, Format::Safetensors, tensors);
+    options.zip(groups).map(plan).collect()
 }
 
 /// The source's entries to check against their checksums, each range once, with their lengths.
@@ -210,6 +188,8 @@ pub(crate) fn listing(tensors: &[Pending<'_>]) -> (Vec<TensorSpec>, Vec<(String,
 /// One file that has been laid out, and so is known to be able to hold its tensors.
 pub(crate) struct FilePlan<'a> {
     pub tensors: Vec<Pending<'a>>,
+    /// The name of the source's shard, if that holds these very tensors and is not written again.
+    pub kept_as: Option<String>,
     specs: Vec<TensorSpec>,
     layout: Plan,
 }
@@ -217,7 +197,7 @@ pub(crate) struct FilePlan<'a> {
 impl<'a> FilePlan<'a> {
     pub fn new(options: &SaveOptions, format: Format, tensors: Vec<Pending<'a>>) -> Result<Self> {
         let (specs, aliases) = listing(&tensors);
-        Ok(Self { layout: options.plan(format, &specs, &aliases)?, tensors, specs })
+        Ok(Self { layout: options.plan(format, &specs, &aliases)?, tensors, kept_as: None, specs })
     }
 
     fn write(self, path: &Path, target: &Target<'_>, meter: &Arc<Meter>) -> Result<Staged> {

@@ -19,10 +19,8 @@ impl Warn<'_> {
     }
 
     fn emit(&mut self, target: &str, message: &str) {
-        match self {
-            Self::Log => log::warn!(target: target, "{message}"),
-            Self::Callback(callback) => callback(message),
-        }
+        let Self::Callback(callback) = self else { return log::warn!(target: target, "{message}") };
+        callback(message);
     }
 }
 

@@ -72,7 +72,7 @@ impl Writer {
     /// A part that does not fit is refused whole. After any other failure the writer is useless.
     pub fn write(&mut self, name: &str, part: &TensorRef<'_>) -> Result<()> {
         match self.by_name.get(name) {
-            Some(&index) => self.append(index, part),
+            Some(&index) => self.append(index, part).map(drop),
             None => Err(self.out.blame(Error::unknown_name(
                 "tensor",
                 name,
@@ -112,7 +112,8 @@ impl Writer {
         })
     }
 
-    pub(crate) fn append(&mut self, index: usize, part: &TensorRef<'_>) -> Result<()> {
+    /// Returns the checksum of all that the tensor has been given, if the file needs one.
+    pub(crate) fn append(&mut self, index: usize, part: &TensorRef<'_>) -> Result<u32> {
         let dtype = self.specs[index].dtype;
         let appended = self.check_fits(index, part).and_then(|()| {
             self.broken = true;
@@ -126,7 +127,7 @@ impl Writer {
                 Ok(())
             })?;
             self.broken = false;
-            Ok(())
+            Ok(self.written[index].1.clone().finalize())
         });
         appended.map_err(|error| self.out.blame(error.in_tensor(&self.specs[index].name)))
     }
