@@ -1,15 +1,14 @@
 //! Element types, as arguments and as objects.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
-use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyString, PyType};
 use tensorfile::{ByteOrder, DType, DTypeKind, TensorRef};
 
 use crate::error::{OrRaise, raise};
-use crate::imports::hooks;
+use crate::imports::{cached, hooks};
 
 /// The type of a tensor's elements. It is equal to any name, NumPy dtype or torch dtype that means
 /// the same type.
@@ -85,7 +84,7 @@ impl PyDType {
     /// The `numpy.dtype`, in native order.
     pub fn numpy<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
         const KNOWN: usize = DType::ALL.len();
-        static FOUND: [PyOnceLock<Py<PyAny>>; KNOWN] = [const { PyOnceLock::new() }; KNOWN];
+        static FOUND: [OnceLock<Py<PyAny>>; KNOWN] = [const { OnceLock::new() }; KNOWN];
 
         let Some(size) = self.dtype.size() else { return Err(no_array_type(self.dtype)) };
         let find = || {
@@ -93,9 +92,7 @@ impl PyDType {
             hooks().numpy_dtype.bind(py).call1(arguments)
         };
         match DType::ALL.iter().position(|&known| known == self.dtype) {
-            Some(at) => {
-                Ok(FOUND[at].get_or_try_init(py, || find().map(Bound::unbind))?.bind(py).clone())
-            }
+            Some(at) => cached(py, &FOUND[at], find).cloned(),
             None => find(),
         }
     }

@@ -10,7 +10,7 @@ use tensorfile::{
 };
 
 use crate::error::{OrRaise, raise};
-use crate::gil::lock;
+use crate::gil::{Exclusive, Keep, lock};
 use crate::tensor::{PyTensor, copy_of, to_numpy};
 use crate::{gil, metadata};
 
@@ -20,25 +20,21 @@ pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
 
 #[pyclass(module = "tensorfile._native", frozen)]
 struct Edit {
-    /// No Python code runs while this is locked.
-    edit: Mutex<Option<tensorfile::Edit<'static>>>,
+    edit: Exclusive<tensorfile::Edit<'static>>,
     /// What a function given to `map` raised during the commit.
     raised: Arc<Mutex<Option<PyErr>>>,
 }
 
 impl Edit {
-    fn with<T>(
+    fn with<T: Send>(
         &self,
-        act: impl FnOnce(&mut tensorfile::Edit<'static>) -> tensorfile::Result<T>,
+        act: impl FnOnce(&mut tensorfile::Edit<'static>) -> tensorfile::Result<T> + Send,
     ) -> PyResult<T> {
-        let outcome = lock(&self.edit).as_mut().map(act);
-        match outcome {
-            Some(outcome) => outcome.or_raise(),
-            None => Err(ended()),
-        }
+        let act = || self.edit.lock()?.as_mut().map(act).transpose();
+        Python::attach(|py| gil::released(py, act))?.ok_or_else(ended)
     }
 
-    fn map_as<T: Element>(&self, spec: TensorSpec, function: Py<PyAny>) -> PyResult<()> {
+    fn map_as<T: Element>(&self, spec: TensorSpec, function: Keep) -> PyResult<()> {
         let (name, raised) = (spec.name().to_owned(), self.raised.clone());
         let call = move |py: Python<'_>, first: usize, values: &mut [T]| {
             let mut shape = spec.shape().to_vec();
@@ -77,7 +73,7 @@ impl Edit {
             true => tensorfile::Edit::open_in_place(&path),
             false => tensorfile::Edit::open(&path),
         })?;
-        Ok(Self { edit: Mutex::new(Some(edit)), raised: Arc::default() })
+        Ok(Self { edit: Exclusive::new(edit), raised: Arc::default() })
     }
 
     fn names(&self) -> PyResult<Vec<String>> {
@@ -116,7 +112,8 @@ impl Edit {
         self.with(|edit| edit.append(name, &rows))
     }
 
-    fn map(&self, name: &str, function: Py<PyAny>) -> PyResult<()> {
+    fn map(&self, name: &str, function: &Bound<'_, PyAny>) -> PyResult<()> {
+        let function = Keep::new(function);
         let spec = self.with(|edit| Ok(edit.specs().find(|spec| spec.name() == name).cloned()))?;
         // The library has the words for a name that is not there.
         let spec = spec.unwrap_or_else(|| TensorSpec::new(name, DType::F32, &[]));
@@ -165,7 +162,7 @@ impl Edit {
         output: Option<PathBuf>,
         progress: Option<&Bound<'_, PyAny>>,
     ) -> PyResult<()> {
-        let Some(mut edit) = lock(&self.edit).take() else { return Err(ended()) };
+        let mut edit = gil::released(py, || Ok(self.edit.lock()?.take()))?.ok_or_else(ended)?;
         let committed = gil::interruptible(py, progress, |progress| {
             edit.set_progress(progress);
             match output {
@@ -176,14 +173,13 @@ impl Edit {
         committed.map_err(|error| lock(&self.raised).take().unwrap_or(error))
     }
 
-    fn abort(&self) {
-        let edit = lock(&self.edit).take();
-        drop(edit);
+    fn abort(&self, py: Python<'_>) {
+        py.detach(|| drop(self.edit.lock().map(|mut edit| edit.take())));
     }
 
     #[getter]
-    fn closed(&self) -> bool {
-        lock(&self.edit).is_none()
+    fn closed(&self, py: Python<'_>) -> bool {
+        py.detach(|| !self.edit.lock().is_ok_and(|edit| edit.is_some()))
     }
 }
 

@@ -4,13 +4,13 @@ use std::any::Any;
 use std::ops::ControlFlow;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, TryLockError, mpsc};
 use std::time::Duration;
 
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
-use tensorfile::{ErrorKind, Progress};
+use tensorfile::{Error, ErrorKind, Progress};
 
 use crate::error::OrRaise;
 
@@ -146,4 +146,50 @@ fn bug(panic: Box<dyn Any + Send>) -> PyErr {
 /// What these locks guard stays sound if a holder panics.
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// What one call at a time may use, until it is taken for good. Lock it only without the GIL.
+pub(crate) struct Exclusive<T> {
+    value: Mutex<Option<T>>,
+    /// The process whose threads may be holding the lock.
+    process: AtomicU32,
+}
+
+impl<T> Exclusive<T> {
+    pub fn new(value: T) -> Self {
+        Self { value: Mutex::new(Some(value)), process: std::process::id().into() }
+    }
+
+    /// Fails in a child that was forked during a call, since that call will never end there.
+    pub fn lock(&self) -> tensorfile::Result<MutexGuard<'_, Option<T>>> {
+        let process = std::process::id();
+        if self.process.load(Relaxed) != process {
+            if matches!(self.value.try_lock(), Err(TryLockError::WouldBlock)) {
+                let why = "another thread was using this object when the process forked";
+                return Err(Error::new(ErrorKind::InvalidInput, why));
+            }
+            self.process.store(process, Relaxed);
+        }
+        Ok(lock(&self.value))
+    }
+}
+
+/// A reference that may be dropped on any thread. A plain `Py` would be queued under a lock of
+/// PyO3's, which a child could inherit.
+pub(crate) struct Keep(Option<Py<PyAny>>);
+
+impl Keep {
+    pub fn new(object: &Bound<'_, PyAny>) -> Self {
+        Self(Some(object.clone().unbind()))
+    }
+
+    pub fn bind<'py>(&self, py: Python<'py>) -> &Bound<'py, PyAny> {
+        self.0.as_ref().expect("only dropping takes it").bind(py)
+    }
+}
+
+impl Drop for Keep {
+    fn drop(&mut self) {
+        Python::try_attach(|_| self.0.take().map(drop));
+    }
 }

@@ -48,7 +48,8 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     save::register(module)?;
     edit::register(module)?;
     ops::register(module)?;
-    dataset::register(module)
+    dataset::register(module)?;
+    imports::warm_up(module)
 }
 
 /// How many threads large copies and conversions use.

@@ -10,6 +10,7 @@ use tensorfile::ops::{self, ConvertOptions, DiffOptions, Integrity, Statistics, 
 use tensorfile::{OpenOptions, Store};
 
 use crate::dtype::DTypeArg;
+use crate::imports::from_attributes;
 use crate::memory::ReadGuard;
 use crate::tensor::PyTensor;
 use crate::{gil, limits, metadata};
@@ -35,15 +36,16 @@ fn open(path: &Path, options: &OpenOptions) -> tensorfile::Result<Store> {
     unsafe { ops::open(path, options) }
 }
 
-/// `tensorfile._ops.Conversion`.
-#[derive(FromPyObject)]
-struct Conversion {
-    dtype: Option<DTypeArg>,
-    only: Vec<String>,
-    exclude: Vec<String>,
-    max_shard_size: Option<u64>,
-    duplicate_tied: bool,
-    verify: bool,
+from_attributes! {
+    /// `tensorfile._ops.Conversion`.
+    struct Conversion {
+        dtype: Option<DTypeArg>,
+        only: Vec<String>,
+        exclude: Vec<String>,
+        max_shard_size: Option<u64>,
+        duplicate_tied: bool,
+        verify: bool,
+    }
 }
 
 /// Returns what the target could not hold.

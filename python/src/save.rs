@@ -1,7 +1,7 @@
 //! Writing new files.
 
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyMapping};
@@ -10,8 +10,8 @@ use tensorfile::{Format, SaveOptions, TensorSpec, ops};
 
 use crate::dtype::DTypeArg;
 use crate::error::{OrRaise, raise};
-use crate::gil::lock;
-use crate::gil::{self, Watch};
+use crate::gil::{self, Exclusive, Watch};
+use crate::imports::from_attributes;
 use crate::memory::ReadGuard;
 use crate::tensor::PyTensor;
 use crate::{metadata, tree};
@@ -25,21 +25,22 @@ pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(save, module)?)
 }
 
-/// `tensorfile._io.Settings`.
-#[derive(FromPyObject)]
-struct Settings<'py> {
-    metadata: Option<Bound<'py, PyMapping>>,
-    format: Option<String>,
-    checksums: bool,
-    dtype: Option<DTypeArg>,
-    max_shard_size: Option<u64>,
-    duplicate_tied: bool,
+from_attributes! {
+    /// `tensorfile._io.Settings`.
+    struct Settings {
+        metadata: Option<Py<PyMapping>>,
+        format: Option<String>,
+        checksums: bool,
+        dtype: Option<DTypeArg>,
+        max_shard_size: Option<u64>,
+        duplicate_tied: bool,
+    }
 }
 
-impl Settings<'_> {
-    fn for_library(&self) -> PyResult<SaveOptions> {
+impl Settings {
+    fn for_library(&self, py: Python<'_>) -> PyResult<SaveOptions> {
         let mut options = SaveOptions::new()
-            .metadata(metadata::from_mapping(self.metadata.as_ref())?)
+            .metadata(metadata::from_mapping(self.metadata.as_ref().map(|map| map.bind(py)))?)
             .checksums(self.checksums)
             .duplicate_tied(self.duplicate_tied);
         if let Some(name) = &self.format {
@@ -63,11 +64,12 @@ impl Settings<'_> {
 fn save(
     path: PathBuf,
     tree: &Bound<'_, PyAny>,
-    settings: Settings<'_>,
+    settings: Settings,
     flat: bool,
     progress: Option<&Bound<'_, PyAny>>,
 ) -> PyResult<()> {
-    let (py, options, tree) = (tree.py(), settings.for_library()?, tree::from_python(tree)?);
+    let (py, options, tree) =
+        (tree.py(), settings.for_library(tree.py())?, tree::from_python(tree)?);
     let tensors: Vec<_> = tree.leaves().map(|leaf| leaf.as_tensor().map(ReadGuard::new)).collect();
     let leaves = tree.leaves().zip(&tensors).map(|(leaf, tensor)| match tensor {
         Some(tensor) => Tree::from(tensor.get()),
@@ -96,7 +98,7 @@ fn safetensors_header<'py>(
 /// Writes a file a part at a time. `tensorfile.Writer` makes it a context manager.
 #[pyclass(module = "tensorfile._native", frozen, subclass)]
 struct Writer {
-    writer: Mutex<Option<tensorfile::Writer>>,
+    writer: Exclusive<tensorfile::Writer>,
     watch: Arc<Watch>,
 }
 
@@ -107,7 +109,7 @@ impl Writer {
         py: Python<'_>,
         path: PathBuf,
         specs: Vec<(String, DTypeArg, Vec<usize>)>,
-        settings: Settings<'_>,
+        settings: Settings,
     ) -> PyResult<Self> {
         let spec = |(name, dtype, shape): (String, DTypeArg, Vec<usize>)| {
             if dtype.element.numpy_descr.is_some() {
@@ -117,9 +119,9 @@ impl Writer {
         };
         let specs = specs.into_iter().map(spec).collect::<PyResult<Vec<_>>>()?;
         let watch = Arc::new(Watch::default());
-        let options = settings.for_library()?.progress(watch.progress());
+        let options = settings.for_library(py)?.progress(watch.progress());
         let writer = gil::released(py, || options.writer(path, specs))?;
-        Ok(Self { writer: Mutex::new(Some(writer)), watch })
+        Ok(Self { writer: Exclusive::new(writer), watch })
     }
 
     /// Appends the elements of `part`, in row-major order, to the tensor called `name`, converting
@@ -127,7 +129,7 @@ impl Writer {
     fn write(&self, name: &str, part: &Bound<'_, PyAny>) -> PyResult<()> {
         let (py, guard) = (part.py(), ReadGuard::new(&PyTensor::on_host(part)?));
         let part = guard.get();
-        let write = || lock(&self.writer).as_mut().map(|w| w.write(name, &part)).transpose();
+        let write = || self.writer.lock()?.as_mut().map(|w| w.write(name, &part)).transpose();
         let written = match part.len() < BRIEF_ELEMENTS {
             true => gil::released(py, write),
             false => self.watch.over(py, None, write),
@@ -140,19 +142,19 @@ impl Writer {
 
     /// Checks that every tensor is complete, then makes the file durable under its name.
     fn finish(&self, py: Python<'_>) -> PyResult<()> {
-        let finish = || lock(&self.writer).take().map(tensorfile::Writer::finish).transpose();
+        let finish = || self.writer.lock()?.take().map(tensorfile::Writer::finish).transpose();
         gil::released(py, finish)?.ok_or_else(ended)
     }
 
     /// Discards what has been written.
     fn abort(&self, py: Python<'_>) {
-        py.detach(|| drop(lock(&self.writer).take()));
+        py.detach(|| drop(self.writer.lock().map(|mut writer| writer.take())));
     }
 
     /// Whether it has been finished or aborted.
     #[getter]
     fn closed(&self, py: Python<'_>) -> bool {
-        py.detach(|| lock(&self.writer).is_none())
+        py.detach(|| !self.writer.lock().is_ok_and(|writer| writer.is_some()))
     }
 }
 

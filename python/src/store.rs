@@ -15,6 +15,7 @@ use crate::buffer::LentBytes;
 use crate::dtype::{self, DTypeArg};
 use crate::error::{OrRaise, raise};
 use crate::gil::lock;
+use crate::imports::from_attributes;
 use crate::opened::{Opened, PrivateMaps};
 use crate::tensor::PyTensor;
 use crate::{gil, limits, metadata};
@@ -35,24 +36,26 @@ macro_rules! either {
 
 #[pyclass(name = "Store", module = "tensorfile._native", frozen, subclass)]
 pub(crate) struct PyStore {
+    /// Locked only under the GIL, so never during a fork.
     opened: Mutex<Option<Arc<Opened>>>,
     /// Whether getting a tensor may read it.
     slow: bool,
 }
 
-/// `tensorfile._store.Options`.
-#[derive(FromPyObject)]
-struct Options {
-    mode: String,
-    lock: bool,
-    wait: bool,
-    verify: bool,
-    mmap: bool,
-    dtype: Option<DTypeArg>,
-    shape: Option<Vec<usize>>,
-    offset: u64,
-    byte_order: String,
-    limits: limits::Changes,
+from_attributes! {
+    /// `tensorfile._store.Options`.
+    struct Options {
+        mode: String,
+        lock: bool,
+        wait: bool,
+        verify: bool,
+        mmap: bool,
+        dtype: Option<DTypeArg>,
+        shape: Option<Vec<usize>>,
+        offset: u64,
+        byte_order: String,
+        limits: limits::Changes,
+    }
 }
 
 impl Options {

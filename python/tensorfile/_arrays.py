@@ -1,11 +1,11 @@
 """Finding out where other libraries' arrays are, and moving them between devices."""
 
-import sys
 from typing import Any
 
 import numpy as np
 
 from . import _torch
+from ._imports import importing, is_instance
 from ._native import Tensor, as_tensor
 from ._types import Description, Device
 
@@ -15,11 +15,11 @@ _LEGACY_DEFAULT_STREAM = 1
 def describe(array: Any) -> Description | None:
     """None unless `array` is torch's or has an array interface."""
     if isinstance(array, np.ndarray):
-        if (ma := sys.modules.get("numpy.ma")) and isinstance(array, ma.MaskedArray):
+        if is_instance(array, "numpy.ma", "MaskedArray"):
             raise TypeError("a masked array would lose its mask; pass .filled() or .data")
         address, read_only = array.__array_interface__["data"]
         return Description(address, array.dtype, array.shape, array.strides, not read_only)
-    if (torch := sys.modules.get("torch")) and isinstance(array, torch.Tensor):
+    if is_instance(array, "torch", "Tensor"):
         return _torch.describe(array)
     if isinstance(array, np.generic):
         return _through_numpy(array)
@@ -83,14 +83,16 @@ def coerce(value: Any) -> np.ndarray[Any, Any]:
 def order_streams(producer: Any, index: int, written_on: int | None, read_on: int | None) -> None:
     """Makes the stream `read_on`, by default torch's current one, wait for the producer."""
     if read_on is None:
-        import torch
+        with importing:
+            import torch
 
         read_on = torch.cuda.current_stream(index).cuda_stream or _LEGACY_DEFAULT_STREAM
     if hasattr(producer, "__dlpack__"):
         # Asking for a capsule is the one way to have a library order its streams.
         getattr(producer, "detach", lambda: producer)().__dlpack__(stream=read_on)
     elif written_on not in (None, read_on):
-        import torch
+        with importing:
+            import torch
 
         torch.cuda.synchronize(index)
 

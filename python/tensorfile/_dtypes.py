@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.lib import format as npy
 
+from ._imports import importing
+
 _PLAIN = {"b": (1,), "i": (1, 2, 4, 8), "u": (1, 2, 4, 8), "f": (2, 4, 8), "c": (8, 16)}
 _USER_DEFINED = 2
 
@@ -45,7 +47,8 @@ def to_numpy(name: str | None, itemsize: int, descr: str | None) -> np.dtype[Any
     if not name.startswith(("bfloat", "float8")):
         return np.dtype(name)
     try:
-        import ml_dtypes
+        with importing:
+            import ml_dtypes
     except ImportError:
         raise TypeError(
             f"NumPy has no {name}: install ml_dtypes, or convert the tensor to float32"

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ._imports import importing
 from ._native import DType, Tensor, as_tensor, bytes_of, frombuffer
 from ._torch import to_torch_unwarned
 from ._warnings import CopyWarning, ReadOnlyWarning, warn_once
@@ -37,14 +38,16 @@ def register_torch_reducer() -> None:
     device, and lies over the buffer that it was given, so it must not be written to. Subclasses
     such as `Parameter` are pickled as before, and `torch.save` is unaffected.
     """
-    import torch
+    with importing:
+        import torch
 
     copyreg.pickle(torch.Tensor, reduce_torch_tensor)
 
 
 def reduce_torch_tensor(tensor: "torch.Tensor") -> tuple[Any, ...]:
     """The reducer that `register_torch_reducer` installs, for picklers with a table of their own."""
-    import torch
+    with importing:
+        import torch
 
     if _is_for_torch_itself():
         return tensor.__reduce_ex__(2)  # type: ignore[no-untyped-call,no-any-return]
@@ -86,7 +89,8 @@ def _is_for_torch_itself() -> bool:
 def _rebuild_torch_tensor(
     payload: Any, dtype: str, shape: tuple[int, ...], device: str
 ) -> "torch.Tensor":
-    import torch
+    with importing:
+        import torch
 
     try:
         if not len(payload):

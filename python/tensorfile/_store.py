@@ -1,7 +1,6 @@
 """Opening files."""
 
 import errno
-import functools
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, Self
@@ -31,6 +30,7 @@ class Store(_native.Store, Mapping[str, Tensor]):
 
     def __init__(self, source: str | bytes, options: Options) -> None:
         self._options = options
+        self._metadata_copy: dict[str, Any] | None = None
         # Not `abspath`, which would resolve ".." across symbolic links.
         self._path = os.path.join(_folder_for(source), source) if isinstance(source, str) else None
 
@@ -44,10 +44,17 @@ class Store(_native.Store, Mapping[str, Tensor]):
         """The mode that was given to `open`."""
         return self._options.mode
 
-    @functools.cached_property
+    @property
     def metadata(self) -> dict[str, Any]:
         """A copy of the keys and values that the file carries; `edit` changes the file's own."""
-        return self._metadata()
+        # Python 3.11's `cached_property` has a lock, which a forked child could inherit.
+        if self._metadata_copy is None:
+            self._metadata_copy = self._metadata()
+        return self._metadata_copy
+
+    @metadata.setter
+    def metadata(self, metadata: dict[str, Any]) -> None:
+        self._metadata_copy = metadata
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._names())

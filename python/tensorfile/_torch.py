@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from ._imports import importing
 from ._native import DType, Tensor, torch_capsule
 from ._types import Description, Device
 from ._warnings import ReadOnlyWarning, warn_once
@@ -13,9 +14,7 @@ if TYPE_CHECKING:
 
 
 def describe(tensor: torch.Tensor) -> Description:
-    import torch
-
-    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
+    if str(tensor.layout) != "torch.strided" or tensor.is_nested or tensor.is_quantized:
         raise TypeError("a sparse, nested or quantized torch tensor must be made dense first")
     if tensor.device.type not in ("cpu", "cuda"):
         raise ValueError(f"the tensor is on {tensor.device}, but must be on the CPU or on CUDA")
@@ -65,7 +64,8 @@ def to_torch_unwarned(tensor: Tensor) -> torch.Tensor:
 
 
 def _share(tensor: Tensor) -> tuple[torch.Tensor, bool]:
-    import torch
+    with importing:
+        import torch
 
     capsule, is_read_only = torch_capsule(tensor)
     return torch.from_dlpack(capsule), is_read_only
@@ -80,7 +80,8 @@ def moved(tensor: Tensor, device: Device) -> torch.Tensor:
 
 
 def converted(tensor: Tensor, dtype: DType) -> torch.Tensor:
-    import torch
+    with importing:
+        import torch
 
     target = getattr(torch, dtype.name, None)
     if not isinstance(target, torch.dtype):

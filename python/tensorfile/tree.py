@@ -5,10 +5,10 @@ None is a leaf. So is a branch for which `is_leaf`, where it is given, returns t
 
 import collections
 import struct
-import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias
 
+from ._imports import is_instance
 from ._native import SharedTensor, Store, Tensor, as_tensor, bytes_of
 from ._torch import on_host
 from ._types import Tree
@@ -146,7 +146,7 @@ def _equal_leaves(a: Any, b: Any) -> bool:
 
 
 def _on_host(array: Any) -> Tensor:
-    if (torch := sys.modules.get("torch")) and isinstance(array, torch.Tensor):
+    if is_instance(array, "torch", "Tensor"):
         array = on_host(array)
     return as_tensor(array).to_device("cpu")
 
@@ -155,7 +155,7 @@ def _simplify(node: Any) -> Any:
     """For saving and packing: `node` as a type that the native module knows, or else itself."""
     if _is_mapping(node):
         return dict(node)
-    if (portal := sys.modules.get("portal")) and isinstance(node, portal.SharedArray):
+    if is_instance(node, "portal", "SharedArray"):
         return SharedTensor.attach(node.name, node.array.dtype, node.array.shape)
     # `numpy.asarray` would take these apart, and they would come back as something else.
     if isinstance(node, range | collections.deque):

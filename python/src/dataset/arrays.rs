@@ -1,8 +1,9 @@
 //! Rows as NumPy arrays, strings and bytes.
 
+use std::sync::OnceLock;
+
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyBytes, PyDict, PyList, PySlice, PyString, PyTuple};
 use tensorfile::dataset::{Batch, Column, ColumnKind, Dataset};
 use tensorfile::{DType, DTypeKind, Tensor};
@@ -11,7 +12,7 @@ use crate::buffer::Loan;
 use crate::dtype::PyDType;
 use crate::error::{OrRaise, raise};
 use crate::gil;
-use crate::imports::lookup;
+use crate::imports::{cached, lookup};
 use crate::tensor::to_numpy;
 
 /// About how much is copied between two looks for a signal.
@@ -25,7 +26,7 @@ pub(super) struct Field {
     pub column: Column,
     pub dtype: PyDType,
     name: Py<PyString>,
-    numpy_dtype: PyOnceLock<Py<PyAny>>,
+    numpy_dtype: OnceLock<Py<PyAny>>,
 }
 
 impl Field {
@@ -40,7 +41,7 @@ impl Field {
                 column: column.clone(),
                 dtype: labelled.unwrap_or(column.dtype().into()),
                 name: PyString::new(py, column.name()).unbind(),
-                numpy_dtype: PyOnceLock::new(),
+                numpy_dtype: OnceLock::new(),
             }
         };
         dataset.schema().columns().iter().map(field).collect()
@@ -48,7 +49,7 @@ impl Field {
 
     fn numpy_dtype<'py>(&self, py: Python<'py>) -> PyResult<&Bound<'py, PyAny>> {
         let find = || match self.dtype.dtype.size() {
-            Some(_) => self.dtype.numpy(py).map(Bound::unbind),
+            Some(_) => self.dtype.numpy(py),
             None => raise!(
                 PyTypeError,
                 "the column {:?} holds {}, which NumPy has no type for; read it with \
@@ -57,7 +58,7 @@ impl Field {
                 self.column
             ),
         };
-        Ok(self.numpy_dtype.get_or_try_init(py, find)?.bind(py))
+        cached(py, &self.numpy_dtype, find)
     }
 
     fn is_string(&self) -> bool {

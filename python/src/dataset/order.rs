@@ -5,6 +5,16 @@ use tensorfile::dataset::Order;
 
 use crate::error::{OrRaise, raise};
 use crate::gil;
+use crate::imports::from_attributes;
+
+from_attributes! {
+    struct Recipe {
+        length: usize,
+        seed: Option<u64>,
+        epoch: u64,
+        steps: Vec<(String, Vec<usize>)>,
+    }
+}
 
 /// Taken from a `tensorfile.Order`.
 pub(super) struct OrderArg(pub Order);
@@ -13,14 +23,6 @@ impl FromPyObject<'_, '_> for OrderArg {
     type Error = PyErr;
 
     fn extract(object: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
-        #[derive(FromPyObject)]
-        struct Recipe {
-            length: usize,
-            seed: Option<u64>,
-            epoch: u64,
-            steps: Vec<(String, Vec<usize>)>,
-        }
-
         let Recipe { length, seed, epoch, steps } = object.extract()?;
         let mut order = match seed {
             Some(seed) => Order::shuffled(length, seed, epoch),

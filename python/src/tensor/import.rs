@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::PyCapsule;
 use tensorfile::Tensor;
@@ -12,7 +11,8 @@ use crate::buffer::Loan;
 use crate::dlpack;
 use crate::dtype::{DTypeArg, PyDType};
 use crate::error::{OrRaise, raise};
-use crate::imports::{hooks, is_torch_tensor, lookup, type_name};
+use crate::gil::Keep;
+use crate::imports::{from_attributes, hooks, intern, is_torch_tensor, lookup, type_name};
 use crate::memory::Foreign;
 
 /// Wraps an array without copying it, however it is laid out and whether or not it can be written.
@@ -25,17 +25,18 @@ pub(super) fn as_tensor<'py>(array: &Bound<'py, PyAny>) -> PyResult<Bound<'py, P
     }
 }
 
-/// `tensorfile._arrays.Description`.
-#[derive(FromPyObject)]
-struct Description<'py> {
-    address: usize,
-    dtype: Bound<'py, PyAny>,
-    shape: Vec<usize>,
-    strides: Option<Vec<isize>>,
-    writable: bool,
-    cuda_index: Option<i32>,
-    stream: Option<usize>,
-    owner: Py<PyAny>,
+from_attributes! {
+    /// `tensorfile._arrays.Description`.
+    struct Description {
+        address: usize,
+        dtype: Py<PyAny>,
+        shape: Vec<usize>,
+        strides: Option<Vec<isize>>,
+        writable: bool,
+        cuda_index: Option<i32>,
+        stream: Option<usize>,
+        owner: Py<PyAny>,
+    }
 }
 
 impl PyTensor {
@@ -118,16 +119,17 @@ impl PyTensor {
         Ok(Some(Self::lent(tensor, loan.is_writable())))
     }
 
-    fn of_description(described: Description<'_>, object: &Bound<'_, PyAny>) -> PyResult<Self> {
+    fn of_description(described: Description, object: &Bound<'_, PyAny>) -> PyResult<Self> {
         let Description { address, dtype, shape, strides, writable, cuda_index, stream, owner } =
             described;
         if strides.as_ref().is_some_and(|strides| strides.len() != shape.len()) {
             raise!(PyValueError, "the shape {shape:?} and the strides {strides:?} do not match");
         }
-        let (first, dtype) = (std::ptr::with_exposed_provenance_mut(address), dtype.extract()?);
+        let (first, dtype) =
+            (std::ptr::with_exposed_provenance_mut(address), dtype.extract(object.py())?);
         let foreign = Foreign { first, dtype, shape: &shape, strides: strides.as_deref() };
-        let (producer, owner) = (Arc::new(object.clone().unbind()), Some(owner));
-        let owner = owner.filter(|owner| !owner.is(object));
+        let (producer, owner) = (Arc::new(Keep::new(object)), owner.bind(object.py()));
+        let owner = (!owner.is(object)).then(|| Keep::new(owner));
         // SAFETY: an array interface promises that the elements last as long as its object. Those
         // on a GPU are marked so below, and never read.
         let tensor = unsafe { foreign.into_tensor((producer.clone(), owner)) }.or_raise()?;
@@ -136,7 +138,7 @@ impl PyTensor {
 
     fn of_dlpack(object: &Bound<'_, PyAny>) -> PyResult<Self> {
         let capsule = hooks().capsule_of.bind(object.py()).call1((object,))?;
-        let producer = Arc::new(object.clone().unbind());
+        let producer = Arc::new(Keep::new(object));
         let (tensor, writable, cuda_index) =
             dlpack::import(capsule.cast::<PyCapsule>()?, producer.clone())?;
         // Asked for no stream, the producer has ordered its work before the legacy default one.
@@ -148,7 +150,7 @@ impl PyTensor {
         writable: bool,
         cuda_index: Option<i32>,
         stream: Option<usize>,
-        producer: Arc<Py<PyAny>>,
+        producer: Arc<Keep>,
     ) -> Self {
         match cuda_index {
             Some(index) => Self::new(

@@ -1,14 +1,13 @@
 //! What goes between square brackets.
 
 use pyo3::exceptions::PyOverflowError;
-use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyEllipsis, PyList, PySlice, PyTuple};
 use tensorfile::{DTypeKind, Subscript};
 
 use super::PyTensor;
 use crate::error::{OrRaise, raise};
-use crate::imports::type_name;
+use crate::imports::{intern, type_name};
 use crate::memory::ReadGuard;
 
 /// `None` if `key` is not a basic index, in NumPy's sense.

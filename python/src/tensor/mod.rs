@@ -16,6 +16,7 @@ pub(crate) use export::to_numpy;
 pub(crate) use index::row_numbers;
 
 use crate::error::raise;
+use crate::gil::Keep;
 use crate::opened::{Member, Opened};
 
 pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
@@ -56,7 +57,7 @@ struct Cuda {
     writable: bool,
     /// The stream on which the producer may still be writing, as in `__cuda_array_interface__`.
     stream: Option<usize>,
-    producer: Arc<Py<PyAny>>,
+    producer: Arc<Keep>,
 }
 
 impl PyTensor {
