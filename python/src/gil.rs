@@ -13,6 +13,7 @@ use pyo3::prelude::*;
 use tensorfile::{Error, ErrorKind, Progress};
 
 use crate::error::OrRaise;
+use crate::warnings::Warnings;
 
 /// How often a waiting thread looks for signals and reports progress.
 pub(crate) const POLL: Duration = Duration::from_millis(50);
@@ -25,7 +26,7 @@ pub(crate) fn released<T: Send>(
     py: Python<'_>,
     work: impl FnOnce() -> tensorfile::Result<T> + Send,
 ) -> PyResult<T> {
-    py.detach(|| contained(work))
+    conclude(py, py.detach(|| contained(work)))
 }
 
 /// Like [`released`], but keeps the GIL for work on few `bytes`.
@@ -34,7 +35,7 @@ pub(crate) fn released_if_large<T: Send>(
     bytes: usize,
     work: impl FnOnce() -> tensorfile::Result<T> + Send,
 ) -> PyResult<T> {
-    if bytes < BRIEF_BYTES { contained(work) } else { released(py, work) }
+    if bytes < BRIEF_BYTES { conclude(py, contained(work)) } else { released(py, work) }
 }
 
 /// Runs `open` without the GIL and, if asked to `wait`, again until it finds no lock in its way.
@@ -118,23 +119,31 @@ impl Watch {
                 let (running, ended) = mpsc::channel::<()>();
                 let worker = std::thread::Builder::new().spawn_scoped(scope, move || {
                     let _until_the_end = running;
-                    catch_unwind(AssertUnwindSafe(work))
+                    contained(work)
                 })?;
                 while ended.recv_timeout(POLL) == Err(mpsc::RecvTimeoutError::Timeout) {
                     Python::attach(|py| py.check_signals().and_then(|()| tell(py)))
                         .inspect_err(|_| self.cancelled.store(true, Relaxed))?;
                 }
-                worker.join().flatten().map_err(bug)?.or_raise()
+                worker.join().map_err(bug)
             })
         })?;
         tell(py)?;
-        Ok(outcome)
+        conclude(py, outcome)
     }
 }
 
+/// What work gave or panicked with, and what it warned of.
+type Outcome<T> = (std::thread::Result<tensorfile::Result<T>>, Warnings);
+
 /// PyO3 would raise a panic as a `BaseException`, which passes every `except Exception`.
-fn contained<T>(work: impl FnOnce() -> tensorfile::Result<T>) -> PyResult<T> {
-    catch_unwind(AssertUnwindSafe(work)).map_err(bug)?.or_raise()
+fn contained<T>(work: impl FnOnce() -> tensorfile::Result<T>) -> Outcome<T> {
+    Warnings::collect(|| catch_unwind(AssertUnwindSafe(work)))
+}
+
+fn conclude<T>(py: Python<'_>, (result, warnings): Outcome<T>) -> PyResult<T> {
+    let value = result.map_err(bug)?.or_raise()?;
+    warnings.raise(py).map(|()| value)
 }
 
 fn bug(panic: Box<dyn Any + Send>) -> PyErr {

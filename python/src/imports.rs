@@ -95,6 +95,7 @@ from_attributes! {
         pub to_device: Py<PyAny>,
         pub to_torch: Py<PyAny>,
         pub torch_on_host: Py<PyAny>,
+        pub warn: Py<PyAny>,
     }
 }
 

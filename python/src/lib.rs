@@ -2,8 +2,9 @@
 //!
 //! What is called often, or needs a pointer, is here. The rest is in the Python package.
 //!
-//! Each module uses only those before it in this order: `error`, `imports`, `gil`, `limits`, `dtype`,
-//! `memory`, `buffer`, `dlpack`, `opened`, `tensor`, `metadata`, `tree`, `store`, and then the calls.
+//! Each module uses only those before it in this order: `error`, `imports`, `warnings`, `gil`,
+//! `limits`, `dtype`, `memory`, `buffer`, `dlpack`, `opened`, `tensor`, `metadata`, `tree`, `store`,
+//! and then the calls.
 //!
 //! # The user's promise
 //!
@@ -30,11 +31,13 @@ mod save;
 mod store;
 mod tensor;
 mod tree;
+mod warnings;
 
 use pyo3::prelude::*;
 
 #[pymodule]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    warnings::install_logger();
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add_class::<buffer::Bytes>()?;
     module.add_class::<dtype::PyDType>()?;

@@ -48,7 +48,6 @@ from_attributes! {
     }
 }
 
-/// Returns what the target could not hold.
 #[pyfunction]
 fn convert(
     py: Python<'_>,
@@ -57,7 +56,7 @@ fn convert(
     asked: Conversion,
     limits: limits::Changes,
     progress: Option<&Bound<'_, PyAny>>,
-) -> PyResult<Vec<String>> {
+) -> PyResult<()> {
     let mut options =
         ConvertOptions::new().duplicate_tied(asked.duplicate_tied).verify(asked.verify);
     options = asked.only.into_iter().fold(options, ConvertOptions::only);
@@ -70,10 +69,8 @@ fn convert(
     gil::interruptible(py, progress, |progress| {
         // Offsets that span a dataset's parts have no checksum, but the files behind them do.
         let store = open(&source, &opening.verify(asked.verify && is_dataset(&source)))?;
-        let mut losses = Vec::new();
-        let note = |loss: &str| losses.push(loss.to_owned());
-        ops::convert(&store, target, &options.progress(progress), note)?;
-        Ok(losses)
+        let warn = |loss: &str| log::warn!(target: "tensorfile::loss", "{loss}");
+        ops::convert(&store, target, &options.progress(progress), warn)
     })
 }
 
@@ -166,6 +163,6 @@ fn repair(py: Python<'_>, path: PathBuf) -> PyResult<Vec<String>> {
 
 /// Runs the `tensorfile` command, and returns its exit status.
 #[pyfunction]
-fn run_command(py: Python<'_>, arguments: Vec<OsString>) -> PyResult<u8> {
-    gil::released(py, || Ok(tensorfile_cli::run(arguments)))
+fn run_command(py: Python<'_>, arguments: Vec<OsString>) -> u8 {
+    py.detach(|| tensorfile_cli::run(arguments))
 }

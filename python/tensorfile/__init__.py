@@ -20,7 +20,7 @@ from ._native import (
 from ._ops import Diff, Statistics, Verification, convert, diff, statistics, verify
 from ._pickle import register_torch_reducer
 from ._store import Store, open
-from ._warnings import CopyWarning, ReadOnlyWarning
+from ._warnings import CopyWarning, LossWarning, ReadOnlyWarning, ReplaceWarning, TensorfileWarning
 from .dataset import Appender, Dataset, Order, Part
 
 _native.set_hooks(_hooks.Hooks())
@@ -32,13 +32,16 @@ __all__ = [
     "Dataset",
     "Diff",
     "Edit",
+    "LossWarning",
     "Order",
     "Part",
     "ReadOnlyWarning",
+    "ReplaceWarning",
     "SharedTensor",
     "Statistics",
     "Store",
     "Tensor",
+    "TensorfileWarning",
     "Verification",
     "Writer",
     "__version__",

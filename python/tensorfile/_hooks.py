@@ -1,6 +1,6 @@
 """The functions of this package that the extension calls."""
 
-from . import _arrays, _dtypes, _files, _pickle, _torch, tree
+from . import _arrays, _dtypes, _files, _pickle, _torch, _warnings, tree
 
 
 class Hooks:
@@ -17,3 +17,4 @@ class Hooks:
     to_device = staticmethod(_arrays.to_device)
     to_torch = staticmethod(_torch.to_torch)
     torch_on_host = staticmethod(_torch.on_host)
+    warn = staticmethod(_warnings.warn_for_library)

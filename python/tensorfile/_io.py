@@ -2,7 +2,6 @@
 
 import os
 import re
-import warnings
 from collections.abc import Mapping, Sequence
 from decimal import Decimal
 from typing import Any, Literal, NamedTuple, Self, TypeAlias
@@ -12,6 +11,7 @@ from ._files import Readable
 from ._native import DType, Tensor
 from ._store import natural_shape, open
 from ._types import Device, DTypeLike, Framework, Limits, Progress, StrPath, Tree
+from ._warnings import LossWarning, warn
 
 Format: TypeAlias = Literal["safetensors", "npy", "npz", "gguf"]
 
@@ -47,7 +47,7 @@ def load(
     float_dtype = None if dtype is None else DType(dtype)
     with open(path, mmap=mmap, verify=verify, limits=limits) as store:
         for why in store.unreadable.values():
-            warnings.warn(f"left out: {why}", stacklevel=2)
+            warn(f"left out: {why}", LossWarning)
         is_on_host = device is None or str(device) == "cpu"
         outlives_store = mmap and is_on_host and framework != "tensorfile"
         if outlives_store:

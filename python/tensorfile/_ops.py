@@ -5,7 +5,6 @@ column, and for a ragged column `x` also `x.offsets`.
 """
 
 import os
-import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -42,7 +41,7 @@ def convert(
     """Saves a model or a dataset in the format that `target`'s extension names.
 
     `only` and `exclude` are patterns such as "model.layers.[0-3].*". `verify` checks the source
-    against its checksums. The rest are as in `save`. Whatever is lost on the way is a warning.
+    against its checksums. The rest are as in `save`. Whatever is lost is a `LossWarning`.
     """
     asked = Conversion(
         None if dtype is None else DType(dtype),
@@ -53,8 +52,7 @@ def convert(
         verify,
     )
     paths = os.fspath(source), os.fspath(target)
-    for loss in _native.convert(*paths, asked, limit_changes(limits), progress):
-        warnings.warn(loss, stacklevel=2)
+    _native.convert(*paths, asked, limit_changes(limits), progress)
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The package's warnings. Each message is given once in a process."""
+"""The package's warnings."""
 
 import os
 import sys
@@ -6,22 +6,43 @@ import warnings
 from types import FrameType
 
 
-class ReadOnlyWarning(UserWarning):
+class TensorfileWarning(UserWarning):
+    """The base of every warning that this package gives."""
+
+
+class LossWarning(TensorfileWarning):
+    """Something was left out or changed, such as metadata that the target format cannot hold."""
+
+
+class ReplaceWarning(TensorfileWarning):
+    """A save replaced or shadowed a model other than the file that it names."""
+
+
+class ReadOnlyWarning(TensorfileWarning):
     """A torch tensor lies over memory that must not be written, which torch cannot enforce."""
 
 
-class CopyWarning(UserWarning):
+class CopyWarning(TensorfileWarning):
     """A tensor had to be copied where it would ordinarily be shared."""
 
 
 _PACKAGE = os.path.dirname(__file__) + os.sep
+_BY_TARGET = {"tensorfile::loss": LossWarning, "tensorfile::replace": ReplaceWarning}
 _given: set[str] = set()
 
 
 def warn_once(message: str, category: type[Warning]) -> None:
-    if message in _given:
-        return
-    _given.add(message)
+    if message not in _given:
+        _given.add(message)
+        warn(message, category)
+
+
+def warn_for_library(target: str, message: str) -> None:
+    warn(message, _BY_TARGET.get(target, TensorfileWarning))
+
+
+def warn(message: str, category: type[Warning]) -> None:
+    """Warns at the line that called into the package."""
     frame: FrameType | None = sys._getframe()
     level = 1
     while frame and frame.f_code.co_filename.startswith(_PACKAGE):
