@@ -163,7 +163,7 @@ impl Edit {
         progress: Option<&Bound<'_, PyAny>>,
     ) -> PyResult<()> {
         let mut edit = gil::released(py, || Ok(self.edit.lock()?.take()))?.ok_or_else(ended)?;
-        let committed = gil::interruptible(py, progress, |progress| {
+        let committed = gil::committing(py, progress, |progress| {
             edit.set_progress(progress);
             match output {
                 Some(output) => edit.commit_to(output),

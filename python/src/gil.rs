@@ -4,15 +4,17 @@ use std::any::Any;
 use std::ops::ControlFlow;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, TryLockError, mpsc};
+use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, TryLockError, mpsc};
+use std::thread;
 use std::time::Duration;
 
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 use tensorfile::{Error, ErrorKind, Progress};
 
-use crate::error::OrRaise;
+use crate::error::{OrRaise, exception};
+use crate::imports::hooks;
 use crate::warnings::Warnings;
 
 /// How often a waiting thread looks for signals and reports progress.
@@ -47,7 +49,7 @@ pub(crate) fn until_unlocked<T: Send>(
 ) -> PyResult<T> {
     let attempt = || match open() {
         Err(error) if wait && error.kind() == ErrorKind::Locked => {
-            std::thread::sleep(POLL);
+            thread::sleep(POLL);
             Ok(None)
         }
         outcome => outcome.map(Some),
@@ -67,74 +69,137 @@ pub(crate) fn interruptible<T: Send>(
     report: Option<&Bound<'_, PyAny>>,
     work: impl FnOnce(Progress) -> tensorfile::Result<T> + Send,
 ) -> PyResult<T> {
-    let watch = Arc::new(Watch::default());
-    watch.over(py, report, || work(watch.progress()))
+    watched(py, report, Arc::default(), work)?
 }
 
-/// Stands between Python and work that reports to a [`Progress`].
-#[derive(Default)]
-pub(crate) struct Watch {
-    done: AtomicU64,
-    total: AtomicU64,
-    cancelled: AtomicBool,
+/// Like [`interruptible`], for `work` that commits a change if it succeeds. An exception that comes
+/// too late to cancel it says that the commit happened.
+pub(crate) fn committing(
+    py: Python<'_>,
+    report: Option<&Bound<'_, PyAny>>,
+    work: impl FnOnce(Progress) -> tensorfile::Result<()> + Send,
+) -> PyResult<()> {
+    let late = watched(py, report, Arc::default(), work)?.and_then(|()| py.check_signals());
+    late.inspect_err(|error| _ = hooks().note_commit.call1(py, (error.value(py),)))
+}
+
+/// Gives an outer error if `work` failed or was cancelled, and an inner one if it succeeded but
+/// something raised all the same. It sets `cancelled` to cancel.
+///
+/// Python runs handlers only on the main thread, and the library may report from any of its own. So
+/// the work gets a thread, and this one watches.
+pub(crate) fn watched<T: Send>(
+    py: Python<'_>,
+    report: Option<&Bound<'_, PyAny>>,
+    cancelled: Arc<AtomicBool>,
+    work: impl FnOnce(Progress) -> tensorfile::Result<T> + Send,
+) -> PyResult<PyResult<T>> {
+    let (wake, woken) = mpsc::channel();
+    let watch = Arc::new(Watch {
+        report: report.map(|report| report.clone().unbind()),
+        latest: Mutex::default(),
+        reported: Mutex::default(),
+        raised: Mutex::default(),
+        inline_on: OnceLock::new(),
+        cancelled,
+        wake,
+    });
+    let progress = Progress::new({
+        let watch = watch.clone();
+        move |done, total| watch.advance(done, total)
+    });
+    let (watch, mut work) = (&*watch, Some(work));
+    let (result, warnings) = py.detach(move || {
+        let mut run = || contained(|| work.take().expect("it runs once")(progress.clone()));
+        let on_thread = thread::scope(|scope| {
+            let run_and_wake = || (run(), watch.wake.send(None)).0;
+            let worker = thread::Builder::new().spawn_scoped(scope, run_and_wake).ok()?;
+            // A worker that sent its `Sender` waits until that is dropped.
+            while let _waiter @ (Ok(Some(_)) | Err(_)) = woken.recv_timeout(POLL) {
+                watch.poll();
+            }
+            worker.join().ok()
+        });
+        // The system refused a thread.
+        on_thread.unwrap_or_else(|| {
+            watch.inline_on.get_or_init(|| thread::current().id());
+            run()
+        })
+    });
+    let result = result.map_err(bug)?;
+    if result.is_ok() {
+        watch.poll();
+    }
+    let raised = lock(&watch.raised).take();
+    match (result, raised) {
+        (Ok(value), raised) => Ok(warnings.raise(py).and(raised.map_or(Ok(value), Err))),
+        (Err(error), None) => Err(exception(error)),
+        (Err(error), Some(raised)) => {
+            if error.kind() != ErrorKind::Cancelled {
+                raised.set_cause(py, Some(exception(error)));
+            }
+            Err(raised)
+        }
+    }
+}
+
+/// Stands between Python and one piece of work that reports to a [`Progress`].
+struct Watch {
+    report: Option<Py<PyAny>>,
+    /// The bytes done and the bytes in all.
+    latest: Mutex<(u64, u64)>,
+    reported: Mutex<(u64, u64)>,
+    raised: Mutex<Option<PyErr>>,
+    /// The caller's thread, if it does the work itself.
+    inline_on: OnceLock<thread::ThreadId>,
+    cancelled: Arc<AtomicBool>,
+    /// `None` says that the work has ended.
+    wake: mpsc::Sender<Option<mpsc::Sender<()>>>,
 }
 
 impl Watch {
-    pub fn progress(self: &Arc<Self>) -> Progress {
-        let watch = self.clone();
-        Progress::new(move |done, total| {
-            watch.total.store(total, Relaxed);
-            watch.done.fetch_max(done, Relaxed);
-            match watch.is_cancelled() {
-                true => ControlFlow::Break(()),
-                false => ControlFlow::Continue(()),
+    fn advance(&self, done: u64, total: u64) -> ControlFlow<()> {
+        let mut latest = lock(&self.latest);
+        *latest = (done.max(latest.0), total);
+        drop(latest);
+        match self.inline_on.get() {
+            Some(&caller) if caller == thread::current().id() => self.poll(),
+            // Wait for the last report, so that it comes in time to stop the commit.
+            None if done == total && self.report.is_some() => {
+                let (waiter, polled) = mpsc::channel();
+                let _ = self.wake.send(Some(waiter)).map(|()| polled.recv());
             }
-        })
+            _ => {}
+        }
+        until_cancelled(&self.cancelled)
     }
 
-    pub fn is_cancelled(&self) -> bool {
-        self.cancelled.load(Relaxed)
-    }
-
-    /// Like [`interruptible`], for `work` that already has this [`progress`](Self::progress).
-    /// Cancelling is for good.
-    ///
-    /// Python runs handlers only on the main thread, and the library may report from any of its
-    /// own. So the work gets a thread, and this one watches.
-    pub fn over<T: Send>(
-        &self,
-        py: Python<'_>,
-        report: Option<&Bound<'_, PyAny>>,
-        work: impl FnOnce() -> tensorfile::Result<T> + Send,
-    ) -> PyResult<T> {
-        let report = report.map(Bound::as_unbound);
-        let tell = |py: Python<'_>| match (report, self.done.load(Relaxed)) {
-            (Some(report), done @ 1..) => {
-                report.call1(py, (done, self.total.load(Relaxed))).map(drop)
-            }
-            _ => Ok(()),
-        };
-        let outcome = py.detach(|| {
-            std::thread::scope(|scope| {
-                let (running, ended) = mpsc::channel::<()>();
-                let worker = std::thread::Builder::new().spawn_scoped(scope, move || {
-                    let _until_the_end = running;
-                    contained(work)
-                })?;
-                while ended.recv_timeout(POLL) == Err(mpsc::RecvTimeoutError::Timeout) {
-                    Python::attach(|py| py.check_signals().and_then(|()| tell(py)))
-                        .inspect_err(|_| self.cancelled.store(true, Relaxed))?;
-                }
-                worker.join().map_err(bug)
-            })
-        })?;
-        tell(py)?;
-        conclude(py, outcome)
+    /// Runs signal handlers and reports any progress, unless one of those has raised.
+    fn poll(&self) {
+        if self.cancelled.load(Relaxed) {
+            return;
+        }
+        let latest = *lock(&self.latest);
+        let is_news = std::mem::replace(&mut *lock(&self.reported), latest) != latest;
+        let report = self.report.as_ref().filter(|_| is_news && latest.0 > 0);
+        let polled = Python::attach(|py| {
+            py.check_signals()?;
+            report.map_or(Ok(()), |report| report.call1(py, latest).map(drop))
+        });
+        if let Err(error) = polled {
+            *lock(&self.raised) = Some(error);
+            self.cancelled.store(true, Relaxed);
+        }
     }
 }
 
+/// What a [`Progress`] answers.
+pub(crate) fn until_cancelled(cancelled: &AtomicBool) -> ControlFlow<()> {
+    if cancelled.load(Relaxed) { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+}
+
 /// What work gave or panicked with, and what it warned of.
-type Outcome<T> = (std::thread::Result<tensorfile::Result<T>>, Warnings);
+type Outcome<T> = (thread::Result<tensorfile::Result<T>>, Warnings);
 
 /// PyO3 would raise a panic as a `BaseException`, which passes every `except Exception`.
 fn contained<T>(work: impl FnOnce() -> tensorfile::Result<T>) -> Outcome<T> {

@@ -87,6 +87,7 @@ from_attributes! {
         pub convert_on_gpu: Py<PyAny>,
         pub describe_array: Py<PyAny>,
         pub describe_dtype: Py<PyAny>,
+        pub note_commit: Py<PyAny>,
         pub numpy_dtype: Py<PyAny>,
         pub open_tensor: Py<PyAny>,
         pub order_streams: Py<PyAny>,

@@ -66,7 +66,7 @@ fn convert(
         options = options.float_dtype(dtype.native()?);
     }
     let opening = opening(&limits)?;
-    gil::interruptible(py, progress, |progress| {
+    gil::committing(py, progress, |progress| {
         // Offsets that span a dataset's parts have no checksum, but the files behind them do.
         let store = open(&source, &opening.verify(asked.verify && is_dataset(&source)))?;
         let warn = |loss: &str| log::warn!(target: "tensorfile::loss", "{loss}");

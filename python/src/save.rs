@@ -2,15 +2,16 @@
 
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyMapping};
 use tensorfile::tree::Tree;
-use tensorfile::{Format, SaveOptions, TensorSpec, ops};
+use tensorfile::{Format, Progress, SaveOptions, TensorSpec, ops};
 
 use crate::dtype::DTypeArg;
 use crate::error::{OrRaise, raise};
-use crate::gil::{self, Exclusive, Watch};
+use crate::gil::{self, Exclusive};
 use crate::imports::from_attributes;
 use crate::memory::ReadGuard;
 use crate::tensor::PyTensor;
@@ -76,7 +77,7 @@ fn save(
         None => leaf.clone(),
     });
     let tree = tree.unflatten(leaves).or_raise()?;
-    gil::interruptible(py, progress, |progress| match flat {
+    gil::committing(py, progress, |progress| match flat {
         true => options.progress(progress).save(path, tree.named_tensors()?),
         false => options.progress(progress).save_tree(path, &tree),
     })
@@ -99,7 +100,7 @@ fn safetensors_header<'py>(
 #[pyclass(module = "tensorfile._native", frozen, subclass)]
 struct Writer {
     writer: Exclusive<tensorfile::Writer>,
-    watch: Arc<Watch>,
+    cancelled: Arc<AtomicBool>,
 }
 
 #[pymethods]
@@ -118,10 +119,12 @@ impl Writer {
             Ok(TensorSpec::new(name, dtype.native()?, &shape))
         };
         let specs = specs.into_iter().map(spec).collect::<PyResult<Vec<_>>>()?;
-        let watch = Arc::new(Watch::default());
-        let options = settings.for_library(py)?.progress(watch.progress());
+        let cancelled = Arc::new(AtomicBool::new(false));
+        let flag = cancelled.clone();
+        let progress = Progress::new(move |_, _| gil::until_cancelled(&flag));
+        let options = settings.for_library(py)?.progress(progress);
         let writer = gil::released(py, || options.writer(path, specs))?;
-        Ok(Self { writer: Exclusive::new(writer), watch })
+        Ok(Self { writer: Exclusive::new(writer), cancelled })
     }
 
     /// Appends the elements of `part`, in row-major order, to the tensor called `name`, converting
@@ -132,9 +135,9 @@ impl Writer {
         let write = || self.writer.lock()?.as_mut().map(|w| w.write(name, &part)).transpose();
         let written = match part.len() < BRIEF_ELEMENTS {
             true => gil::released(py, write),
-            false => self.watch.over(py, None, write),
+            false => gil::watched(py, None, self.cancelled.clone(), |_| write()).flatten(),
         };
-        if self.watch.is_cancelled() {
+        if self.cancelled.load(Relaxed) {
             self.abort(py);
         }
         written?.ok_or_else(ended)
@@ -142,8 +145,8 @@ impl Writer {
 
     /// Checks that every tensor is complete, then makes the file durable under its name.
     fn finish(&self, py: Python<'_>) -> PyResult<()> {
-        let finish = || self.writer.lock()?.take().map(tensorfile::Writer::finish).transpose();
-        gil::released(py, finish)?.ok_or_else(ended)
+        let writer = gil::released(py, || Ok(self.writer.lock()?.take()))?.ok_or_else(ended)?;
+        gil::committing(py, None, |_| writer.finish())
     }
 
     /// Discards what has been written.

@@ -9,6 +9,7 @@ class Hooks:
     convert_on_gpu = staticmethod(_torch.converted)
     describe_array = staticmethod(_arrays.describe)
     describe_dtype = staticmethod(_dtypes.describe)
+    note_commit = staticmethod(_warnings.note_commit)
     numpy_dtype = staticmethod(_dtypes.to_numpy)
     open_tensor = staticmethod(_files.open_tensor)
     order_streams = staticmethod(_arrays.order_streams)

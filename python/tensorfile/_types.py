@@ -18,7 +18,8 @@ Framework: TypeAlias = Literal["numpy", "torch", "tensorfile"]
 Limits: TypeAlias = Mapping[str, int]
 """New values for some of the bounds on what a file may cost, as in `{"header_bytes": 1 << 20}`."""
 Progress: TypeAlias = Callable[[int, int], object]
-"""Called now and then with the bytes done and the bytes in all. If it raises, the work stops."""
+"""Called now and then with the bytes done and the bytes in all. If it raises, the work stops and
+nothing is changed."""
 Tree: TypeAlias = Any
 """Mappings, lists and tuples, nested, around arrays and plain values."""
 

@@ -48,3 +48,12 @@ def warn(message: str, category: type[Warning]) -> None:
     while frame and frame.f_code.co_filename.startswith(_PACKAGE):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, category, stacklevel=level)
+
+
+def note_commit(error: BaseException) -> None:
+    """Marks an exception that was raised too late to stop a commit."""
+    note = "the commit happened before this was raised"
+    error.add_note(f"tensorfile: {note}")
+    # The argument of `SystemExit` is its status.
+    if not isinstance(error, SystemExit) and [type(each) for each in error.args] in ([], [str]):
+        error.args = ("; ".join([*error.args, note]),)
