@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::{Component, Path};
 
+use indexmap::IndexMap;
 use serde_json::value::RawValue;
 
 use super::json::{Pairs, decode_text, expect_room_to_parse};
@@ -98,26 +99,18 @@ impl ShardIndex {
 
     /// Fails if the default limits would refuse the result.
     pub fn to_json(&self) -> Result<Vec<u8>> {
-        #[derive(Clone, Copy)]
+        #[derive(serde::Serialize)]
+        #[serde(untagged)]
         enum Part<'a> {
             Raw(&'a RawValue),
             Notes(&'a BTreeMap<String, Box<RawValue>>),
-            Weights(&'a [(String, String)]),
-        }
-        impl serde::Serialize for Part<'_> {
-            fn serialize<S: serde::Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
-                match self {
-                    Self::Raw(raw) => raw.serialize(out),
-                    Self::Notes(notes) => notes.serialize(out),
-                    Self::Weights(pairs) => out.collect_map(pairs.iter().map(|(k, v)| (k, v))),
-                }
-            }
+            Weights(IndexMap<&'a String, &'a String>),
         }
         let mut notes = self.notes.clone();
         notes.extend(self.total_size.map(|size| (TOTAL_SIZE.to_owned(), to_raw(&size))));
         let others = self.others.iter().map(|(key, value)| (&**key, Part::Raw(value)));
-        let ours =
-            [("metadata", Part::Notes(&notes)), ("weight_map", Part::Weights(&self.weight_map))];
+        let weights = Part::Weights(self.weight_map.iter().map(|(k, v)| (k, v)).collect());
+        let ours = [("metadata", Part::Notes(&notes)), ("weight_map", weights)];
         let index: BTreeMap<_, _> = others.chain(ours).collect();
         let mut json = serde_json::to_vec_pretty(&index).expect("the keys are text");
         json.push(b'\n');

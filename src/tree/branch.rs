@@ -55,7 +55,7 @@ impl fmt::Debug for List<'_> {
 
 impl Drop for List<'_> {
     fn drop(&mut self) {
-        dismantle(self.0.iter_mut());
+        drop_iteratively(self.0.iter_mut());
     }
 }
 
@@ -127,12 +127,12 @@ impl fmt::Debug for Map<'_> {
 
 impl Drop for Map<'_> {
     fn drop(&mut self) {
-        dismantle(self.entries.values_mut());
+        drop_iteratively(self.entries.values_mut());
     }
 }
 
 /// Drops the branches among `children`, each only after its own branches have been taken from it.
-fn dismantle<'t, 'a: 't>(children: impl Iterator<Item = &'t mut Tree<'a>>) {
+fn drop_iteratively<'t, 'a: 't>(children: impl Iterator<Item = &'t mut Tree<'a>>) {
     let detach = |child: &mut Tree<'a>| (!child.is_leaf()).then(|| mem::take(child));
     let mut pending: Vec<_> = children.filter_map(detach).collect();
     while let Some(mut branch) = pending.pop() {

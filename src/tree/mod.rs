@@ -17,7 +17,6 @@
 //! ```
 
 mod branch;
-mod key;
 mod leaf;
 mod path;
 pub(crate) mod saved;
@@ -29,8 +28,7 @@ use std::fmt;
 use std::ops::Index;
 
 pub use branch::{List, Map};
-pub use key::Key;
-pub use leaf::{Bytes, Int};
+pub use leaf::{Bytes, Int, Key};
 pub use shared::SharedTensor;
 pub use wire::{Packed, Piece, UnpackOptions};
 
@@ -182,7 +180,7 @@ impl<'a> Tree<'a> {
     }
 
     /// A branch like this one with `None` for each child, or for a leaf just `None`.
-    fn hollow<'b>(&self) -> Tree<'b> {
+    fn empty_like<'b>(&self) -> Tree<'b> {
         match self {
             Self::List(items) => Tree::list(items.iter().map(|_| Tree::None)),
             Self::Tuple(items) => Tree::tuple(items.iter().map(|_| Tree::None)),
@@ -208,7 +206,7 @@ impl Clone for Tree<'_> {
         let mut next = Some((self, &mut copy));
         while let Some((from, to)) = next {
             *to = match from {
-                Self::None | Self::List(_) | Self::Tuple(_) | Self::Map(_) => from.hollow(),
+                Self::None | Self::List(_) | Self::Tuple(_) | Self::Map(_) => from.empty_like(),
                 Self::Bool(value) => Self::Bool(*value),
                 Self::Int(value) => Self::Int(*value),
                 Self::Float(value) => Self::Float(*value),

@@ -6,10 +6,8 @@ use smallvec::SmallVec;
 
 use super::{Key, Tree};
 use crate::error::{Error, Result};
+use crate::format::UNNAMED;
 use crate::limits::{Limits, within};
-
-/// The name of a tensor that is the whole tree, as of the one tensor in a file without names.
-const ROOT_NAME: &str = "data";
 
 #[derive(Clone, Copy)]
 enum Step<'t> {
@@ -63,12 +61,12 @@ impl<'t> Path<'t> {
                 Step::Position(position) => write!(name, "{position}."),
             };
         }
-        if name.pop().is_some() { name } else { ROOT_NAME.to_owned() }
+        if name.pop().is_some() { name } else { UNNAMED.to_owned() }
     }
 
     /// Says that `error` arose here.
     #[cold]
-    pub fn blame(&self, error: Error) -> Error {
+    pub fn locate(&self, error: Error) -> Error {
         Error::new(error.kind(), format!("at {self}: {}", error.message()))
     }
 }

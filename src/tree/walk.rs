@@ -124,16 +124,16 @@ fn map_at<'t, 'a, 'b>(
     for (number, other) in nodes.iter().enumerate().skip(1) {
         // A leaf pairs with whatever the caller counts as one.
         if !(first.is_leaf() && (other.is_leaf() || is_leaf(other))) {
-            expect_alike(first, other, number).map_err(|error| path.blame(error))?;
+            expect_alike(first, other, number).map_err(|error| path.locate(error))?;
         }
     }
     if first.is_leaf() {
         return combine(nodes);
     }
-    let mut mapped = first.hollow();
+    let mut mapped = first.empty_like();
     let mut slots = mapped.children_mut().enumerate();
     path.each_child(first, |path, key, _| {
-        let (position, slot) = slots.next().expect("a hollow branch has as many children");
+        let (position, slot) = slots.next().expect("an empty copy has as many children");
         let child = |node: &&'t Tree<'a>| match (node, key) {
             (Tree::Map(map), Some(key)) => map.get(key),
             _ => node.child(position),

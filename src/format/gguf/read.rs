@@ -5,7 +5,7 @@ use std::ops::Range;
 use smallvec::SmallVec;
 
 use super::cursor::Cursor;
-use super::{ALIGNMENT_KEY, DEFAULT_ALIGNMENT, MAGIC, split, types};
+use super::{ALIGNMENT_KEY, DEFAULT_ALIGNMENT, MAGIC, split};
 use crate::dtype::{ByteOrder, DType, element_count};
 use crate::error::{Error, Quoted, Result, bail, error};
 use crate::format::{Array, Catalog, Entry, Format, Input, Metadata, Placement, Value, ValueKind};
@@ -104,7 +104,7 @@ fn read_name(cursor: &mut Cursor<'_>) -> Result<String> {
 
 fn read_kind(cursor: &mut Cursor<'_>) -> Result<ValueKind> {
     let id = cursor.u32()?;
-    types::value_kind(id).ok_or_else(|| error!(Malformed, "{id} is not a type of value (0 to 12)"))
+    super::value_kind(id).ok_or_else(|| error!(Malformed, "{id} is not a type of value (0 to 12)"))
 }
 
 fn read_value(cursor: &mut Cursor<'_>) -> Result<Value> {
@@ -194,8 +194,8 @@ impl Record {
 
     fn dtype(&self) -> Result<DType> {
         let Self { shape, type_id, .. } = self;
-        match types::dtype(*type_id) {
-            Some(dtype) if types::has_whole_rows(dtype, shape) => Ok(dtype),
+        match super::dtype(*type_id) {
+            Some(dtype) if super::has_whole_rows(dtype, shape) => Ok(dtype),
             Some(dtype) => bail!(
                 Malformed,
                 "the rows of {shape:?} are not whole {dtype} blocks of {}",

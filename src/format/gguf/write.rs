@@ -1,6 +1,6 @@
 //! Contents to a plan: one little-endian file of version 3, laid out as ggml demands.
 
-use super::{ALIGNMENT_KEY, DEFAULT_ALIGNMENT, MAGIC, split, types};
+use super::{ALIGNMENT_KEY, DEFAULT_ALIGNMENT, MAGIC, split};
 use crate::dtype::DType;
 use crate::error::{Quoted, Result, bail, error};
 use crate::format::metadata::Elements;
@@ -83,7 +83,7 @@ impl Header {
             bail!(Unsupported, "a GGUF key has 1 to {LONGEST_KEY} bytes, unlike {}", Quoted(key));
         }
         self.text(key.as_bytes());
-        self.u32(types::value_kind_id(value.kind()));
+        self.u32(super::value_kind_id(value.kind()));
         match (value.as_array(), value.as_bytes()) {
             (Some(array), _) => self.array(array, 1)?,
             (_, Some(text)) => self.text(text),
@@ -95,7 +95,7 @@ impl Header {
     fn array(&mut self, array: &Array, depth: u64) -> Result<()> {
         let limits = Limits::default();
         within!(limits.nesting, depth, "levels of nesting")?;
-        self.u32(types::value_kind_id(array.element_kind()));
+        self.u32(super::value_kind_id(array.element_kind()));
         self.len(array.len());
         match array.elements() {
             Elements::Packed { bytes, .. } => self.0.extend_from_slice(bytes),
@@ -118,7 +118,7 @@ impl Header {
 /// The number of a tensor's type, unless llama.cpp would refuse the tensor.
 fn storable_type(tensor: &TensorSpec) -> Result<u32> {
     let TensorSpec { name, dtype, shape, .. } = tensor;
-    let Some(id) = types::dtype_id(*dtype) else {
+    let Some(id) = super::dtype_id(*dtype) else {
         let is_numpys = matches!(dtype, DType::Opaque(_) | DType::C128);
         bail!(
             Unsupported,
@@ -140,7 +140,7 @@ fn storable_type(tensor: &TensorSpec) -> Result<u32> {
     if shape.iter().rev().skip(1).any(|&len| len == 0) {
         bail!(Unsupported, "in GGUF only the last axis may be empty, unlike in {shape:?}");
     }
-    if !types::has_whole_rows(*dtype, shape) {
+    if !super::has_whole_rows(*dtype, shape) {
         let block = dtype.block_elements();
         bail!(Unsupported, "GGUF needs rows of whole {dtype} blocks of {block}, unlike {shape:?}");
     }

@@ -8,11 +8,12 @@ use std::fmt;
 pub use array::Array;
 pub(crate) use array::Elements;
 use indexmap::IndexMap;
-use serde::{Serialize, Serializer};
+use serde::Serialize;
 pub use value::{Value, ValueKind};
 
 /// A file's keys and values, in the order in which they were first set.
-#[derive(Clone, Default)]
+#[derive(Clone, Default, Serialize)]
+#[serde(transparent)]
 pub struct Metadata {
     entries: IndexMap<String, Value>,
 }
@@ -56,9 +57,7 @@ impl Metadata {
 
 impl<K: Into<String>, V: Into<Value>> Extend<(K, V)> for Metadata {
     fn extend<I: IntoIterator<Item = (K, V)>>(&mut self, entries: I) {
-        for (key, value) in entries {
-            self.insert(key, value);
-        }
+        self.entries.extend(entries.into_iter().map(|(key, value)| (key.into(), value.into())));
     }
 }
 
@@ -77,14 +76,8 @@ impl PartialEq for Metadata {
     }
 }
 
-impl Serialize for Metadata {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.collect_map(self.iter())
-    }
-}
-
 impl fmt::Debug for Metadata {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_map().entries(self.iter()).finish()
+        self.entries.fmt(f)
     }
 }

@@ -4,9 +4,9 @@ use std::borrow::Cow;
 use std::fmt;
 use std::ops::Range;
 
-use serde::de::{
-    self, Deserialize, DeserializeSeed, Deserializer, IgnoredAny, MapAccess, SeqAccess, Visitor,
-};
+use serde::Deserialize;
+use serde::de::{self, Deserializer, IgnoredAny, MapAccess, Visitor};
+use serde_json::value::RawValue;
 
 use super::compact::Compact;
 use super::{DTYPES, LONGEST_HEADER, METADATA_KEY, PREFIX_LEN, extras};
@@ -59,7 +59,7 @@ struct Reader<'h> {
     /// Whether each tensor so far began where the one before it ended.
     in_order: bool,
     /// Reused for each tensor.
-    shape: Numbers,
+    shape: Vec<usize>,
     /// Our own error, which cannot pass through serde's.
     failure: Option<Error>,
 }
@@ -79,7 +79,7 @@ impl<'h> Reader<'h> {
             data_start,
             data_end: data_start,
             in_order: true,
-            shape: Numbers { kept: Vec::new(), count: 0, most: input.limits.rank },
+            shape: Vec::new(),
             failure: None,
         })
     }
@@ -93,7 +93,7 @@ impl<'h> Reader<'h> {
                 METADATA_KEY if self.metadata.is_some() => return None,
                 METADATA_KEY => self.metadata = Some(json.value()?),
                 name => {
-                    let (dtype, offsets) = json.entry(&mut self.shape.kept, self.shape.most)?;
+                    let (dtype, offsets) = json.entry(&mut self.shape, self.limits.rank)?;
                     self.push(name, dtype, offsets).ok()?;
                 }
             }
@@ -111,11 +111,18 @@ impl<'h> Reader<'h> {
         Err(self.failure.unwrap_or_else(|| error!(Malformed, "the header is not valid: {cause}")))
     }
 
+    /// Counts the axes first, so that a header cannot make the shape take much memory.
+    fn read_shape(&mut self, json: &str) -> Result<()> {
+        let limits = &self.limits;
+        within!(limits.rank, json.split(',').count() - usize::from(json == "[]"), "axes")?;
+        let invalid = |cause| error!(Malformed, "its shape is not valid: {cause}");
+        serde_json::from_str(json).map(|shape| self.shape = shape).map_err(invalid)
+    }
+
     fn push(&mut self, name: &str, dtype: &str, [begin, end]: [u64; 2]) -> Result<()> {
         let dtype = parse_dtype(dtype)?;
-        let Numbers { kept: shape, count, .. } = &self.shape;
-        let limits = &self.limits;
-        within!(limits.rank, *count, "axes")?;
+        let (shape, limits) = (&self.shape, &self.limits);
+        within!(limits.rank, shape.len(), "axes")?;
         // An entry that contradicts itself is no sign of a half download, wherever it ends.
         let Some(len) = end.checked_sub(begin) else {
             bail!(Malformed, "its bytes start at {begin}, after their end at {end}");
@@ -224,8 +231,10 @@ impl<'h> Visitor<'h> for &mut Reader<'h> {
                 }
                 continue;
             }
-            let pushed = match members.next_value_seed(Fields(&mut self.shape)) {
-                Ok((Text(dtype), offsets)) => self.push(&name, &dtype, offsets),
+            let pushed = match members.next_value_seed(Fields) {
+                Ok((Text(dtype), shape, offsets)) => {
+                    self.read_shape(shape.get()).and_then(|()| self.push(&name, &dtype, offsets))
+                }
                 Err(cause) => {
                     Err(error!(Malformed, "its entry in the header is not valid: {cause}"))
                 }
@@ -239,19 +248,19 @@ impl<'h> Visitor<'h> for &mut Reader<'h> {
     }
 }
 
-/// Reads a tensor's dtype and offsets, and leaves its shape in the buffer.
-struct Fields<'r>(&'r mut Numbers);
+/// Reads a tensor's dtype, its shape as it is written, and its offsets.
+struct Fields;
 
-impl<'h> DeserializeSeed<'h> for Fields<'_> {
-    type Value = (Text<'h>, [u64; 2]);
+impl<'h> de::DeserializeSeed<'h> for Fields {
+    type Value = (Text<'h>, &'h RawValue, [u64; 2]);
 
     fn deserialize<D: Deserializer<'h>>(self, input: D) -> Result<Self::Value, D::Error> {
         input.deserialize_map(self)
     }
 }
 
-impl<'h> Visitor<'h> for Fields<'_> {
-    type Value = (Text<'h>, [u64; 2]);
+impl<'h> Visitor<'h> for Fields {
+    type Value = (Text<'h>, &'h RawValue, [u64; 2]);
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("an object with a dtype, a shape and data_offsets")
@@ -262,7 +271,7 @@ impl<'h> Visitor<'h> for Fields<'_> {
         while let Some(Text(key)) = members.next_key()? {
             let repeated = match &*key {
                 "dtype" => dtype.replace(members.next_value()?).is_some(),
-                "shape" => shape.replace(members.next_value_seed(&mut *self.0)?).is_some(),
+                "shape" => shape.replace(members.next_value()?).is_some(),
                 "data_offsets" => offsets.replace(members.next_value()?).is_some(),
                 _ => members.next_value().map(|IgnoredAny| false)?,
             };
@@ -271,74 +280,18 @@ impl<'h> Visitor<'h> for Fields<'_> {
             }
         }
         let missing = de::Error::missing_field;
-        shape.ok_or_else(|| missing("shape"))?;
         Ok((
             dtype.ok_or_else(|| missing("dtype"))?,
+            shape.ok_or_else(|| missing("shape"))?,
             offsets.ok_or_else(|| missing("data_offsets"))?,
         ))
     }
 }
 
-/// A list of lengths, of which any beyond the most that are allowed are only counted.
-struct Numbers {
-    kept: Vec<usize>,
-    count: u64,
-    most: u64,
-}
-
-impl<'h> DeserializeSeed<'h> for &mut Numbers {
-    type Value = ();
-
-    fn deserialize<D: Deserializer<'h>>(self, input: D) -> Result<(), D::Error> {
-        input.deserialize_seq(self)
-    }
-}
-
-impl<'h> Visitor<'h> for &mut Numbers {
-    type Value = ();
-
-    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("a list of lengths")
-    }
-
-    fn visit_seq<A: SeqAccess<'h>>(self, mut items: A) -> Result<(), A::Error> {
-        self.kept.clear();
-        self.count = 0;
-        while let Some(len) = items.next_element()? {
-            self.count += 1;
-            if self.count <= self.most {
-                self.kept.push(len);
-            }
-        }
-        Ok(())
-    }
-}
-
 /// A string that borrows from the header unless it has escapes.
-struct Text<'h>(Cow<'h, str>);
-
-impl<'h> Deserialize<'h> for Text<'h> {
-    #[inline]
-    fn deserialize<D: Deserializer<'h>>(input: D) -> Result<Self, D::Error> {
-        struct Borrow;
-        impl<'h> Visitor<'h> for Borrow {
-            type Value = Text<'h>;
-
-            fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                f.write_str("a string")
-            }
-
-            fn visit_borrowed_str<E>(self, text: &'h str) -> Result<Text<'h>, E> {
-                Ok(Text(text.into()))
-            }
-
-            fn visit_str<E>(self, text: &str) -> Result<Text<'h>, E> {
-                Ok(Text(text.to_owned().into()))
-            }
-        }
-        input.deserialize_str(Borrow)
-    }
-}
+#[derive(Deserialize)]
+#[serde(transparent)]
+struct Text<'h>(#[serde(borrow)] Cow<'h, str>);
 
 #[cfg(test)]
 mod tests {

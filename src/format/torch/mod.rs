@@ -13,7 +13,6 @@ mod rebuild;
 mod storage;
 #[cfg(test)]
 mod tests;
-mod view;
 mod walk;
 
 pub(super) use container::{detect, parse};

@@ -6,11 +6,11 @@ use half::f16;
 
 use super::latin1::{self, Pool};
 use super::pickle::{Graph, Object, Record};
-use super::storage::Container;
-use super::view::{View, axes};
-use crate::dtype::{ByteOrder, DType, element_count};
+use super::storage::{Container, View, axes};
+use crate::dtype::{ByteOrder, DType, DTypeKind, element_count};
 use crate::error::{Quoted, Result, bail, error};
 use crate::format::Value;
+use crate::format::npy::parse_type_string;
 use crate::limits::Limits;
 
 /// The most bytes of a scalar that are decoded. Only text comes near it.
@@ -171,23 +171,7 @@ fn code_and_order(descr: Object<'_>) -> Option<(&str, ByteOrder)> {
 }
 
 fn dtype(code: &str) -> Option<DType> {
-    Some(match code {
-        "b1" => DType::Bool,
-        "u1" => DType::U8,
-        "i1" => DType::I8,
-        "u2" => DType::U16,
-        "i2" => DType::I16,
-        "u4" => DType::U32,
-        "i4" => DType::I32,
-        "u8" => DType::U64,
-        "i8" => DType::I64,
-        "f2" => DType::F16,
-        "f4" => DType::F32,
-        "f8" => DType::F64,
-        "c8" => DType::C64,
-        "c16" => DType::C128,
-        _ => return None,
-    })
+    parse_type_string(code).ok().map(|it| it.0).filter(|dtype| dtype.kind() != DTypeKind::Opaque)
 }
 
 fn short_bytes(object: Object<'_>) -> Option<Cow<'_, [u8]>> {

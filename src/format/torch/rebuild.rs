@@ -2,8 +2,7 @@
 
 use super::numpy;
 use super::pickle::{Items, Kind, Object, Record};
-use super::storage::{self, Container, StorageId};
-use super::view::{View, axes, too_large};
+use super::storage::{self, Container, StorageId, View, axes, too_large};
 use crate::dtype::DType;
 use crate::error::{Quoted, Result, bail, error};
 use crate::limits::Limits;

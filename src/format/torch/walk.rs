@@ -10,8 +10,7 @@ use hashbrown::{HashMap, HashSet};
 
 use super::members::{self, Key, Members};
 use super::pickle::{Graph, Id, Object};
-use super::storage::Container;
-use super::view::View;
+use super::storage::{Container, View};
 use super::{plain, rebuild};
 use crate::error::{ErrorKind, Result, bail};
 use crate::format::{Catalog, Format, Input, UNNAMED, Value};

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::fmt;
 use std::io::{self, IoSlice, Write};
 
-use super::{FILLER, WORD, element_type, kind, msgpack};
+use super::{FILLER, WORD, kind, msgpack};
 use crate::dtype::ByteOrder;
 use crate::error::{Error, IoContext, Result, bail};
 use crate::limits::{Limits, within};
@@ -130,11 +130,12 @@ impl<'t> Packer<'t> {
             Tree::Map(map) => self.structure.map(map.len()),
             leaf => {
                 self.structure.nil();
-                return self.leaf(leaf).map_err(|error| path.blame(error));
+                return self.leaf(leaf).map_err(|error| path.locate(error));
             }
         }
         path.each_child(node, |path, key, child| {
-            key.map_or(Ok(()), |key| self.structure.key(key)).map_err(|error| path.blame(error))?;
+            key.map_or(Ok(()), |key| self.structure.key(key))
+                .map_err(|error| path.locate(error))?;
             self.node(path, child)
         })
     }
@@ -199,7 +200,7 @@ impl<'t> Packer<'t> {
     fn tensor_spec(&mut self, tensor: &TensorRef<'_>, shared_as: Option<&str>) -> Result<bool> {
         let limits = Limits::default();
         within!(limits.rank, tensor.shape().len(), "axes")?;
-        let (type_name, order) = element_type::name_of(tensor);
+        let (type_name, order) = super::type_name(tensor);
         self.array_spec(tensor.shape(), &type_name, shared_as);
         Ok(order == tensor.byte_order() || !tensor.dtype().has_byte_order())
     }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use super::msgpack::{Reader, Token};
-use super::{FILLER, OUR_PREFIX, WORD, element_type, kind, newer_extension};
+use super::{FILLER, OUR_PREFIX, WORD, kind, newer_extension};
 use crate::dtype::{ByteOrder, DType};
 use crate::error::{Error, ErrorKind, Quoted, Result, bail, error};
 use crate::limits::{AllocBudget, Limits, expect_room, within};
@@ -275,7 +275,7 @@ impl<'a> Leaves<'_, 'a> {
         within!(limits.rank, rank, "axes")?;
         let shape = (0..rank).map(|_| self.specs.size("the length of an axis"));
         let shape = shape.collect::<Result<SmallVec<[usize; 6]>>>()?;
-        let (dtype, order, numpy_descr) = element_type::parse(self.specs.text("a type")?)?;
+        let (dtype, order, numpy_descr) = super::parse_type_name(self.specs.text("a type")?)?;
         let layout = Layout::contiguous(dtype, &shape).map_err(as_malformed)?;
         Ok((layout.with_byte_order(order), numpy_descr))
     }
