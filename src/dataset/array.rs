@@ -155,9 +155,10 @@ impl Open {
             && tensor.is_contiguous()
             && tensor.byte_order() == ByteOrder::Little;
         let bytes = is_plain.then(|| tensor.view_bytes()).transpose()?;
-        // Only Linux lets a mapping keep its file's lock without a descriptor.
-        let holds_descriptor = (file.as_ref())
-            .is_some_and(|(part, _)| part.fallback.is_some() || !cfg!(target_os = "linux"));
+        let holds_descriptor = file.as_ref().is_some_and(|(part, _)| match &part.buffer {
+            Buffer::Memory(memory) => memory.holds_descriptor(),
+            _ => true,
+        });
         Ok(Self { tensor, bytes, file, holds_descriptor })
     }
 }
@@ -181,7 +182,7 @@ impl LazyFile {
         recovery::expect_len(&file, committed.end)?;
         let unmapped =
             |why| (Part { buffer: Buffer::File(file.clone()), fallback: Some(why) }, start);
-        let (part, start) = match permit.map(|permit| permit.map(&file, committed, false)) {
+        let (part, start) = match permit.map(|permit| permit.map(&file, committed)) {
             Some(Ok(memory)) => (Part { buffer: Buffer::Memory(memory), fallback: None }, 0),
             Some(Err(_)) => unmapped(Fallback::Unmappable),
             None => unmapped(Fallback::Requested),

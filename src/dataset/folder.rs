@@ -1,7 +1,7 @@
 //! A dataset's folder: its manifest, its lock and its parts.
 
 use std::ffi::OsString;
-use std::fs::{self, File};
+use std::fs::{self};
 use std::io;
 use std::path::{Path, PathBuf};
 
@@ -154,8 +154,7 @@ pub(super) fn lock_for_inspection(folder: &Path) -> Result<Option<OpenFile>> {
 /// The manifests that killed writers never committed.
 pub(super) fn abandoned_drafts(folder: &Path) -> Result<Vec<PathBuf>> {
     let names = list(folder)?.into_iter().filter(|name| Replacement::is_temporary(name));
-    let is_abandoned =
-        |path: &PathBuf| path.is_file() && File::open(path).is_ok_and(|file| lock::claim(&file));
+    let is_abandoned = |path: &PathBuf| path.is_file() && lock::claim(path).is_some();
     Ok(names.map(|name| folder.join(name)).filter(is_abandoned).collect())
 }
 

@@ -106,6 +106,7 @@ impl Deferred {
         }
         // Racing threads may each do the work. Making one wait could deadlock the thread pool.
         let made = (self.make)()?;
+        let _no_fork = super::fork::Section::enter();
         Ok(self.made.get_or_init(|| made))
     }
 }

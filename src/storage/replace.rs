@@ -121,7 +121,7 @@ impl Staged {
     /// Renames the file into place and syncs the folder, if `check` passes under the folder's lock.
     pub fn commit_if(self, check: impl FnOnce() -> Result<()>) -> Result<()> {
         let folder = self.folder().to_owned();
-        let lock = FolderLock::take(&folder, Access::Update)?;
+        let lock = FolderLock::take(&folder)?;
         check()?;
         self.install(&lock)?;
         drop(lock);
@@ -158,7 +158,7 @@ impl Drop for Replacement {
 /// Keeps writers out of the file at `path`, if there is one. Their writes would be lost with it.
 pub(crate) fn exclude_updaters(path: &Path) -> Result<Option<File>> {
     let old = File::open(path).ok();
-    old.iter().try_for_each(|old| lock::lock(old, Access::Read, Locking::Try))?;
+    old.iter().try_for_each(|old| lock::lock(old, Access::Read, Locking::Try).map(drop))?;
     Ok(old)
 }
 

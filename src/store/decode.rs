@@ -3,12 +3,13 @@
 use std::collections::HashMap;
 use std::io::Read;
 use std::ops::Range;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Weak};
 
 use crate::dtype::{ByteOrder, DType};
 use crate::error::{Error, ErrorKind, Result, bail, error};
 use crate::format::{Catalog, Deflated, Extracted};
 use crate::kernel;
+use crate::storage::fork::Mutex;
 use crate::storage::{Blob, Buffer, Deferred, Memory, MemoryMut, addressable, inflate};
 use crate::tensor::CopyReason;
 
@@ -110,7 +111,7 @@ impl Cache {
         if let Recipe { extracted: Some(bytes), flips: None, .. } = recipe {
             return Buffer::Memory(Memory::from_owner(bytes));
         }
-        let mut live = super::lock(&self.0);
+        let mut live = self.0.lock();
         let slot = live.entry(recipe.clone()).or_default();
         Buffer::Deferred(slot.upgrade().unwrap_or_else(|| {
             let file = file.clone();

@@ -1,9 +1,10 @@
 //! What a store holds and which files it came from: the part that its tensors share with it.
 
 use std::fmt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use super::locate;
 use crate::dtype::ByteOrder;
 use crate::error::{Error, Result};
 use crate::format::{Catalog, ShardIndex};
@@ -17,11 +18,13 @@ pub(crate) struct Inventory {
     pub origins: Vec<Option<Origin>>,
     /// For a model in shards.
     pub index: Option<(Origin, ShardIndex)>,
+    /// The absolute path that was opened, if that was not the file itself but led to it.
+    pub located_from: Option<PathBuf>,
 }
 
 impl Inventory {
     pub fn new(catalog: Catalog, origins: Vec<Option<Origin>>) -> Self {
-        Self { catalog, origins, index: None }
+        Self { catalog, origins, index: None, located_from: None }
     }
 
     /// The index, or else the first file.
@@ -70,7 +73,18 @@ impl Inventory {
     }
 
     pub fn is_stale(&self) -> bool {
-        self.all_origins().any(Origin::is_stale)
+        self.leads_elsewhere() || self.all_origins().any(Origin::is_stale)
+    }
+
+    /// Like [`is_stale`](Self::is_stale), but a file that was written in place does not count.
+    pub fn is_replaced(&self) -> bool {
+        self.leads_elsewhere() || self.all_origins().any(Origin::is_replaced)
+    }
+
+    /// Whether the folder that was opened now stands for another file.
+    fn leads_elsewhere(&self) -> bool {
+        let is_ours = |now: PathBuf| self.all_origins().any(|it| it.absolute_path() == Some(&now));
+        self.located_from.as_ref().is_some_and(|path| !locate::resolve(path).is_ok_and(is_ours))
     }
 
     pub fn fingerprint(&self) -> u64 {

@@ -23,6 +23,14 @@ pub(super) fn is_index_name(path: &Path) -> bool {
     path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("json"))
 }
 
+/// The file or the index that `path` stands for.
+pub(super) fn resolve(path: &Path) -> Result<PathBuf> {
+    match path.is_dir() {
+        true => model_in(&current_snapshot(path)),
+        false => Ok(file_or_index(path).unwrap_or(path.to_owned())),
+    }
+}
+
 /// `path` if it is there, or else its index if that is.
 pub(super) fn file_or_index(path: &Path) -> Option<PathBuf> {
     [path.to_owned(), index_beside(path)].into_iter().find(|path| path.exists())

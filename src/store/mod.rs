@@ -4,6 +4,7 @@ mod decode;
 mod edit;
 mod file_tensor;
 mod inventory;
+mod join;
 mod locate;
 mod open;
 mod options;
@@ -22,7 +23,7 @@ mod update;
 use std::collections::{HashMap, HashSet};
 use std::fmt;
 use std::hash::Hash;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
 pub use edit::Edit;
 pub use file_tensor::FileTensor;
@@ -43,6 +44,7 @@ use crate::error::{Result, error};
 use crate::format::Catalog;
 use crate::kernel;
 use crate::limits::AllocBudget;
+use crate::storage::fork::Mutex;
 use crate::tensor::{Layout, Tensor};
 
 /// A file, or a model's worth of files, open for reading as named tensors.
@@ -224,9 +226,9 @@ impl Store {
     fn verify_once(&self, index: usize) -> Result<()> {
         let Some(verified) = &self.verified else { return Ok(()) };
         let (stored, file) = (self.catalog().entry(index).stored, self.catalog().file(index));
-        if !stored.is_empty() && !lock(verified).contains(&(file, stored.start)) {
+        if !stored.is_empty() && !verified.lock().contains(&(file, stored.start)) {
             self.verify_at(index, &Meter::silent())?;
-            lock(verified).insert((file, stored.start));
+            verified.lock().insert((file, stored.start));
         }
         Ok(())
     }
@@ -261,9 +263,4 @@ pub(crate) fn converted_dtype(dtype: DType, float_dtype: Option<DType>) -> DType
     float_dtype
         .filter(|_| matches!(dtype.kind(), DTypeKind::Float | DTypeKind::Quantized))
         .unwrap_or(dtype)
-}
-
-/// What these locks guard stays sound if a holder panics.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -1,13 +1,17 @@
-//! Opening: from a source to its files, their catalogs, and one catalog for them all.
+//! Opening: from a source to its files, their catalogs, and one store of them all.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 use std::ffi::{OsStr, OsString};
 use std::path::{Component, Path};
+use std::sync::Arc;
 
+use indexmap::IndexMap;
+
+use super::join::join;
 use super::recover::{self, Interruption};
 use super::source::Place;
-use super::{Headerless, Inventory, OpenOptions, Part, Source, Store, locate};
-use crate::error::{Error, ErrorKind, Quoted, Result, bail, error};
+use super::{Fallback, Headerless, Inventory, OpenOptions, Part, Source, Store, locate};
+use crate::error::{Error, ErrorKind, Result, bail, error};
 use crate::format::dataset_files::parse_headerless;
 use crate::format::{
     self, Catalog, Companions, Entry, External, Format, Input, Parsed, ShardIndex, TensorSpec,
@@ -15,11 +19,9 @@ use crate::format::{
 };
 use crate::limits::{AllocBudget, within};
 use crate::storage::{
-    Access, Buffer, DiskFile, FolderLock, Identity, Locking, MapPermit, OpenFile, Origin, folder_of,
+    Access, Buffer, ClosedFile, DiskFile, FolderLock, GroupLock, Identity, Locking, MapPermit,
+    OpenFile, Origin, folder_of, lock,
 };
-
-/// Beyond this many files, mappings let their descriptors go.
-const FEW_FILES: usize = 16;
 
 pub(crate) struct Opener<'o> {
     pub options: &'o OpenOptions,
@@ -34,17 +36,21 @@ struct Opened {
     name: Option<OsString>,
 }
 
-/// The files of a store that is being put together.
-struct Joined {
-    catalog: Catalog,
+/// The files of a store that is being opened.
+#[derive(Default)]
+struct Files {
+    catalogs: Vec<Catalog>,
     parts: Vec<Part>,
     origins: Vec<Option<Origin>>,
+    members: usize,
+    budget: AllocBudget,
+    group: Option<Arc<GroupLock>>,
 }
 
 impl Opener<'_> {
     pub fn open(&self, source: Source<'_>) -> Result<Store> {
         let Source { place, name } = source;
-        let (part, origin) = match place {
+        let opened = match place {
             Place::Path(path) => return self.open_path(&path, name).map_err(|e| e.in_file(&*path)),
             Place::File(file) => {
                 let file = OpenFile::new(file, None)?;
@@ -54,82 +60,124 @@ impl Opener<'_> {
                         "update mode needs a regular file open to read and write, not to append"
                     );
                 }
-                let origin = file.origin().clone();
-                (Part::from_file(file)?, Some(origin))
+                Opened { name, ..self.adopt(file)? }
             }
-            Place::Bytes(memory) => (Part { buffer: Buffer::Memory(memory), fallback: None }, None),
-            Place::Reader(reader) => (Part::from_stream(reader)?, None),
+            Place::Bytes(memory) => {
+                let part = Part { buffer: Buffer::Memory(memory), fallback: None };
+                Opened { part, origin: None, name }
+            }
+            Place::Reader(reader) => {
+                Opened { part: Part::from_stream(reader)?, origin: None, name }
+            }
         };
-        self.finish(Opened { part, origin, name })
+        let (inventory, parts) = self.read(opened)?;
+        Ok(Store::new(inventory, parts, self.options.verify))
     }
 
-    /// Waits for a file's lock only between attempts, with the folder's lock let go: holding that
-    /// meanwhile would stop every save in the folder.
+    /// Waits for a lock only between attempts, so that no other lock is held meanwhile.
     fn open_path(&self, path: &Path, name: Option<OsString>) -> Result<Store> {
-        if self.options.locking != Locking::Wait {
-            return self.attempt_path(path, name);
-        }
-        let options = &self.options.clone().wait_for_lock(false);
-        loop {
-            let attempt = Opener { options, ..*self }.attempt_path(path, name.clone());
+        let Locking::Wait(timeout) = self.options.locking else {
+            return self.open_one_version(path, &name);
+        };
+        let (options, mut refusal) = (&self.options.clone().wait_for_lock(false), None);
+        let attempt = || match (Opener { options, ..*self }).open_one_version(path, &name) {
             // What Windows refuses for a mapping's sake has no lock to wait for.
-            let is_lock = |e: &&Error| e.kind() == ErrorKind::Locked && e.io_error().is_none();
-            let locked = attempt.as_ref().err().filter(is_lock);
-            match locked.and_then(Error::path) {
-                // Whatever else befalls the file meanwhile, the next attempt will find.
-                Some(file) if !file.is_dir() => {
-                    drop(OpenFile::open(file, self.access, Locking::Wait))
-                }
-                _ => return attempt,
+            Err(error) if error.kind() == ErrorKind::Locked && error.io_error().is_none() => {
+                refusal.get_or_insert_with(|| log::info!(target: "tensorfile", "waiting: {error}"));
+                Ok(None)
             }
-        }
+            outcome => outcome.map(Some),
+        };
+        lock::poll(timeout, attempt)?
+            .map_or_else(|| Opener { options, ..*self }.open_one_version(path, &name), Ok)
     }
 
-    fn attempt_path(&self, path: &Path, name: Option<OsString>) -> Result<Store> {
-        // A model's shards are all opened under one lock, and so are all of one version.
-        let (_lock, path) = if path.is_dir() {
-            let folder = locate::current_snapshot(path);
-            (Some(FolderLock::take(&folder, Access::Read)?), locate::model_in(&folder)?)
-        } else if locate::is_index_name(path) || !path.exists() {
-            let lock = FolderLock::take(folder_of(path), Access::Read)?;
-            (Some(lock), locate::file_or_index(path).unwrap_or(path.to_owned()))
-        } else {
-            (None, path.to_owned())
+    /// Readers hold up no commit: they open a model's files, and start again if one came between.
+    fn open_one_version(&self, path: &Path, name: &Option<OsString>) -> Result<Store> {
+        // A commit may also fall between finding a folder's model and opening it.
+        const RETRIES_IF_MISSING: usize = 2;
+        let mut missing = 0;
+        let attempt = || match self.attempt(path, name.clone()) {
+            Err(error)
+                if error.kind() == ErrorKind::FileNotFound && missing < RETRIES_IF_MISSING =>
+            {
+                missing += 1;
+                Ok(None)
+            }
+            outcome => outcome,
         };
-        let access = if locate::is_index_name(&path) { Access::Read } else { self.access };
-        let opened = self.open_file(&path, access)?;
-        self.finish(Opened { name: name.or(opened.name), ..opened }).map_err(|e| e.in_file(&*path))
+        lock::poll(lock::FOLDER_TIMEOUT, attempt)?
+            .ok_or_else(|| error!(Conflict, "the model keeps being replaced while it is opened"))
+    }
+
+    /// `None` if the model was replaced meanwhile.
+    fn attempt(&self, asked: &Path, name: Option<OsString>) -> Result<Option<Store>> {
+        let path = locate::resolve(asked)?;
+        let is_index = locate::is_index_name(&path);
+        // A commit looks for updaters of the shards under this lock, before it replaces them.
+        let _lock = (is_index && self.access == Access::Update)
+            .then(|| FolderLock::take(folder_of(&path)))
+            .transpose()?;
+        let opened = self.open_file(&path, if is_index { Access::Read } else { self.access })?;
+        // While it is open, no later index can be given its number and pass for it.
+        let index = opened.part.file().filter(|_| is_index).cloned();
+        match self.read(Opened { name: name.or(opened.name), ..opened }) {
+            Err(_) if index.is_some_and(|index| index.origin().is_replaced()) => Ok(None),
+            Err(error) => Err(error.in_file(&*path)),
+            Ok((mut inventory, parts)) => {
+                inventory.located_from = std::path::absolute(asked).ok().filter(|_| asked != path);
+                let is_mixed = inventory.index.is_some() && inventory.is_replaced();
+                Ok((!is_mixed).then(|| Store::new(inventory, parts, self.options.verify)))
+            }
+        }
     }
 
     fn open_file(&self, path: &Path, access: Access) -> Result<Opened> {
-        let file = OpenFile::open(path, access, self.options.locking)?;
-        let (origin, name) = (Some(file.origin().clone()), path.file_name().map(OsStr::to_owned));
-        Ok(Opened { part: Part::from_file(file).map_err(|e| e.in_file(path))?, origin, name })
+        self.adopt(OpenFile::open(path, access, self.options.locking)?).map_err(|e| e.in_file(path))
     }
 
-    fn finish(&self, mut opened: Opened) -> Result<Store> {
-        let parsed = self.parse(&mut opened)?;
-        let (mut index, origin) = (None, opened.origin.clone());
-        let joined = match parsed {
+    fn adopt(&self, file: OpenFile) -> Result<Opened> {
+        let name = file.path().and_then(Path::file_name).map(OsStr::to_owned);
+        let (origin, options) = (Some(file.origin().clone()), self.options);
+        let detects =
+            self.access == Access::Read && options.detect_changes.unwrap_or(options.verify);
+        Ok(Opened { part: Part::from_file(file.detecting_changes(detects))?, origin, name })
+    }
+
+    /// Parses a file, and opens the others that it names.
+    fn read(&self, mut opened: Opened) -> Result<(Inventory, Vec<Part>)> {
+        let (mut files, mut index, origin) = (Files::default(), None, opened.origin.clone());
+        let mut is_split = false;
+        match self.parse(&mut opened)? {
             Ok(mut catalog) => match std::mem::take(&mut catalog.companions) {
-                Companions::None => self.alone(catalog, opened),
+                Companions::None => self.add(&mut files, catalog, opened)?,
                 Companions::External(tensors) => {
-                    self.with_external(self.alone(catalog, opened), folder(&origin)?, &tensors)?
+                    self.add(&mut files, catalog, opened)?;
+                    self.add_external(&mut files, folder(&origin)?, &tensors)?;
                 }
                 Companions::Splits(names) => {
                     // It is opened again in its turn, and must not be locked against itself.
                     drop(opened);
-                    self.join_splits(folder(&origin)?, &names)?
+                    is_split = true;
+                    let check =
+                        |catalog: &_, number| gguf::check_split(catalog, number, names.len());
+                    self.add_shards(&mut files, folder(&origin)?, &names, check)?;
                 }
             },
             Err(shards) => {
-                let joined = self.join_shards(folder(&origin)?, &shards)?;
+                self.add_shards(&mut files, folder(&origin)?, &shards.shards(), |_, _| Ok(()))?;
                 index = origin.map(|origin| (origin, shards));
-                joined
             }
-        };
-        let Joined { catalog, parts, origins } = joined;
-        Ok(Store::new(Inventory { catalog, origins, index }, parts, self.options.verify))
+        }
+        let Files { mut catalogs, parts, origins, .. } = files;
+        if catalogs.is_empty() {
+            catalogs.push(Catalog::of_len(Format::Safetensors, 0, &self.options.limits));
+        }
+        let catalog = join(catalogs, index.as_ref().map(|(_, index)| index))?;
+        if is_split {
+            gguf::check_joined(&catalog)?;
+        }
+        Ok((Inventory { index, ..Inventory::new(catalog, origins) }, parts))
     }
 
     /// The file's catalog, or else the index that it is.
@@ -137,7 +185,7 @@ impl Opener<'_> {
         if self.options.headerless.is_none()
             && let Some(interruption) =
                 Interruption::find(opened.part.buffer.reader()?, &self.options.limits)?
-            && !self.mend(opened, |file| interruption.resolve(file))?
+            && !self.recover(opened, |file| interruption.resolve(file))?
         {
             opened.part = interruption.read_past(opened.part.buffer.clone());
         }
@@ -145,13 +193,13 @@ impl Opener<'_> {
         if let (Ok(catalog), Access::Update) = (&parsed, self.access)
             && let Some(end) = recover::start_of_zero_tail(catalog, opened.part.buffer.reader()?)?
         {
-            self.mend(opened, |file| recover::cut(file, end))?;
+            self.recover(opened, |file| recover::cut(file, end))?;
         }
         Ok(parsed)
     }
 
-    /// Lets `change` mend the file if it is open for update, and says whether it is.
-    fn mend(
+    /// Lets `change` repair the file if it is open for update, and says whether it is.
+    fn recover(
         &self,
         opened: &mut Opened,
         change: impl FnOnce(&DiskFile) -> Result<()>,
@@ -159,10 +207,10 @@ impl Opener<'_> {
         let (Some(file), Access::Update) = (opened.part.file(), self.access) else {
             return Ok(false);
         };
+        let name = opened.name.as_deref().unwrap_or_default();
+        log::info!(target: "tensorfile", "recovering {name:?} from an interrupted write");
         change(&DiskFile::new(file.clone()))?;
-        let mended = file.duplicate()?;
-        opened.origin = Some(mended.origin().clone());
-        opened.part = Part::from_file(mended)?;
+        *opened = Opened { name: opened.name.clone(), ..self.adopt(file.duplicate()?)? };
         Ok(true)
     }
 
@@ -174,23 +222,14 @@ impl Opener<'_> {
             let input = Input { source: opened.part.buffer.reader()?, file_name, limits };
             let is_gzip = || {
                 unzipped_name.is_some()
+                    && opened.part.fallback != Some(Fallback::Compressed)
                     && input.source.read_array(0).is_ok_and(|m| m == [0x1f, 0x8b, 8])
             };
             let parsed = match &self.options.headerless {
-                Some(_)
-                    if opened.part.fallback != Some(super::Fallback::Compressed) && is_gzip() =>
-                {
-                    Parsed::Gzip
-                }
+                Some(_) if is_gzip() => Parsed::Gzip,
                 Some(Headerless { dtype, shape, offset, byte_order }) => {
-                    return parse_headerless(
-                        &input,
-                        *dtype,
-                        shape.as_deref(),
-                        *offset,
-                        *byte_order,
-                    )
-                    .map(Ok);
+                    let shape = shape.as_deref();
+                    return parse_headerless(&input, *dtype, shape, *offset, *byte_order).map(Ok);
                 }
                 None => format::parse(&input)?,
             };
@@ -202,40 +241,105 @@ impl Opener<'_> {
         }
     }
 
-    fn alone(&self, catalog: Catalog, opened: Opened) -> Joined {
-        Joined {
-            catalog,
-            parts: vec![opened.part.mapped(self.permit, true)],
-            origins: vec![opened.origin],
+    /// Adds a file to the store, and maps it if it can.
+    fn add(&self, files: &mut Files, catalog: Catalog, opened: Opened) -> Result<()> {
+        let limits = &self.options.limits;
+        let is_further = !files.parts.is_empty();
+        files.members += catalog.members();
+        within!(limits.tensors, files.members, "tensors")?;
+        if is_further {
+            // The file itself counts as a few items.
+            let items = catalog.members() + catalog.metadata.len() + 8;
+            files.budget.claim(items * AllocBudget::ITEM)?;
         }
+        let can_close = |file: &&Arc<OpenFile>| {
+            is_further && self.access == Access::Read && file.holds_scarce_descriptor()
+        };
+        files.parts.push(match opened.part.file().filter(can_close).cloned() {
+            Some(file) => self.without_descriptor(opened.part, &file, &mut files.group),
+            None => opened.part.mapped(self.permit, None),
+        });
+        files.origins.push(opened.origin);
+        files.catalogs.push(catalog);
+        Ok(())
     }
 
-    /// Opens one of `count` files that belong together.
-    fn open_member(&self, path: &Path, count: usize) -> Result<(Catalog, Opened)> {
-        let mut opened = self.open_companion(path)?;
-        match self.parse(&mut opened).map_err(|error| error.in_file(path))? {
-            Ok(catalog) => Ok((
-                catalog,
-                Opened { part: opened.part.mapped(self.permit, count <= FEW_FILES), ..opened },
-            )),
-            Err(_) => Err(error!(Malformed, "a shard cannot itself be an index").in_file(path)),
+    /// Maps the file if that needs no descriptor, and otherwise leaves it to be opened for each read.
+    fn without_descriptor(
+        &self,
+        mut part: Part,
+        file: &OpenFile,
+        group: &mut Option<Arc<GroupLock>>,
+    ) -> Part {
+        if !file.mapping_needs_descriptor() {
+            part = part.mapped(self.permit, None);
+        } else if self.permit.is_some() && GroupLock::mark(group, file) {
+            part = part.mapped(self.permit, group.clone());
+        } else if self.permit.is_some() {
+            part.fallback = Some(Fallback::Unmappable);
         }
+        if part.file().is_some() {
+            part.buffer = Buffer::Assembled(Arc::new(ClosedFile::new(file, self.options.locking)));
+        }
+        part
     }
 
-    /// One file under two names would be locked against itself.
-    fn refuse_twins(&self, folder: &Path, names: &[impl AsRef<Path>]) -> Result<()> {
+    fn add_shards(
+        &self,
+        files: &mut Files,
+        folder: &Path,
+        names: &[impl AsRef<Path>],
+        check: impl Fn(&Catalog, usize) -> Result<()>,
+    ) -> Result<()> {
         let mut seen = HashSet::new();
-        let mut paths =
-            names.iter().map(|name| folder.join(name)).filter(|_| self.access == Access::Update);
-        match paths.find(|path| Identity::at(path).is_some_and(|file| !seen.insert(file))) {
-            Some(twin) => {
-                Err(error!(Overlap, "it is the same file as another shard").in_file(&*twin))
+        for (number, path) in names.iter().map(|name| folder.join(name)).enumerate() {
+            // One file under two names would be locked against itself.
+            if self.access == Access::Update
+                && Identity::at(&path).is_some_and(|it| !seen.insert(it))
+            {
+                return Err(error!(Overlap, "it is the same file as another shard").in_file(&*path));
             }
-            None => Ok(()),
+            let mut opened = self.open_sibling(&path)?;
+            let parsed = self.parse(&mut opened).and_then(|parsed| match parsed {
+                Ok(catalog) => check(&catalog, number).map(|()| catalog),
+                Err(_) => bail!(Malformed, "a shard cannot itself be an index"),
+            });
+            self.add(files, parsed.map_err(|error| error.in_file(&*path))?, opened)?;
         }
+        Ok(())
     }
 
-    fn open_companion(&self, path: &Path) -> Result<Opened> {
+    /// Adds the files of bare elements that the first file describes.
+    fn add_external(&self, files: &mut Files, folder: &Path, tensors: &[External]) -> Result<()> {
+        let mut by_file = IndexMap::<_, Vec<_>>::new();
+        tensors.iter().for_each(|tensor| by_file.entry(&tensor.file).or_default().push(tensor));
+        for (file, tensors) in by_file {
+            let mut steps = Path::new(file).components();
+            if !steps.all(|step| matches!(step, Component::Normal(_) | Component::CurDir)) {
+                let error = error!(Malformed, "its file, {file:?}, would leave the model's folder");
+                return Err(error.in_tensor(&tensors[0].spec.name));
+            }
+            let path = locate::with_extension_in_any_case(folder.join(file));
+            let opened = self.open_sibling(&path)?;
+            let len = opened.part.buffer.reader()?.len();
+            let mut catalog = Catalog::of_len(files.catalogs[0].format, len, &self.options.limits);
+            let pushed = tensors.into_iter().try_for_each(|tensor| {
+                let TensorSpec { name, dtype, shape, .. } = &tensor.spec;
+                let stored = tensor.offset..tensor.offset.saturating_add(tensor.spec.byte_len()?);
+                if tensor.ends_file && len > stored.end {
+                    bail!(Malformed, "it has {len} bytes, but its index describes {}", stored.end);
+                }
+                catalog
+                    .push(Entry { name, dtype: *dtype, shape, stored, placement: None })
+                    .map(drop)
+            });
+            pushed.map_err(|error| error.in_file(&*path))?;
+            self.add(files, catalog, opened)?;
+        }
+        Ok(())
+    }
+
+    fn open_sibling(&self, path: &Path) -> Result<Opened> {
         match std::fs::metadata(path) {
             Err(cause) if cause.kind() == std::io::ErrorKind::NotFound => {
                 let name = path.file_name().unwrap_or_default();
@@ -249,150 +353,6 @@ impl Opener<'_> {
             _ => self.open_file(path, self.access),
         }
     }
-
-    fn join_splits(&self, folder: &Path, names: &[OsString]) -> Result<Joined> {
-        self.refuse_twins(folder, names)?;
-        let mut joined = self.nothing(Format::Gguf);
-        for (file, name) in names.iter().enumerate() {
-            let path = folder.join(name);
-            let (catalog, opened) = self.open_member(&path, names.len())?;
-            let adopt = |index| joined.catalog.adopt(&catalog, index, file).map(drop);
-            let adopted = gguf::check_split(&catalog, file, names.len())
-                .and_then(|()| (0..catalog.len()).try_for_each(adopt));
-            adopted.map_err(|error| error.in_file(&*path))?;
-            adopt_unreadable(&mut joined.catalog, &catalog)?;
-            joined.catalog.adopt_unread(&catalog, file);
-            if file == 0 {
-                joined.catalog.metadata = catalog.metadata;
-            }
-            joined.push(opened);
-        }
-        gguf::check_joined(&joined.catalog)?;
-        Ok(joined)
-    }
-
-    /// Where shards and index disagree about where a tensor is, the index decides.
-    fn join_shards(&self, folder: &Path, index: &ShardIndex) -> Result<Joined> {
-        let (mut joined, mut catalogs) = (self.nothing(Format::Safetensors), Vec::new());
-        let shards = index.shards();
-        self.refuse_twins(folder, &shards)?;
-        let (limits, mut members, mut budget) = (&self.options.limits, 0, AllocBudget::default());
-        for shard in &shards {
-            let (catalog, opened) = self.open_member(&folder.join(shard), shards.len())?;
-            members += catalog.members();
-            within!(limits.tensors, members, "tensors")?;
-            // The file itself counts as a few items.
-            budget.claim((catalog.members() + catalog.metadata.len() + 8) * AllocBudget::ITEM)?;
-            joined.push(opened);
-            catalogs.push(catalog);
-        }
-
-        let all = &mut joined.catalog;
-        all.reserve(index.weight_map.len())?;
-        let numbers: HashMap<&str, usize> = shards.iter().copied().zip(0..).collect();
-        let unreadable = catalogs
-            .iter()
-            .enumerate()
-            .flat_map(|(file, catalog)| catalog.unreadable().map(move |(name, _)| (file, name)));
-        let unreadable: HashSet<(usize, &str)> = unreadable.collect();
-        for (name, shard) in &index.weight_map {
-            let (file, shard) = (numbers[&**shard], Quoted(shard));
-            let catalog = &catalogs[file];
-            match catalog.find(name) {
-                Some(entry) => drop(all.adopt(catalog, entry, file)?),
-                None if unreadable.contains(&(file, name)) => {}
-                None => {
-                    return Err(error!(Malformed, "the index puts it in {shard}, which lacks it")
-                        .in_tensor(name));
-                }
-            }
-        }
-        for (file, catalog) in catalogs.iter().enumerate() {
-            adopt_leftovers(all, catalog, file, shards[file])?;
-        }
-        for catalog in catalogs.into_iter().rev() {
-            all.format = catalog.format;
-            all.metadata.extend(catalog.metadata.iter().map(|(key, value)| (key, value.clone())));
-            all.tree = catalog.tree.or(all.tree.take());
-        }
-        all.metadata.extend(index.metadata().iter().map(|(key, value)| (key, value.clone())));
-        Ok(joined)
-    }
-
-    fn with_external(&self, mut joined: Joined, folder: &Path, all: &[External]) -> Result<Joined> {
-        let (mut files, limits) = (HashMap::new(), &self.options.limits);
-        for External { file, spec, offset, ends_file } in all {
-            let TensorSpec { name, dtype, shape, .. } = spec;
-            let mut steps = Path::new(file).components();
-            if !steps.all(|step| matches!(step, Component::Normal(_) | Component::CurDir)) {
-                let error = error!(Malformed, "its file, {file:?}, would leave the model's folder");
-                return Err(error.in_tensor(name));
-            }
-            let path = locate::with_extension_in_any_case(folder.join(file));
-            let number = *files.entry(path.clone()).or_insert(joined.parts.len());
-            if number == joined.parts.len() {
-                let opened = self.open_companion(&path)?;
-                let part = opened.part.mapped(self.permit, number <= FEW_FILES);
-                joined.push(Opened { part, ..opened });
-            }
-            let found = joined.parts[number].buffer.reader()?.len();
-            let stored = *offset..offset.saturating_add(spec.byte_len()?);
-            if *ends_file && found > stored.end {
-                let error = error!(
-                    Malformed,
-                    "it has {found} bytes, but its index describes {}", stored.end
-                );
-                return Err(error.in_file(&*path));
-            }
-            let mut catalog = Catalog::of_len(joined.catalog.format, found, limits);
-            let entry = Entry { name, dtype: *dtype, shape, stored, placement: None };
-            let index = catalog.push(entry).map_err(|error| error.in_file(&*path))?;
-            joined.catalog.adopt(&catalog, index, number)?;
-        }
-        Ok(joined)
-    }
-
-    fn nothing(&self, format: Format) -> Joined {
-        let input = Input { source: &&[][..], file_name: None, limits: &self.options.limits };
-        Joined { catalog: Catalog::new(format, &input), parts: Vec::new(), origins: Vec::new() }
-    }
-}
-
-impl Joined {
-    fn push(&mut self, opened: Opened) {
-        self.parts.push(opened.part);
-        self.origins.push(opened.origin);
-    }
-}
-
-/// Takes in a shard's aliases, and notes whatever else of it the index does not mention.
-fn adopt_leftovers(
-    all: &mut Catalog,
-    shard: &Catalog,
-    file: usize,
-    shard_name: &str,
-) -> Result<()> {
-    for (index, name) in shard.names().enumerate() {
-        let target = shard.alias_target(index).and_then(|target| all.find(shard.name(target)));
-        match target.filter(|&target| all.file(target) == file) {
-            _ if all.find(name).is_some() => {}
-            Some(target) => {
-                let alias = all.adopt(shard, index, file)?;
-                all.aliases.push((alias, target));
-            }
-            None => {
-                let why =
-                    error!(Malformed, "it is in {}, but not in the index", Quoted(shard_name));
-                all.push_unreadable(name, &why)?;
-            }
-        }
-    }
-    all.adopt_unread(shard, file);
-    adopt_unreadable(all, shard)
-}
-
-fn adopt_unreadable(all: &mut Catalog, file: &Catalog) -> Result<()> {
-    file.unreadable().try_for_each(|(name, why)| all.push_unreadable(name, &why))
 }
 
 /// Siblings are found beside the path as given: where a cache's link ends, there are none.

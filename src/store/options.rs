@@ -1,5 +1,7 @@
 //! The choices made when a store is opened.
 
+use std::time::Duration;
+
 use super::open::Opener;
 use super::{Source, Store, StoreMut};
 use crate::dtype::{ByteOrder, DType};
@@ -24,6 +26,7 @@ pub struct OpenOptions {
     pub(crate) limits: Limits,
     pub(crate) locking: Locking,
     pub(crate) verify: bool,
+    pub(super) detect_changes: Option<bool>,
     pub(super) copy_on_write: bool,
     pub(super) headerless: Option<Headerless>,
 }
@@ -41,7 +44,13 @@ impl OpenOptions {
 
     /// Blocks until a file's lock is free, where by default a conflict is an error.
     pub fn wait_for_lock(self, wait: bool) -> Self {
-        Self { locking: if wait { Locking::Wait } else { Locking::Try }, ..self }
+        Self { locking: if wait { Locking::Wait(Duration::MAX) } else { Locking::Try }, ..self }
+    }
+
+    /// Like [`wait_for_lock`](Self::wait_for_lock), but fails with
+    /// [`Locked`](crate::ErrorKind::Locked) once `timeout` has passed.
+    pub fn lock_timeout(self, timeout: Duration) -> Self {
+        Self { locking: Locking::Wait(timeout), ..self }
     }
 
     /// Takes no locks, and heeds none.
@@ -58,6 +67,13 @@ impl OpenOptions {
     /// Checks each tensor against its checksum, if it has one, when it is first asked for.
     pub fn verify(self, verify: bool) -> Self {
         Self { verify, ..self }
+    }
+
+    /// Makes each read of an unmapped file fail with [`Conflict`](crate::ErrorKind::Conflict) if the
+    /// file has been written since it was opened, as by `cp`, which heeds no lock. It costs one
+    /// system call a read. By default it is on if [`verify`](Self::verify) is.
+    pub fn detect_changes(self, detect: bool) -> Self {
+        Self { detect_changes: Some(detect), ..self }
     }
 
     /// Makes a [`StoreMut`] keep its changes in memory, so that they never reach the file. Any
@@ -108,7 +124,10 @@ impl OpenOptions {
     }
 
     fn open_mut_with(&self, source: Source<'_>, permit: Option<MapPermit>) -> Result<StoreMut> {
-        let access = if self.copy_on_write { Access::Read } else { Access::Update };
+        if self.copy_on_write {
+            return StoreMut::new(self.open_with(source, permit)?, Access::Read, permit);
+        }
+        let access = Access::Update;
         StoreMut::new(Opener { options: self, access, permit: None }.open(source)?, access, permit)
     }
 }

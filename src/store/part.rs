@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::decode::damaged_stream;
 use crate::error::{Result, bail};
 use crate::limits::{Limits, within};
-use crate::storage::{Blob, Buffer, MapPermit, Memory, OpenFile, gunzip, read_stream};
+use crate::storage::{Blob, Buffer, GroupLock, MapPermit, Memory, OpenFile, gunzip, read_stream};
 use crate::tensor::CopyReason;
 
 /// Why a store is not mapped. It offers the same calls and gives the same results all the same.
@@ -86,10 +86,18 @@ impl Part {
         }
     }
 
-    /// Maps the file if it can. See [`MapPermit::map`] for `keep_open`.
-    pub fn mapped(self, permit: Option<MapPermit>, keep_open: bool) -> Self {
+    /// The file, mapped or not, unless it has been closed and its path leads elsewhere.
+    pub fn open_file(&self) -> Option<Arc<OpenFile>> {
+        match &self.buffer {
+            Buffer::Memory(memory) => memory.mapped_file(),
+            _ => self.file().cloned(),
+        }
+    }
+
+    /// Maps the file if it can. A `group` in which the file is marked stands in for its lock.
+    pub fn mapped(self, permit: Option<MapPermit>, group: Option<Arc<GroupLock>>) -> Self {
         let (Some(permit), Some(file)) = (permit, self.file()) else { return self };
-        match permit.map(file, 0..file.len(), keep_open) {
+        match permit.map_in_group(file, 0..file.len(), group) {
             Ok(memory) => Self { buffer: Buffer::Memory(memory), fallback: None },
             Err(_) => Self { fallback: Some(Fallback::Unmappable), ..self },
         }

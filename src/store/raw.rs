@@ -1,10 +1,11 @@
 //! Stores that hand out raw tensors.
 
 use std::fmt;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
-use super::{Fallback, Inventory, StoreMut, listing_methods, lock};
+use super::{Fallback, Inventory, StoreMut, listing_methods};
 use crate::error::Result;
+use crate::storage::fork::Mutex;
 use crate::tensor::RawTensor;
 
 /// A [`StoreMut`] that hands out [`RawTensor`]s, which any number of threads can hold and write.
@@ -37,26 +38,26 @@ impl RawStore {
 
     /// Like [`Store::prefetch`](crate::Store::prefetch).
     pub fn prefetch(&self) -> Result<()> {
-        lock(&self.store).prefetch()
+        self.store.lock().prefetch()
     }
 
     /// Makes all writes so far durable, and blocks until they are.
     pub fn flush(&self) -> Result<()> {
-        lock(&self.store).write_and_sync()
+        self.store.lock().write_and_sync()
     }
 
     /// Whether writes reach the file, as they do in update mode.
     pub fn writes_back(&self) -> bool {
-        lock(&self.store).writes_back()
+        self.store.lock().writes_back()
     }
 
     /// Why the store, or a shard of it, is not mapped.
     pub fn fallback(&self) -> Option<Fallback> {
-        lock(&self.store).fallback()
+        self.store.lock().fallback()
     }
 
     fn share(&self, name: &str, writable: bool) -> Result<RawTensor> {
-        let (memory, layout, provenance) = lock(&self.store).share(name, writable)?;
+        let (memory, layout, provenance) = self.store.lock().share(name, writable)?;
         Ok(RawTensor::new(memory.guarded_by(self.store.clone()), layout, provenance))
     }
 

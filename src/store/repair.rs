@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::fmt;
-use std::fs::{self, File};
+use std::fs::{self};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -146,8 +146,8 @@ fn diagnose(file: &OpenFile) -> Result<Option<Need>> {
 
 /// Removes the temporary files and lists of shards in `folder` whose writers are gone.
 pub(crate) fn clear_leftovers(folder: &Path) -> Result<Vec<Repair>> {
-    let lock = FolderLock::take(folder, Access::Update)?;
-    let is_abandoned = |path: &Path| File::open(path).is_ok_and(|file| lock::claim(&file));
+    let lock = FolderLock::take(folder)?;
+    let is_abandoned = |path: &Path| lock::claim(path).is_some();
     let (mut removed, mut dead_lists, mut wanted) = (Vec::new(), Vec::new(), BTreeSet::new());
     for path in list(folder)? {
         let name = path.file_name().unwrap_or_default();

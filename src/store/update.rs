@@ -36,7 +36,7 @@ use crate::tensor::{Layout, Provenance, TensorMut, TensorRef};
 /// # Ok::<(), tensorfile::Error>(())
 /// ```
 pub struct StoreMut {
-    /// Unmapped. It serves whatever has no region.
+    /// It serves whatever has no region.
     pub(super) store: Store,
     pub(super) regions: Regions,
     /// One for each part in update mode, and none in copy-on-write mode.
@@ -198,7 +198,7 @@ impl StoreMut {
         RawStore::new(self)
     }
 
-    /// `store` is unmapped, and its files were opened with `access`.
+    /// The files of `store` were opened with `access`, and are mapped only if that is for reading.
     pub(super) fn new(store: Store, access: Access, permit: Option<MapPermit>) -> Result<Self> {
         let (files, sharing) = match access {
             Access::Update => {
@@ -208,9 +208,9 @@ impl StoreMut {
         };
         let (mut mappings, mut fallback) = (Vec::new(), None);
         for (number, part) in store.parts.iter().enumerate() {
-            let attempt = permit.zip(part.file()).map(|(permit, file)| {
+            let attempt = permit.zip(part.open_file()).map(|(permit, file)| {
                 let could_fault = files.get(number).is_some_and(DiskFile::has_unreservable_holes);
-                permit.map_mut(file, 0..file.len(), sharing).ok().filter(|_| !could_fault)
+                permit.map_mut(&file, 0..file.len(), sharing).ok().filter(|_| !could_fault)
             });
             fallback = fallback.or(match attempt {
                 Some(Some(_)) => None,

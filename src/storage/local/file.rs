@@ -1,11 +1,14 @@
-//! Opening a file, knowing it again, and reading it by position.
+//! Opening a file, and reading it by position.
 
-use std::fs::{self, File, Metadata};
+use std::fs::{self, File};
 use std::io;
-use std::path::{Path, PathBuf};
-use std::time::SystemTime;
+use std::path::Path;
+use std::sync::Arc;
 
-use super::lock::{self, Locking};
+use super::descriptors::GroupLock;
+use super::lock::{self, Lock, Locking};
+use super::origin::Origin;
+use super::rules::Rules;
 use crate::error::{Error, ErrorKind, IoContext, Result, bail};
 use crate::storage::page_cache::bulk::LazyBulkReader;
 use crate::storage::{Blob, hub_cache};
@@ -17,123 +20,31 @@ pub(crate) enum Access {
     Update,
 }
 
-/// Which file this is. Numbers recur, so this holds only while the file is open or mapped.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Identity {
-    #[cfg(unix)]
-    device_and_inode: (u64, u64),
-    #[cfg(not(unix))]
-    created: Option<SystemTime>,
-}
-
-impl Identity {
-    /// The file at `path`, on platforms that can tell any two files apart.
-    pub fn at(path: &Path) -> Option<Self> {
-        fs::metadata(path).ok().filter(|_| cfg!(unix)).as_ref().map(Self::of)
-    }
-
-    fn of(metadata: &Metadata) -> Self {
-        #[cfg(unix)]
-        use std::os::unix::fs::MetadataExt;
-        Self {
-            #[cfg(unix)]
-            device_and_inode: (metadata.dev(), metadata.ino()),
-            #[cfg(not(unix))]
-            created: metadata.created().ok(),
-        }
-    }
-}
-
-/// Where a file was found, and how it stood then.
-#[derive(Clone, Debug)]
-pub(crate) struct Origin {
-    /// As the caller gave it, and made absolute in case the working directory changes.
-    paths: Option<(PathBuf, PathBuf)>,
-    identity: Identity,
-    len: u64,
-    created: Option<SystemTime>,
-    modified: Option<SystemTime>,
-    /// Linux may report every page of another user's file as cached.
-    pub(in crate::storage) hides_residency: bool,
-}
-
-impl Origin {
-    fn new(path: Option<&Path>, metadata: &Metadata) -> Self {
-        let absolute = |path: &Path| std::path::absolute(path).unwrap_or_else(|_| path.to_owned());
-        Self {
-            paths: path.map(|path| (path.to_owned(), absolute(path))),
-            identity: Identity::of(metadata),
-            len: metadata.len(),
-            created: metadata.created().ok(),
-            modified: metadata.modified().ok(),
-            hides_residency: belongs_to_another(metadata),
-        }
-    }
-
-    pub fn path(&self) -> Option<&Path> {
-        self.paths.as_ref().map(|(given, _)| given.as_path())
-    }
-
-    pub fn absolute_path(&self) -> Option<&Path> {
-        self.paths.as_ref().map(|(_, absolute)| absolute.as_path())
-    }
-
-    /// Whether the path now leads to another file, a changed one, or none.
-    pub fn is_stale(&self) -> bool {
-        let unchanged =
-            |now: Metadata| self.is(&now) && self.stamp() == Self::new(None, &now).stamp();
-        self.absolute_path().is_some_and(|path| !fs::metadata(path).is_ok_and(unchanged))
-    }
-
-    /// Bytes that tell this version of the file from others, even after it has been closed.
-    /// The device is left out, as it differs between machines that share a file system.
-    pub fn stamp(&self) -> [u128; 4] {
-        let nanoseconds = |time: Option<SystemTime>| {
-            time.and_then(|time| time.duration_since(SystemTime::UNIX_EPOCH).ok())
-                .map_or(0, |elapsed| elapsed.as_nanos())
-        };
-        #[cfg(unix)]
-        let inode = self.identity.device_and_inode.1;
-        #[cfg(not(unix))]
-        let inode = 0u64;
-        [inode.into(), self.len.into(), nanoseconds(self.created), nanoseconds(self.modified)]
-    }
-
-    fn is(&self, metadata: &Metadata) -> bool {
-        self.identity == Identity::of(metadata)
-    }
-
-    /// Opens the same file for reading, with no lock, if its path still leads to it.
-    pub fn reopen(&self) -> Option<OpenFile> {
-        let file = File::open(self.absolute_path()?).ok()?;
-        let same = self.is(&file.metadata().ok()?);
-        same.then(|| OpenFile {
-            file,
-            origin: self.clone(),
-            regular: true,
-            bulk_reader: Default::default(),
-        })
-    }
-}
-
-#[cfg(target_os = "linux")]
-fn belongs_to_another(metadata: &Metadata) -> bool {
-    let user = rustix::process::geteuid();
-    !user.is_root() && user.as_raw() != std::os::unix::fs::MetadataExt::uid(metadata)
-}
-
-#[cfg(not(target_os = "linux"))]
-fn belongs_to_another(_: &Metadata) -> bool {
-    false
-}
-
 /// An open file. Its lock, if it took one, lasts until it is closed and unmapped.
 #[derive(Debug)]
 pub(crate) struct OpenFile {
-    file: File,
+    handle: Arc<Handle>,
     origin: Origin,
     regular: bool,
+    /// Whether each read is followed by a check that the file has not been written.
+    detects_changes: bool,
     pub(in crate::storage) bulk_reader: LazyBulkReader,
+}
+
+#[derive(Debug)]
+struct Handle {
+    file: File,
+    lock: Lock,
+}
+
+// Windows frees the lock of a closed file when it sees fit.
+#[cfg(windows)]
+impl Drop for Handle {
+    fn drop(&mut self) {
+        if self.lock == Lock::Held {
+            lock::unlock(&self.file);
+        }
+    }
 }
 
 impl OpenFile {
@@ -150,14 +61,18 @@ impl OpenFile {
         for _ in 0..MOST_REPLACEMENTS {
             let file = File::options().read(true).write(access == Access::Update).open(path);
             let file = file.map_err(|cause| cannot_open(access, cause))?;
-            let opened = Self::new(file, Some(path))?;
-            if !opened.regular || locking == Locking::Skip {
-                return Ok(opened);
+            if locking == Locking::Skip || !file.metadata().is_ok_and(|it| it.is_file()) {
+                return Self::new(file, Some(path));
             }
-            lock::lock(&opened.file, access, locking)?;
-            // A lock follows the file, which may have been replaced or changed before we got it.
-            if fs::metadata(path).is_ok_and(|now| opened.origin.is(&now)) {
-                return Self::new(opened.file, Some(path));
+            let lock = lock::lock(&file, access, locking)?;
+            let opened = Self::over(Handle { file, lock }.into(), Some(path))?;
+            if access == Access::Update {
+                let unmarked = || Ok((!GroupLock::is_marked(&opened)).then_some(()));
+                lock::poll(locking.timeout(), unmarked)?.ok_or_else(|| lock::in_use(access))?;
+            }
+            // A lock follows the file, which may have been replaced before we got it.
+            if !opened.origin.is_replaced() {
+                return Ok(opened);
             }
         }
         bail!(Conflict, "the file keeps being replaced while it is opened")
@@ -165,22 +80,40 @@ impl OpenFile {
 
     /// Wraps a file that the caller opened. It is not locked.
     pub fn new(file: File, path: Option<&Path>) -> Result<Self> {
-        let metadata = file.metadata().while_trying("examine the file")?;
+        Self::over(Handle { file, lock: Lock::Needless }.into(), path)
+    }
+
+    /// Opens the same file for reading, with no lock, if its path still leads to it.
+    pub fn reopen(origin: &Origin) -> Option<Self> {
+        let file = Self::new(File::open(origin.absolute_path()?).ok()?, None).ok()?;
+        let is_same = origin.is(&file.handle().metadata().ok()?);
+        is_same.then(|| Self { origin: origin.clone(), ..file })
+    }
+
+    /// The same file and lock, with the file's present length.
+    pub fn duplicate(&self) -> Result<Self> {
+        Self::over(self.handle.clone(), self.path())
+    }
+
+    /// Makes reads fail with `Conflict` once the file has been written, for one more call each.
+    pub fn detecting_changes(self, detects_changes: bool) -> Self {
+        Self { detects_changes, ..self }
+    }
+
+    fn over(handle: Arc<Handle>, path: Option<&Path>) -> Result<Self> {
+        let metadata = handle.file.metadata().while_trying("examine the file")?;
+        let (origin, regular) = (Origin::new(path, &metadata), metadata.is_file());
         Ok(Self {
-            file,
-            origin: Origin::new(path, &metadata),
-            regular: metadata.is_file(),
+            handle,
+            origin,
+            regular,
+            detects_changes: false,
             bulk_reader: Default::default(),
         })
     }
 
-    /// Another handle to the same file and lock, which knows the file's present length.
-    pub fn duplicate(&self) -> Result<Self> {
-        Self::new(self.file.try_clone().while_trying("duplicate the file's handle")?, self.path())
-    }
-
     pub fn handle(&self) -> &File {
-        &self.file
+        &self.handle.file
     }
 
     pub fn origin(&self) -> &Origin {
@@ -189,6 +122,14 @@ impl OpenFile {
 
     pub fn path(&self) -> Option<&Path> {
         self.origin.path()
+    }
+
+    pub fn rules(&self) -> Rules {
+        Rules::of(self.handle())
+    }
+
+    pub(super) fn lock(&self) -> Lock {
+        self.handle.lock
     }
 
     /// Pipes and devices are not: they can only be read in order.
@@ -201,11 +142,11 @@ impl OpenFile {
         #[cfg(unix)]
         let opened_for_update = {
             use rustix::fs::OFlags;
-            let flags = rustix::fs::fcntl_getfl(&self.file);
+            let flags = rustix::fs::fcntl_getfl(self.handle());
             flags.is_ok_and(|flags| flags & (OFlags::RWMODE | OFlags::APPEND) == OFlags::RDWR)
         };
         #[cfg(not(unix))]
-        let opened_for_update = io::Write::write(&mut &self.file, &[]).is_ok();
+        let opened_for_update = io::Write::write(&mut self.handle(), &[]).is_ok();
         self.regular && opened_for_update
     }
 }
@@ -239,12 +180,21 @@ impl Blob for OpenFile {
     }
 
     fn read_within(&self, offset: u64, out: &mut [u8]) -> Result<()> {
-        let read = read_exact_at(&self.file, offset, out).map_err(|cause| match cause.kind() {
+        let read = read_exact_at(self.handle(), offset, out).map_err(|cause| match cause.kind() {
             io::ErrorKind::UnexpectedEof => {
                 Error::new(ErrorKind::Truncated, "the file was cut short after it was opened")
             }
             _ => Error::io("read the file", cause),
         });
+        // Asked afterwards, since a writer moves the file's times before it moves its bytes.
+        let was_written =
+            || self.handle().metadata().is_ok_and(|now| self.origin.was_written(&now));
+        let read = match self.detects_changes && was_written() {
+            true => {
+                Err(Error::new(ErrorKind::Conflict, "the file was written after it was opened"))
+            }
+            false => read,
+        };
         read.map_err(|error| error.in_file(self.path()))
     }
 }
@@ -256,6 +206,8 @@ fn read_exact_at(file: &File, offset: u64, out: &mut [u8]) -> io::Result<()> {
 
 #[cfg(unix)]
 pub(in crate::storage) fn write_all_at(file: &File, offset: u64, bytes: &[u8]) -> io::Result<()> {
+    #[cfg(test)]
+    lock::tests::check_write(file)?;
     std::os::unix::fs::FileExt::write_all_at(file, bytes, offset)
 }
 

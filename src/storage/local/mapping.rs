@@ -9,6 +9,8 @@ use std::sync::atomic::AtomicBool;
 
 use memmap2::{MmapOptions, MmapRaw};
 
+use super::descriptors::GroupLock;
+use super::lock::Lock;
 use crate::error::{IoContext, Result};
 use crate::storage::memory::Owner;
 use crate::storage::page_cache::bulk::LazyBulkReader;
@@ -36,17 +38,21 @@ impl MapPermit {
         Self(())
     }
 
-    /// Maps a range of `file` for reading. Unless `keep_open`, the mapping holds no descriptor
-    /// where it can keep the file's lock without one.
-    pub fn map(
+    /// Maps a range of `file` for reading. The mapping holds no descriptor, unless it needs one to
+    /// keep the file's lock.
+    pub fn map(self, file: &Arc<OpenFile>, range: Range<u64>) -> io::Result<Memory<'static>> {
+        self.map_in_group(file, range, None)
+    }
+
+    /// Like [`map`](Self::map). A `group` in which the file is marked stands in for its lock.
+    pub fn map_in_group(
         self,
         file: &Arc<OpenFile>,
         range: Range<u64>,
-        keep_open: bool,
+        group: Option<Arc<GroupLock>>,
     ) -> io::Result<Memory<'static>> {
         let map = options(file, &range)?.map_raw_read_only(file.handle())?;
-        let keep_open = keep_open || !cfg!(target_os = "linux");
-        let mapping = Mapping::new(map, file, range.start, Sharing::Shared, keep_open);
+        let mapping = Mapping::new(map, file, range.start, Sharing::Shared, group);
         let slice = mapping.bytes();
         Ok(Memory { slice, owner: Owner::Mapping(Arc::new(mapping)), borrow: PhantomData })
     }
@@ -67,11 +73,16 @@ impl MapPermit {
             },
         };
         // SAFETY: the mapping is writable and new, and the permit covers other ways to the file.
-        Ok(unsafe { MemoryMut::from_mapping(Mapping::new(map, file, range.start, sharing, true)) })
+        Ok(unsafe { MemoryMut::from_mapping(Mapping::new(map, file, range.start, sharing, None)) })
     }
 }
 
 fn options(file: &OpenFile, range: &Range<u64>) -> io::Result<MmapOptions> {
+    if file.lock() == Lock::Unavailable {
+        let path = file.path().unwrap_or("".as_ref());
+        log::warn!(target: "tensorfile", "{path:?} cannot be locked, so it is read and not mapped");
+        return Err(io::ErrorKind::Unsupported.into());
+    }
     // The system would map past the end, and fault only when those bytes are touched.
     if range.end > file.handle().metadata()?.len() {
         return Err(io::ErrorKind::UnexpectedEof.into());
@@ -89,14 +100,24 @@ pub(crate) struct Mapping {
     pub(in crate::storage) sharing: Sharing,
     pub(in crate::storage) has_wanted_huge_pages: AtomicBool,
     file: Result<Arc<OpenFile>, Origin>,
+    _group: Option<Arc<GroupLock>>,
     pub(in crate::storage) bulk_reader: LazyBulkReader,
 }
 
 impl Mapping {
-    fn new(map: MmapRaw, file: &Arc<OpenFile>, offset: u64, sharing: Sharing, open: bool) -> Self {
-        let file = if open { Ok(file.clone()) } else { Err(file.origin().clone()) };
+    fn new(
+        map: MmapRaw,
+        file: &Arc<OpenFile>,
+        file_offset: u64,
+        sharing: Sharing,
+        _group: Option<Arc<GroupLock>>,
+    ) -> Self {
+        // A file with no path could not be opened again to be advised on.
+        let stays_open =
+            file.path().is_none() || _group.is_none() && file.mapping_needs_descriptor();
+        let file = if stays_open { Ok(file.clone()) } else { Err(file.origin().clone()) };
         let (has_wanted_huge_pages, bulk_reader) = Default::default();
-        Self { map, file_offset: offset, sharing, has_wanted_huge_pages, file, bulk_reader }
+        Self { map, file_offset, sharing, has_wanted_huge_pages, file, _group, bulk_reader }
     }
 
     pub(in crate::storage) fn bytes(&self) -> NonNull<[u8]> {
@@ -106,7 +127,9 @@ impl Mapping {
 
     /// The mapped file, opened again if its descriptor was let go and it is still at its path.
     pub(in crate::storage) fn file(&self) -> Option<Arc<OpenFile>> {
-        self.file.as_ref().map_or_else(|origin| origin.reopen().map(Arc::new), |f| Some(f.clone()))
+        self.file
+            .as_ref()
+            .map_or_else(|origin| OpenFile::reopen(origin).map(Arc::new), |f| Some(f.clone()))
     }
 
     pub(in crate::storage) fn origin(&self) -> &Origin {
@@ -118,5 +141,24 @@ impl Mapping {
             Sharing::Shared => self.map.flush().while_trying("write the mapped pages back"),
             Sharing::Private => Ok(()),
         }
+    }
+}
+
+impl OpenFile {
+    /// Whether a mapping would lose this file's lock if the descriptor were closed.
+    pub fn mapping_needs_descriptor(&self) -> bool {
+        self.lock() == Lock::Held && !self.rules().mapping_keeps_lock
+    }
+}
+
+impl Memory<'_> {
+    /// Whether this is a mapping that keeps its file open.
+    pub fn holds_descriptor(&self) -> bool {
+        self.owner.mapping().is_some_and(|mapping| mapping.file.is_ok())
+    }
+
+    /// The file that this maps, if it is still open or still at its path.
+    pub fn mapped_file(&self) -> Option<Arc<OpenFile>> {
+        self.owner.mapping()?.file()
     }
 }

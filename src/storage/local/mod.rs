@@ -1,5 +1,8 @@
 //! Files on this machine: opening, locking and mapping them.
 
+pub(super) mod descriptors;
 pub(super) mod file;
 pub(crate) mod lock;
 pub(super) mod mapping;
+pub(super) mod origin;
+pub(crate) mod rules;

@@ -6,6 +6,7 @@ use std::sync::{Arc, OnceLock};
 use memmap2::MmapRaw;
 
 use crate::storage::Origin;
+use crate::storage::fork::Section;
 
 /// A [`BulkReader`] that is made when it is first needed.
 #[derive(Debug, Default)]
@@ -17,6 +18,7 @@ impl LazyBulkReader {
     pub fn get(&self, origin: &Origin) -> Option<&Arc<BulkReader>> {
         self.0.get().or_else(|| {
             let reader = Arc::new(BulkReader::new(origin)?);
+            let _no_fork = Section::enter();
             Some(self.0.get_or_init(|| reader))
         })
     }
@@ -35,10 +37,11 @@ pub(in crate::storage) struct BulkReader {
 impl BulkReader {
     fn new(origin: &Origin) -> Option<Self> {
         // A narrower address space has no room to spare.
-        let file = cfg!(target_pointer_width = "64").then(|| origin.reopen())??;
+        let file = cfg!(target_pointer_width = "64")
+            .then(|| crate::storage::OpenFile::reopen(origin))??;
         let map = memmap2::MmapOptions::new().map_raw_read_only(file.handle()).ok()?;
         let has_huge_pages =
-            !is_remote(file.handle()) && map.advise(memmap2::Advice::HugePage).is_ok();
+            !file.rules().has_slow_faults && map.advise(memmap2::Advice::HugePage).is_ok();
         Some(Self { map, has_huge_pages })
     }
 
@@ -69,19 +72,6 @@ impl BulkReader {
             let _ = self.map.advise_range(Advice::WillNeed, at, READ_AHEAD_STEP.min(end - at));
         }
     }
-}
-
-/// Whether each read goes to a server, and cannot fill a huge page.
-#[cfg(target_os = "linux")]
-fn is_remote(file: &std::fs::File) -> bool {
-    const FUSE: u32 = 0x6573_5546;
-    const NFS: u32 = 0x6969;
-    const CIFS: u32 = 0xff53_4d42;
-    const SMB2: u32 = 0xfe53_4d42;
-    const PLAN_9: u32 = 0x0102_1997;
-    const CEPH: u32 = 0x00c3_6400;
-    let kind = rustix::fs::fstatfs(file).map(|about| about.f_type as u32);
-    matches!(kind, Ok(FUSE | NFS | CIFS | SMB2 | PLAN_9 | CEPH) | Err(_))
 }
 
 #[cfg(not(target_os = "linux"))]

@@ -26,6 +26,6 @@ impl ColdFile {
 
     pub fn map(&self) -> Buffer<'static> {
         // SAFETY: nothing writes the file any more.
-        Buffer::Memory(unsafe { MapPermit::new() }.map(&self.file, 0..LEN, true).unwrap())
+        Buffer::Memory(unsafe { MapPermit::new() }.map(&self.file, 0..LEN).unwrap())
     }
 }

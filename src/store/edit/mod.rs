@@ -257,7 +257,11 @@ impl<'a> Edit<'a> {
         let in_place =
             in_place.then(|| InPlace::new(&mut source)).transpose().map_err(|e| e.in_file(path))?;
         Ok(Self {
-            _index: source.inventory().index.as_ref().and_then(|(origin, _)| origin.reopen()),
+            _index: source
+                .inventory()
+                .index
+                .as_ref()
+                .and_then(|(origin, _)| OpenFile::reopen(origin)),
             in_place,
             opener: disk::process_id(),
             tensors: (0..source.len()).map(|index| Some(Pending::stored(&source, index))).collect(),

@@ -3,6 +3,7 @@
 use std::sync::{Arc, PoisonError, RwLock};
 
 use crate::error::{Result, bail};
+use crate::storage::fork::Section;
 use crate::storage::{Blob, OpenFile};
 
 /// Stands between a file and the tensors taken from it, which can outlive the edit.
@@ -18,6 +19,7 @@ impl Original {
 
     /// Waits for the reads under way, fails all later ones, and lets go of the file and its lock.
     pub fn expire(&self) {
+        let _no_fork = Section::enter();
         *self.file.write().unwrap_or_else(PoisonError::into_inner) = None;
     }
 }
@@ -28,6 +30,7 @@ impl Blob for Original {
     }
 
     fn read_within(&self, offset: u64, out: &mut [u8]) -> Result<()> {
+        let _no_fork = Section::enter();
         match &*self.file.read().unwrap_or_else(PoisonError::into_inner) {
             Some(file) => file.read_within(offset, out),
             None => bail!(Conflict, "the file has since been edited in place; open it anew"),

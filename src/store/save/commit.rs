@@ -16,8 +16,7 @@ use crate::format::shard_index::stays_inside;
 use crate::format::{INDEX_SUFFIX, Input, ShardIndex, strip_suffix};
 use crate::limits::Limits;
 use crate::storage::{
-    Access, DiskFile, FolderLock, OpenFile, Replacement, Staged, disk, exclude_updaters, folder_of,
-    lock,
+    DiskFile, FolderLock, OpenFile, Replacement, Staged, disk, exclude_updaters, folder_of, lock,
 };
 
 const SHARD_SUFFIX: &str = ".safetensors";
@@ -107,7 +106,7 @@ impl ShardCommit {
     /// Puts a new shard under its name, where nothing refers to it yet.
     pub fn add(&mut self, number: usize, shard: Staged) -> Result<()> {
         let path = self.index_path.with_file_name(self.name(number));
-        let lock = FolderLock::take(self.folder(), Access::Update)?;
+        let lock = FolderLock::take(self.folder())?;
         if path.symlink_metadata().is_ok() {
             return Err(error!(Conflict, "another writer is saving the same model").in_file(&*path));
         }
@@ -132,7 +131,7 @@ impl ShardCommit {
         let new_index = new_index.stage()?;
         disk::sync_folder(self.folder())?;
 
-        let lock = FolderLock::take(self.folder(), Access::Update)?;
+        let lock = FolderLock::take(self.folder())?;
         check()?;
         // Another save may have come and gone since we began.
         let current = shards_of(&self.index_path).unwrap_or_default();
@@ -170,7 +169,7 @@ impl Drop for ShardCommit {
             let added = self.new.iter().filter(|(.., added)| *added).map(|(_, name, _)| name);
             let losers = if self.outcome == Outcome::Committed { &self.old[..] } else { &[] };
             let names: Vec<String> = added.chain(losers).cloned().collect();
-            let lock = FolderLock::take(self.folder(), Access::Update);
+            let lock = FolderLock::take(self.folder());
             let _left_for_repair = lock.and_then(|lock| sweep(&self.list_path, &names, &lock));
         }
     }

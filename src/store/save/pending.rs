@@ -333,7 +333,10 @@ pub(crate) fn merge_tied(mut tensors: Vec<Pending<'_>>) -> Vec<Pending<'_>> {
 /// The kernel copies from a descriptor, which a mapping may have let go.
 fn reopen_if_mapped(source: &Store, file: usize) -> Option<Part> {
     let origin = source.inventory().origins[file].as_ref();
-    Part::from_file(origin.filter(|_| source.fallback().is_none())?.reopen()?).ok()
+    Part::from_file(crate::storage::OpenFile::reopen(
+        origin.filter(|_| source.fallback().is_none())?,
+    )?)
+    .ok()
 }
 
 /// Finds the steps that reach into each chunk, without testing every step against every chunk.

@@ -11,7 +11,7 @@ use super::{SaveOptions, Writer, check_specs};
 use crate::error::{Result, bail};
 use crate::format::{Format, Plan, ShardIndex, TensorSpec};
 use crate::kernel::pool;
-use crate::storage::{Access, FolderLock, Replacement, Staged, disk, folder_of};
+use crate::storage::{FolderLock, Replacement, Staged, disk, folder_of};
 use crate::store::{Meter, Store};
 
 /// Everything that a write will do. Making it refuses whatever cannot be written, and changes
@@ -83,8 +83,7 @@ impl<'p, 'a> WritePlan<'p, 'a> {
             return staged.commit_if(|| target.check());
         }
         // A shard may lie in another folder than its index, whose lock is the one that counts.
-        let (lock, folder) =
-            (FolderLock::take(folder, Access::Update)?, staged.folder().to_owned());
+        let (lock, folder) = (FolderLock::take(folder)?, staged.folder().to_owned());
         target.check()?;
         staged.install(&lock)?;
         disk::sync_folder(&folder)

@@ -1,0 +1,151 @@
+//! Knowing a file again: which one it is, and whether it has changed.
+
+use std::fs::{self, File, Metadata};
+#[cfg(unix)]
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+/// Which file this is. Numbers recur, so this holds only while the file is open or mapped.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Identity {
+    #[cfg(unix)]
+    device_and_inode: (u64, u64),
+    #[cfg(not(unix))]
+    created: Option<SystemTime>,
+}
+
+impl Identity {
+    /// The file at `path`, on platforms that can tell any two files apart.
+    pub fn at(path: &Path) -> Option<Self> {
+        fs::metadata(path).ok().filter(|_| cfg!(unix)).as_ref().map(Self::of)
+    }
+
+    /// Like [`at`](Self::at), for a file that is open.
+    pub fn of_file(file: &File) -> Option<Self> {
+        file.metadata().ok().filter(|_| cfg!(unix)).as_ref().map(Self::of)
+    }
+
+    fn of(metadata: &Metadata) -> Self {
+        Self {
+            #[cfg(unix)]
+            device_and_inode: (metadata.dev(), metadata.ino()),
+            #[cfg(not(unix))]
+            created: metadata.created().ok(),
+        }
+    }
+}
+
+/// The inode's change time, which no program can set back, and the attributes whose change would
+/// explain a new one: links, mode, owner and group.
+#[derive(Clone, Copy, Debug, Default)]
+struct Status {
+    changed: (i64, i64),
+    attributes: (u64, u32, u32, u32),
+}
+
+impl Status {
+    #[cfg(unix)]
+    fn of(file: &Metadata) -> Self {
+        let attributes = (file.nlink(), file.mode(), file.uid(), file.gid());
+        Self { changed: (file.ctime(), file.ctime_nsec()), attributes }
+    }
+
+    #[cfg(not(unix))]
+    fn of(_: &Metadata) -> Self {
+        Self::default()
+    }
+}
+
+/// Where a file was found, and how it stood then.
+#[derive(Clone, Debug)]
+pub(crate) struct Origin {
+    /// As the caller gave it, and made absolute in case the working directory changes.
+    paths: Option<(PathBuf, PathBuf)>,
+    identity: Identity,
+    pub(super) len: u64,
+    created: Option<SystemTime>,
+    modified: Option<SystemTime>,
+    status: Status,
+    /// Linux may report every page of another user's file as cached.
+    pub(in crate::storage) hides_residency: bool,
+}
+
+impl Origin {
+    pub(super) fn new(path: Option<&Path>, metadata: &Metadata) -> Self {
+        let absolute = |path: &Path| std::path::absolute(path).unwrap_or_else(|_| path.to_owned());
+        Self {
+            paths: path.map(|path| (path.to_owned(), absolute(path))),
+            identity: Identity::of(metadata),
+            len: metadata.len(),
+            created: metadata.created().ok(),
+            modified: metadata.modified().ok(),
+            status: Status::of(metadata),
+            hides_residency: belongs_to_another(metadata),
+        }
+    }
+
+    pub fn path(&self) -> Option<&Path> {
+        self.paths.as_ref().map(|(given, _)| given.as_path())
+    }
+
+    pub fn absolute_path(&self) -> Option<&Path> {
+        self.paths.as_ref().map(|(_, absolute)| absolute.as_path())
+    }
+
+    /// Whether the path now leads to another file, or to none.
+    pub fn is_replaced(&self) -> bool {
+        self.absolute_path().is_some_and(|path| !fs::metadata(path).is_ok_and(|now| self.is(&now)))
+    }
+
+    /// Whether the path now leads to another file, a changed one, or none.
+    pub fn is_stale(&self) -> bool {
+        // A new file can get the number of one that was closed and removed, but not its birth time.
+        let unchanged = |now: Metadata| {
+            self.is(&now) && self.created == now.created().ok() && !self.was_written(&now)
+        };
+        self.absolute_path().is_some_and(|path| !fs::metadata(path).is_ok_and(unchanged))
+    }
+
+    /// Whether this file, which now has this metadata, has been written since it was found.
+    pub(super) fn was_written(&self, now: &Metadata) -> bool {
+        let (before, after) = (self.status, Status::of(now));
+        // `cp -p` leaves only the change time to go by, which a rename moves too.
+        let is_unexplained = || {
+            let is_at_its_path = self.paths.is_some() && !self.is_replaced();
+            before.attributes == after.attributes && is_at_its_path
+        };
+        (self.len, self.modified) != (now.len(), now.modified().ok())
+            || before.changed != after.changed && is_unexplained()
+    }
+
+    /// Numbers that tell this version of the file from others, even after it has been closed: its
+    /// inode, length, and times of creation and modification. The device is left out, as it differs
+    /// between machines that share a file system.
+    pub fn stamp(&self) -> [u128; 4] {
+        let nanoseconds = |time: Option<SystemTime>| {
+            time.and_then(|time| time.duration_since(SystemTime::UNIX_EPOCH).ok())
+                .map_or(0, |elapsed| elapsed.as_nanos())
+        };
+        #[cfg(unix)]
+        let inode = self.identity.device_and_inode.1;
+        #[cfg(not(unix))]
+        let inode = 0u64;
+        [inode.into(), self.len.into(), nanoseconds(self.created), nanoseconds(self.modified)]
+    }
+
+    pub(super) fn is(&self, metadata: &Metadata) -> bool {
+        self.identity == Identity::of(metadata)
+    }
+}
+
+#[cfg(target_os = "linux")]
+fn belongs_to_another(metadata: &Metadata) -> bool {
+    let user = rustix::process::geteuid();
+    !user.is_root() && user.as_raw() != metadata.uid()
+}
+
+#[cfg(not(target_os = "linux"))]
+fn belongs_to_another(_: &Metadata) -> bool {
+    false
+}
