@@ -2,8 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
-use super::array::{Array, Home};
 use super::folder;
+use super::lazy::{ColumnOpener, LazyTensor};
 use super::manifest::Manifest;
 use super::recovery::{self, Leftover, LeftoverKind};
 use crate::error::{Error, ErrorKind, Result};
@@ -34,10 +34,11 @@ pub(crate) fn verify(path: &Path, limits: &Limits, progress: &Progress) -> Resul
     let meter = progress.start(lengths.fold(0, u64::saturating_add));
 
     for (folder, manifest) in &folders {
-        let home = Home::new(folder, manifest.id, &OpenOptions::new().limits(*limits), None);
+        let opener =
+            ColumnOpener::new(folder, manifest.id, &OpenOptions::new().limits(*limits), None);
         let known_damage = findings.damage.len();
         for file in &manifest.files {
-            match Array::in_file(&home, file).and_then(|array| array.verify(&meter)) {
+            match LazyTensor::in_file(&opener, file).and_then(|array| array.verify(&meter)) {
                 Ok(()) => findings.verified += 1,
                 Err(error) => findings.note(error.in_tensor(manifest.column_name(file)))?,
             }

@@ -3,7 +3,6 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use super::lane::{Span, total_items};
 use super::{Batch, Dataset, Order};
 use crate::error::{Result, bail};
 
@@ -28,7 +27,7 @@ impl Dataset {
     /// A batch of a mapped dataset is copied only where it spans parts or its windows overlap.
     pub fn scan(&self, size: usize) -> Result<Scan> {
         expect_size(size)?;
-        let passed = vec![Vec::new(); self.table.columns.len()];
+        let passed = vec![None; self.table.columns.len()];
         Ok(Scan { dataset: self.clone(), size, unreleased: 0..0, passed, passed_bytes: 0 })
     }
 }
@@ -107,8 +106,8 @@ pub struct Scan {
     size: usize,
     /// The rows that have been handed out since the last release.
     unreleased: Range<usize>,
-    /// Their items, by column.
-    passed: Vec<Vec<Span>>,
+    /// By column, a range that covers their items.
+    passed: Vec<Option<Range<usize>>>,
     passed_bytes: usize,
 }
 
@@ -116,37 +115,32 @@ impl Scan {
     fn read(&mut self, indices: Vec<usize>) -> Result<Batch> {
         let table = &self.dataset.table;
         let columns = table.map_columns(|column| {
-            let (values, spans) = (&table.columns[column].values, table.spans(column, &indices)?);
-            let bytes = total_items(&spans).saturating_mul(values.item.bytes());
-            self.passed_bytes = self.passed_bytes.saturating_add(bytes.max(8 * spans.len()));
-            spans.iter().for_each(|span| extend(&mut self.passed[column], span));
-            table.as_rows(column, values.tensor(&spans)?, &spans, indices.len())
+            let (values, ranges) = (&table.columns[column].values, table.items(column, &indices)?);
+            for items in &ranges {
+                let passed = self.passed[column].get_or_insert(items.clone());
+                *passed = passed.start.min(items.start)..passed.end.max(items.end);
+            }
+            let items = values.alias_or_copy(&ranges)?;
+            self.passed_bytes =
+                self.passed_bytes.saturating_add(items.byte_len().max(8 * ranges.len()));
+            table.as_rows(column, items, &ranges)
         })?;
         Ok(Batch { schema: table.schema.clone(), indices, columns })
     }
 
     fn release(&mut self) {
         let table = &self.dataset.table;
-        for (lanes, passed) in table.columns.iter().zip(&mut self.passed) {
-            passed.drain(..).for_each(|span| lanes.values.release(&span));
-            for (lane, _) in lanes.indexes().filter(|_| table.windows.is_none()) {
-                table
-                    .row_starts
-                    .split(self.unreleased.clone())
-                    .for_each(|span| lane.release(&span));
+        for (column, passed) in table.columns.iter().zip(&mut self.passed) {
+            let Some(items) = passed.take() else { continue };
+            column.values.release(items);
+            for (index, _) in column.indexes().filter(|_| table.windows.is_none()) {
+                let Range { start, end } = self.unreleased;
+                let [first, last] =
+                    [start, end - 1].map(|row| index.range(table.row_starts.locate(row), 1));
+                index.release(first.start..last.end);
             }
         }
         (self.unreleased.start, self.passed_bytes) = (self.unreleased.end, 0);
-    }
-}
-
-/// Adds `span` to `spans`, widening the last if it is in the same segment.
-fn extend(spans: &mut Vec<Span>, span: &Span) {
-    match spans.last_mut() {
-        Some(Span { segment, items }) if *segment == span.segment => {
-            *items = items.start.min(span.items.start)..items.end.max(span.items.end);
-        }
-        _ => spans.push(span.clone()),
     }
 }
 

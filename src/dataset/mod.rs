@@ -7,7 +7,6 @@
 //! `docs/datasets.md` has the format on disk, and what a crash can leave.
 
 mod appender;
-mod array;
 mod as_store;
 mod batch;
 mod check;
@@ -16,7 +15,7 @@ mod column_writer;
 mod crash_tests;
 mod folder;
 mod iter;
-mod lane;
+mod lazy;
 mod lengths;
 mod manifest;
 mod order;

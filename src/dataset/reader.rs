@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
-use super::source::Source;
+use super::source::RowSource;
 use super::table::{Selection, Table, Windows};
 use super::{Batch, Reference, Row, Schema};
 use crate::dtype::{DType, Element};
@@ -39,7 +39,7 @@ use crate::store::{OpenOptions, Store};
 pub struct Dataset {
     pub(super) table: Arc<Table>,
     /// Never empty.
-    pub(super) sources: Arc<[Source]>,
+    pub(super) sources: Arc<[RowSource]>,
     selection: Arc<Selection>,
 }
 
@@ -78,7 +78,7 @@ impl Dataset {
     /// Takes a store's tensors as columns. Megatron's files give one ragged column, `tokens`, and
     /// a store that came from [`to_store`](Self::to_store) gets its ragged columns back.
     pub fn from_store(store: &Store) -> Result<Self> {
-        Self::new([Source::from_store(store)?].into(), Selection::default())
+        Self::new([RowSource::from_store(store)?].into(), Selection::default())
     }
 
     /// Joins datasets that have the same columns, in any order, end to end. Reads nothing.
@@ -123,7 +123,7 @@ impl Dataset {
     ///
     /// Rows keep their numbers, unless a part or a joined folder before theirs has grown.
     pub fn refresh(&mut self) -> Result<usize> {
-        let sources = self.sources.iter().map(Source::refreshed).collect::<Result<_>>()?;
+        let sources = self.sources.iter().map(RowSource::refreshed).collect::<Result<_>>()?;
         let before =
             std::mem::replace(self, Self::new(sources, Selection::clone(&self.selection))?);
         Ok(self.len().saturating_sub(before.len()))
@@ -143,7 +143,7 @@ impl Dataset {
         Self::new(what.open(options, permit)?.into(), what.selection.clone())
     }
 
-    fn new(sources: Arc<[Source]>, selection: Selection) -> Result<Self> {
+    fn new(sources: Arc<[RowSource]>, selection: Selection) -> Result<Self> {
         let table = Arc::new(Table::new(&sources, &selection)?);
         Ok(Self { table, sources, selection: Arc::new(selection) })
     }
@@ -195,10 +195,10 @@ impl Dataset {
 
     /// The runs of rows that the dataset is made of, in order.
     pub fn parts(&self) -> impl Iterator<Item = Part<'_>> {
-        self.sources.iter().flat_map(|source| &source.segments).scan(0, |end, segment| {
-            let rows = *end..*end + segment.rows;
+        self.sources.iter().flat_map(|source| &source.groups).scan(0, |end, group| {
+            let rows = *end..*end + group.rows;
             *end = rows.end;
-            Some(Part { name: segment.part.as_deref(), rows, state: segment.state.as_deref() })
+            Some(Part { name: group.part.as_deref(), rows, state: group.state.as_deref() })
         })
     }
 }
@@ -213,10 +213,9 @@ impl Dataset {
         let table = &self.table;
         table.check_rows(&[row])?;
         let values = table.map_columns(|position| {
-            let items = table.columns[position].values.tensor(&table.spans(position, &[row])?)?;
-            let is_stacked =
-                table.windows.is_none() && !table.schema.columns()[position].is_ragged();
-            if is_stacked { items.select(0, 0) } else { Ok(items) }
+            let items =
+                table.columns[position].values.alias_or_copy(&table.items(position, &[row])?)?;
+            if table.is_direct(position) { items.select(0, 0) } else { Ok(items) }
         })?;
         Ok(Row { schema: table.schema.clone(), values })
     }
@@ -270,7 +269,7 @@ impl Dataset {
             if !self.schema().columns()[position].is_ragged() {
                 bail!(ShapeMismatch, "the column is not ragged");
             }
-            Ok(self.table.spans(position, rows)?.iter().map(|span| span.items.len()).collect())
+            Ok(self.table.items(position, rows)?.iter().map(Range::len).collect())
         })
     }
 

@@ -8,7 +8,7 @@ use super::folder;
 use super::lengths::Lengths;
 use super::manifest::id_text;
 use super::order::mix;
-use super::source::{Segment, Source, SourceKind};
+use super::source::{RowGroup, RowSource, SourceKind};
 use super::table::{Selection, Windows};
 use crate::error::{Result, bail, error};
 use crate::format::Format;
@@ -33,7 +33,7 @@ pub struct Reference {
 #[derive(Clone, Debug, PartialEq, Eq)]
 struct Pin {
     id: String,
-    /// Of the identity and the length of each segment that has rows.
+    /// Of the identity and the length of each group that has rows.
     digest: u64,
     lengths: Lengths,
 }
@@ -93,8 +93,8 @@ impl Reference {
         Ok(Self { sources, selection: Selection { columns, windows } })
     }
 
-    pub(super) fn to(sources: &[Source], selection: &Selection) -> Result<Self> {
-        let pinned = |source: &Source| match (source.path(), &source.kind) {
+    pub(super) fn to(sources: &[RowSource], selection: &Selection) -> Result<Self> {
+        let pinned = |source: &RowSource| match (source.path(), &source.kind) {
             (None, _) | (_, SourceKind::Store(Format::Headerless | Format::Dataset)) => bail!(
                 Unsupported,
                 "this dataset was made from a store that a path alone does not open; pass the \
@@ -110,9 +110,9 @@ impl Reference {
         &self,
         options: &OpenOptions,
         permit: Option<MapPermit>,
-    ) -> Result<Vec<Source>> {
+    ) -> Result<Vec<RowSource>> {
         let open = |(path, pin): &(PathBuf, Option<Pin>)| {
-            let source = Source::open(path, options, permit)?;
+            let source = RowSource::open(path, options, permit)?;
             match pin {
                 Some(pin) => pin.rewind(source).map_err(|error| error.in_file(&**path)),
                 None => Ok(source),
@@ -123,26 +123,25 @@ impl Reference {
 }
 
 impl Pin {
-    fn of(source: &Source) -> Self {
-        let filled = source.segments.iter().filter(|segment| segment.rows > 0);
-        let digest =
-            |digest, segment: &Segment| mix(mix(digest ^ tag(segment)) ^ segment.rows as u64);
+    fn of(source: &RowSource) -> Self {
+        let filled = source.groups.iter().filter(|group| group.rows > 0);
+        let digest = |digest, group: &RowGroup| mix(mix(digest ^ tag(group)) ^ group.rows as u64);
         Self {
             id: id_text(source.id),
             digest: filled.clone().fold(0, digest),
-            lengths: Lengths::of(filled.map(|segment| (name(segment), segment.rows))),
+            lengths: Lengths::of(filled.map(|group| (name(group), group.rows))),
         }
     }
 
     /// Leaves out the rows that have been committed since.
-    fn rewind(&self, mut source: Source) -> Result<Source> {
+    fn rewind(&self, mut source: RowSource) -> Result<RowSource> {
         let path = source.path().unwrap_or(Path::new("")).to_owned();
         if id_text(source.id) != self.id {
             return Err(folder::replaced(&path));
         }
         if let SourceKind::Folder { .. } = source.kind {
-            for segment in &mut source.segments {
-                *segment = segment.prefix(self.lengths.rows(name(segment)).min(segment.rows))?;
+            for group in &mut source.groups {
+                *group = group.prefix(self.lengths.rows(name(group)).min(group.rows))?;
             }
         }
         if Self::of(&source) != *self {
@@ -156,13 +155,13 @@ impl Pin {
     }
 }
 
-/// Tells a segment from the others, and from any that may take its place.
-fn tag(segment: &Segment) -> u64 {
-    name(segment).bytes().fold(segment.id as u64, |tag, byte| mix(tag ^ u64::from(byte)))
+/// Tells a group from the others, and from any that may take its place.
+fn tag(group: &RowGroup) -> u64 {
+    name(group).bytes().fold(group.id as u64, |tag, byte| mix(tag ^ u64::from(byte)))
 }
 
-fn name(segment: &Segment) -> &str {
-    segment.part.as_deref().unwrap_or_default()
+fn name(group: &RowGroup) -> &str {
+    group.part.as_deref().unwrap_or_default()
 }
 
 #[cfg(unix)]

@@ -4,8 +4,8 @@ use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::array::{Array, Home};
 use super::folder;
+use super::lazy::{ColumnOpener, LazyTensor};
 use super::manifest::Manifest;
 use super::schema::{Column, ColumnKind, OFFSETS_SUFFIX, Schema};
 use crate::dtype::DType;
@@ -21,9 +21,9 @@ pub(super) const KIND_PREFIX: &str = "dataset.column.";
 
 /// One folder or store.
 #[derive(Clone)]
-pub(super) struct Source {
+pub(super) struct RowSource {
     pub schema: Schema,
-    pub segments: Vec<Segment>,
+    pub groups: Vec<RowGroup>,
     /// The file that is opened to get here. Bytes and streams have none.
     pub origin: Option<Origin>,
     /// A folder's own identity, or a store's fingerprint.
@@ -39,26 +39,27 @@ pub(super) enum SourceKind {
 
 /// A run of rows that lie together: a part, or all of a plain folder or a store.
 #[derive(Clone)]
-pub(super) struct Segment {
+pub(super) struct RowGroup {
     pub id: u128,
     pub rows: usize,
     /// In the order of the source's schema.
-    pub columns: Arc<[Stored]>,
+    pub columns: Arc<[ColumnChunk]>,
     pub part: Option<Arc<str>>,
     pub state: Option<Arc<str>>,
     pub manifest: Option<Origin>,
 }
 
+/// One column of one row group.
 #[derive(Clone)]
-pub(super) struct Stored {
-    pub values: Array,
+pub(super) struct ColumnChunk {
+    pub values: LazyTensor,
     /// The item at which each row starts, and the one at which the last ends.
-    pub offsets: Option<Array>,
+    pub offsets: Option<LazyTensor>,
     /// Megatron's way: the byte at which each row starts, and its length in items.
-    pub megatron: Option<[Array; 2]>,
+    pub megatron: Option<[LazyTensor; 2]>,
 }
 
-impl Source {
+impl RowSource {
     pub fn open(path: &Path, options: &OpenOptions, permit: Option<MapPermit>) -> Result<Self> {
         match folder::is_dataset(path) {
             true => Self::from_folder(folder::absolute(folder::root(path))?, options, permit, &[]),
@@ -72,10 +73,10 @@ impl Source {
             return Ok(self.clone());
         };
         folder::expect_id(path, self.id, &options.limits)?;
-        let now = Self::from_folder(path.clone(), options, *permit, &self.segments)?;
-        let rows: HashMap<_, _> = now.segments.iter().map(|s| (s.key(), s.rows)).collect();
-        let is_kept = |old: &Segment| rows.get(&old.key()).copied().unwrap_or(0) >= old.rows;
-        if now.id != self.id || now.schema != self.schema || !self.segments.iter().all(is_kept) {
+        let now = Self::from_folder(path.clone(), options, *permit, &self.groups)?;
+        let rows: HashMap<_, _> = now.groups.iter().map(|s| (s.key(), s.rows)).collect();
+        let is_kept = |old: &RowGroup| rows.get(&old.key()).copied().unwrap_or(0) >= old.rows;
+        if now.id != self.id || now.schema != self.schema || !self.groups.iter().all(is_kept) {
             return Err(folder::replaced(path));
         }
         Ok(now)
@@ -88,26 +89,30 @@ impl Source {
         }
     }
 
-    /// Segments among `known` that have not grown keep their open files.
+    /// Row groups among `known` that have not grown keep their open files.
     fn from_folder(
         path: PathBuf,
         options: &OpenOptions,
         permit: Option<MapPermit>,
-        known: &[Segment],
+        known: &[RowGroup],
     ) -> Result<Self> {
         let (root, origin) = folder::read_manifest(&path, &options.limits)?;
         let known: HashMap<_, _> = known.iter().map(|s| ((s.key(), s.rows), &s.columns)).collect();
-        let segment = |folder: &Path, part: Option<&str>, manifest: &Manifest, origin| {
+        let group = |folder: &Path, part: Option<&str>, manifest: &Manifest, origin| {
             let Manifest { id, rows, state, .. } = manifest;
             let columns = match known.get(&((*id, part), *rows)) {
                 Some(&columns) => columns.clone(),
-                None => columns(&Home::new(folder, *id, options, permit), manifest, &root.schema)?,
+                None => columns(
+                    &ColumnOpener::new(folder, *id, options, permit),
+                    manifest,
+                    &root.schema,
+                )?,
             };
             let (part, state) = (part.map(Arc::from), state.as_deref().map(Arc::from));
-            Ok(Segment { id: *id, rows: *rows, columns, part, state, manifest: Some(origin) })
+            Ok(RowGroup { id: *id, rows: *rows, columns, part, state, manifest: Some(origin) })
         };
 
-        let mut segments = Vec::new();
+        let mut groups = Vec::new();
         if root.has_parts {
             let mut budget = AllocBudget::default();
             for name in folder::part_names(&path)? {
@@ -118,19 +123,19 @@ impl Source {
                     budget.claim((manifest.files.len() + 1) * 4 * AllocBudget::ITEM + state_len)?;
                     let checked = root.schema.expect_same(&manifest.schema);
                     checked.map_err(|error| error.in_file(&*folder))?;
-                    segments.push(segment(&folder, Some(&name), &manifest, origin)?);
+                    groups.push(group(&folder, Some(&name), &manifest, origin)?);
                 }
             }
         } else {
-            let only: Result<Segment> = segment(&path, None, &root, origin.clone());
-            segments.push(only?);
+            let only: Result<RowGroup> = group(&path, None, &root, origin.clone());
+            groups.push(only?);
             // A fault in a plain folder shows at once. Checksums wait until a column is used.
             if !options.verify {
-                segments[0].open_files(&root.schema)?;
+                groups[0].open_files(&root.schema)?;
             }
         }
         let kind = SourceKind::Folder { path, options: options.clone(), permit };
-        Ok(Self { schema: root.schema, segments, origin: Some(origin), id: root.id, kind })
+        Ok(Self { schema: root.schema, groups, origin: Some(origin), id: root.id, kind })
     }
 
     pub fn from_store(store: &Store) -> Result<Self> {
@@ -140,15 +145,15 @@ impl Source {
         };
         let joined = described.and_then(|described| {
             let rows = common_rows(&described)?;
-            let (columns, stored): (Vec<_>, Vec<_>) = described.into_iter().unzip();
-            Ok((Schema::new(columns)?, rows, stored.into()))
+            let (columns, chunk): (Vec<_>, Vec<_>) = described.into_iter().unzip();
+            Ok((Schema::new(columns)?, rows, chunk.into()))
         });
         let (schema, rows, columns) = joined.map_err(|error| error.in_file(store.path()))?;
         let (id, inventory) = (store.fingerprint().into(), store.inventory());
         let index = inventory.index.as_ref().map(|(origin, _)| origin.clone());
         Ok(Self {
             schema,
-            segments: vec![Segment { id, rows, columns, part: None, state: None, manifest: None }],
+            groups: vec![RowGroup { id, rows, columns, part: None, state: None, manifest: None }],
             origin: index.or_else(|| inventory.origins.first()?.clone()),
             id,
             kind: SourceKind::Store(store.format()),
@@ -156,22 +161,22 @@ impl Source {
     }
 }
 
-impl Segment {
-    /// The segment as it was when it had just so many rows.
+impl RowGroup {
+    /// The group as it was when it had just so many rows.
     pub fn prefix(&self, rows: usize) -> Result<Self> {
         if rows == self.rows {
             return Ok(self.clone());
         }
-        let shorten = |stored: &Stored| {
-            let Some(offsets) = &stored.offsets else {
-                return Ok(Stored::fixed(stored.values.prefix(rows)?));
+        let shorten = |chunk: &ColumnChunk| {
+            let Some(offsets) = &chunk.offsets else {
+                return Ok(ColumnChunk::fixed(chunk.values.prefix(rows)?));
             };
-            let end = offset_at(&offsets.open()?.tensor, rows)?;
-            let items = end.filter(|&items| items <= stored.values.items()).ok_or_else(|| {
+            let end = offset_at(&offsets.open()?, rows)?;
+            let items = end.filter(|&items| items <= chunk.values.items()).ok_or_else(|| {
                 error!(Malformed, "row {rows} starts outside its column")
                     .in_file(offsets.path().as_deref())
             })?;
-            Ok(Stored::ragged(stored.values.prefix(items)?, offsets.prefix(rows + 1)?))
+            Ok(ColumnChunk::ragged(chunk.values.prefix(items)?, offsets.prefix(rows + 1)?))
         };
         let columns = self.columns.iter().map(shorten).collect::<Result<_>>()?;
         Ok(Self { rows, columns, state: None, ..self.clone() })
@@ -183,20 +188,20 @@ impl Segment {
     }
 
     fn open_files(&self, schema: &Schema) -> Result<()> {
-        self.columns.iter().zip(schema.columns()).try_for_each(|(stored, column)| {
-            let mut arrays = [&stored.values].into_iter().chain(&stored.offsets);
+        self.columns.iter().zip(schema.columns()).try_for_each(|(chunk, column)| {
+            let mut arrays = [&chunk.values].into_iter().chain(&chunk.offsets);
             let opened = arrays.try_for_each(|array| array.open().map(drop));
             opened.map_err(|error| error.in_tensor(column.name()))
         })
     }
 }
 
-impl Stored {
-    fn fixed(values: Array) -> Self {
+impl ColumnChunk {
+    fn fixed(values: LazyTensor) -> Self {
         Self { values, offsets: None, megatron: None }
     }
 
-    fn ragged(values: Array, offsets: Array) -> Self {
+    fn ragged(values: LazyTensor, offsets: LazyTensor) -> Self {
         Self { values, offsets: Some(offsets), megatron: None }
     }
 
@@ -210,31 +215,36 @@ impl Stored {
 }
 
 /// A folder's columns, in the order that `schema` has them.
-fn columns(home: &Arc<Home>, manifest: &Manifest, schema: &Schema) -> Result<Arc<[Stored]>> {
+fn columns(
+    opener: &Arc<ColumnOpener>,
+    manifest: &Manifest,
+    schema: &Schema,
+) -> Result<Arc<[ColumnChunk]>> {
     let of_column: Vec<_> = manifest.files.chunk_by(|a, b| a.column == b.column).collect();
-    let stored = |column: &Column| {
+    let chunk = |column: &Column| {
         let files = of_column[manifest.schema.position(column.name())?];
-        let values = Array::in_file(home, &files[0])?;
-        let offsets = files.get(1).map(|file| Array::in_file(home, file)).transpose()?;
-        Ok(Stored { values, offsets, megatron: None })
+        let values = LazyTensor::in_file(opener, &files[0])?;
+        let offsets = files.get(1).map(|file| LazyTensor::in_file(opener, file)).transpose()?;
+        Ok(ColumnChunk { values, offsets, megatron: None })
     };
-    schema.columns().iter().map(stored).collect()
+    schema.columns().iter().map(chunk).collect()
 }
 
-fn megatron_columns(store: &Store) -> Result<Vec<(Column, Stored)>> {
-    let (tokens, array) = (store.tensor("tokens")?, |name| Array::of(store.tensor(name)?));
+fn megatron_columns(store: &Store) -> Result<Vec<(Column, ColumnChunk)>> {
+    let (tokens, array) = (store.tensor("tokens")?, |name| store.tensor(name).map(LazyTensor::of));
     let column = Column::ragged("tokens", tokens.dtype(), &[]);
     let megatron = Some([array("offsets")?, array("lengths")?]);
-    let mut columns = vec![(column, Stored { megatron, ..Stored::fixed(Array::of(tokens)?) })];
+    let mut columns =
+        vec![(column, ColumnChunk { megatron, ..ColumnChunk::fixed(LazyTensor::of(tokens)) })];
     if store.contains("modes") {
-        columns.push((Column::fixed("modes", DType::I8, &[]), Stored::fixed(array("modes")?)));
+        columns.push((Column::fixed("modes", DType::I8, &[]), ColumnChunk::fixed(array("modes")?)));
     }
     Ok(columns)
 }
 
 /// Takes each tensor as a column, except that `x.offsets` makes `x` ragged, as it does in a
 /// dataset that was converted.
-fn tensor_columns(store: &Store) -> Result<Vec<(Column, Stored)>> {
+fn tensor_columns(store: &Store) -> Result<Vec<(Column, ColumnChunk)>> {
     let tensors = store.tensors()?;
     if let Some((name, _)) = tensors.iter().find(|(_, tensor)| tensor.shape().is_empty()) {
         return Err(error!(ShapeMismatch, "a scalar has no rows to read").in_tensor(name));
@@ -251,30 +261,30 @@ fn tensor_columns(store: &Store) -> Result<Vec<(Column, Stored)>> {
         let key = store.metadata().get(&format!("{KIND_PREFIX}{name}"));
         let declared = key.and_then(Value::as_str).and_then(ColumnKind::named);
         let (offsets_name, values) =
-            (format!("{name}{OFFSETS_SUFFIX}"), Array::of(tensor.clone())?);
+            (format!("{name}{OFFSETS_SUFFIX}"), LazyTensor::of(tensor.clone()));
         let offsets = match store.contains(&offsets_name) && (declared.is_some() || !is_table) {
             true => as_offsets(store.tensor(&offsets_name)?, values.items())?,
             false => None,
         };
-        let (kind, stored) = match offsets {
+        let (kind, chunk) = match offsets {
             Some(offsets) => {
                 used_as_offsets.insert(offsets_name);
                 let kind = declared.filter(|&kind| kind != ColumnKind::Fixed);
-                (kind.unwrap_or(ColumnKind::Ragged), Stored::ragged(values, offsets))
+                (kind.unwrap_or(ColumnKind::Ragged), ColumnChunk::ragged(values, offsets))
             }
-            None => (ColumnKind::Fixed, Stored::fixed(values)),
+            None => (ColumnKind::Fixed, ColumnChunk::fixed(values)),
         };
-        columns.push((Column::new(*name, kind, tensor.dtype(), &tensor.shape()[1..]), stored));
+        columns.push((Column::new(*name, kind, tensor.dtype(), &tensor.shape()[1..]), chunk));
     }
     columns.retain(|(column, _)| !used_as_offsets.contains(column.name()));
     Ok(columns)
 }
 
 /// The tensor, if it could be the offsets of so many items.
-fn as_offsets(tensor: Tensor, items: usize) -> Result<Option<Array>> {
+fn as_offsets(tensor: Tensor, items: usize) -> Result<Option<LazyTensor>> {
     let (DType::I64, &[len @ (1..)]) = (tensor.dtype(), tensor.shape()) else { return Ok(None) };
     let fits = offset_at(&tensor, 0)? == Some(0) && offset_at(&tensor, len - 1)? == Some(items);
-    fits.then(|| Array::of(tensor)).transpose()
+    Ok(fits.then(|| LazyTensor::of(tensor)))
 }
 
 fn offset_at(offsets: &Tensor, row: usize) -> Result<Option<usize>> {
@@ -283,11 +293,11 @@ fn offset_at(offsets: &Tensor, row: usize) -> Result<Option<usize>> {
     Ok(offset[0].try_into().ok())
 }
 
-fn common_rows(columns: &[(Column, Stored)]) -> Result<usize> {
-    let Some((first, stored)) = columns.first() else {
+fn common_rows(columns: &[(Column, ColumnChunk)]) -> Result<usize> {
+    let Some((first, chunk)) = columns.first() else {
         bail!(InvalidInput, "there are no tensors to read as columns");
     };
-    let rows = stored.rows();
+    let rows = chunk.rows();
     match columns.iter().find(|(_, other)| other.rows() != rows) {
         None => Ok(rows),
         Some((column, other)) => Err(error!(

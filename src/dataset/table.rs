@@ -1,14 +1,16 @@
-//! Segments joined end to end: from row numbers to the runs of items that they stand for.
+//! Row groups joined end to end: each column as a tiled tensor, and the items of each row in it.
 
 use std::ops::Range;
+use std::sync::Arc;
 
-use super::array::Array;
-use super::lane::{Lane, Span, total_items};
+use crc32fast::Hasher;
+
+use super::lazy::LazyTensor;
 use super::schema::{Column, Item, Schema};
-use super::source::{Source, Stored};
+use super::source::{ColumnChunk, RowSource};
 use crate::dtype::DType;
 use crate::error::{Quoted, Result, bail, error};
-use crate::storage::zeroed_vec;
+use crate::storage::{Buffer, Extent, Tiles, Tiling, zeroed_vec};
 use crate::tensor::Tensor;
 
 /// What a dataset shows of its sources.
@@ -26,7 +28,7 @@ pub(super) struct Windows {
     pub stride: usize,
 }
 
-/// Where each segment starts among all the rows or items, and where the last one ends.
+/// Where each row group starts among all the rows or items, and where the last one ends.
 pub(super) struct Starts(Vec<usize>);
 
 impl Starts {
@@ -41,74 +43,144 @@ impl Starts {
         Ok(Self(starts))
     }
 
-    pub fn of(&self, segment: usize) -> usize {
-        self.0[segment]
-    }
-
     pub fn total(&self) -> usize {
         self.0[self.0.len() - 1]
     }
 
-    /// `count` places from `first`, in the segment that has it.
+    /// The row group that has `place`, and the place within it.
     #[inline]
-    fn span(&self, first: usize, count: usize) -> Span {
-        let segment = self.0.partition_point(|&start| start <= first) - 1;
-        let start = first - self.0[segment];
-        Span { segment, items: start..start + count }
+    pub fn locate(&self, place: usize) -> (usize, usize) {
+        let group = self.0.partition_point(|&start| start <= place) - 1;
+        (group, place - self.0[group])
     }
 
-    /// Cuts `range` where it passes from one segment to the next.
-    pub fn split(&self, mut range: Range<usize>) -> impl Iterator<Item = Span> {
-        std::iter::from_fn(move || {
-            let Span { segment, items } = (!range.is_empty()).then(|| self.span(range.start, 0))?;
-            let count = range.end.min(self.0[segment + 1]) - range.start;
-            range.start += count;
-            Some(Span { segment, items: items.start..items.start + count })
-        })
+    #[inline]
+    fn of(&self, group: usize) -> Range<usize> {
+        self.0[group]..self.0[group + 1]
     }
 }
 
-/// One column, over all segments. See [`Stored`] for the lanes.
-pub(super) struct Lanes {
-    pub values: Lane,
-    pub item_starts: Starts,
-    pub offsets: Option<Lane>,
-    megatron: Option<(Lane, Lane)>,
+/// A tensor from each row group, or from some of them, joined along the first axis.
+pub(super) struct Joined {
+    pub parts: Arc<[Option<LazyTensor>]>,
+    pub starts: Starts,
+    tensor: Tensor,
 }
 
-impl Lanes {
-    fn new(column: &Column, stored: &[&Stored]) -> Result<Self> {
+impl Tiles for Arc<[Option<LazyTensor>]> {
+    fn extent(&self, tile: usize) -> Result<Extent<'_>> {
+        self[tile].as_ref().expect("an empty tile is never opened").extent()
+    }
+}
+
+impl Joined {
+    fn new(item: &Item, parts: Arc<[Option<LazyTensor>]>) -> Result<Self> {
+        let lengths = parts.iter().map(|part| part.as_ref().map_or(0, LazyTensor::items));
+        let starts = Starts::new(lengths.clone())?;
+        let layout = item.layout(starts.total())?;
+        let mut tensor = match &parts[..] {
+            [Some(LazyTensor::Ready(only))] => Tensor::clone(only),
+            _ => Tensor::tiled(
+                item.dtype,
+                layout.shape(),
+                Tiling::rows(item.bytes(), lengths),
+                parts.clone(),
+            )?,
+        };
         // To us, seconds and milliseconds are both eight opaque bytes.
-        let mut described = stored.iter().filter_map(|stored| stored.values.numpy_descr());
-        if let Some(first) = described.next()
-            && let Some(other) = described.find(|&other| other != first)
-        {
-            let (first, other) = (Quoted(first), Quoted(other));
-            bail!(
-                DTypeMismatch,
-                "its NumPy type is {first} in one dataset, but {other} in another"
-            );
+        let mut described = parts.iter().flatten().filter_map(LazyTensor::numpy_descr);
+        if let Some(first) = described.next() {
+            if let Some(other) = described.find(|&other| other != first) {
+                let (first, other) = (Quoted(first), Quoted(other));
+                bail!(
+                    DTypeMismatch,
+                    "its NumPy type is {first} in one dataset, but {other} in another"
+                );
+            }
+            tensor = tensor.with_numpy_descr(first);
         }
-        let lane = |item, pick: fn(&Stored) -> Option<&Array>| Lane {
-            item,
-            arrays: stored.iter().map(|stored| pick(stored).cloned()).collect(),
+        Ok(Self { parts, starts, tensor })
+    }
+
+    /// So many items from a place in a row group, or none if that group has no such tensor.
+    #[inline]
+    pub fn range(&self, (group, place): (usize, usize), count: usize) -> Range<usize> {
+        let all = self.starts.of(group);
+        if all.is_empty() { all } else { all.start + place..all.start + place + count }
+    }
+
+    /// All the items. If they are in one file, this opens it.
+    pub fn whole(&self) -> Result<Tensor> {
+        if let [Some(only)] = &self.parts[..] {
+            only.extent()?;
+        }
+        self.tensor.slice(0, ..)
+    }
+
+    /// The checksum of [`whole`](Self::whole), if every part records its own.
+    pub fn crc32(&self) -> Option<u32> {
+        let item_bytes = self.tensor.byte_len() / self.starts.total().max(1);
+        let mut whole = Hasher::new();
+        for part in self.parts.iter().flatten() {
+            whole.combine(&Hasher::new_with_initial_len(
+                part.crc32()?,
+                (part.items() * item_bytes) as u64,
+            ));
+        }
+        Some(whole.finalize())
+    }
+
+    /// The ranges as one tensor: in place if they lie together in memory, and otherwise copied.
+    pub fn alias_or_copy(&self, ranges: &[Range<usize>]) -> Result<Tensor> {
+        if let (Some(first), Some(last)) = (ranges.first(), ranges.last())
+            && ranges.is_sorted_by(|a, b| a.end == b.start)
+            && let items = self.tensor.slice(0, first.start..last.end)?
+            // Any other would be copied later, and would need its file until then.
+            && let Buffer::Memory(_) | Buffer::Deferred(_) = items.buffer()
+        {
+            return Ok(items);
+        }
+        self.tensor.gather_ranges(ranges)
+    }
+
+    /// Takes the items' pages out of this process.
+    pub fn release(&self, items: Range<usize>) {
+        // A fault also maps the pages around it, some of which had been released before.
+        const FAULT_AROUND_BYTES: usize = 2 << 20;
+        let item_bytes = self.tensor.byte_len() / self.starts.total().max(1);
+        let start = items.start.saturating_sub(FAULT_AROUND_BYTES.div_ceil(item_bytes.max(1)));
+        let _only_a_hint = self.tensor.slice(0, start..items.end).and_then(|all| all.release());
+    }
+}
+
+/// One column, over all row groups. [`ColumnChunk`] says what its tensors hold.
+pub(super) struct JoinedColumn {
+    pub values: Joined,
+    pub offsets: Option<Joined>,
+    megatron: [Option<Joined>; 2],
+}
+
+impl JoinedColumn {
+    fn new(column: &Column, chunks: &[&ColumnChunk]) -> Result<Self> {
+        let index = |dtype, pick: fn(&ColumnChunk) -> Option<&LazyTensor>| {
+            let parts = chunks.iter().map(|chunk| pick(chunk).cloned());
+            let is_used = chunks.iter().any(|chunk| pick(chunk).is_some());
+            is_used.then(|| Joined::new(&Item::number(dtype), parts.collect())).transpose()
         };
-        let numbers = |dtype, pick| {
-            Some(lane(Item::number(dtype), pick)).filter(|l| l.arrays.iter().any(Option::is_some))
-        };
-        let starts = numbers(DType::I64, |stored| Some(&stored.megatron.as_ref()?[0]));
+        let values = chunks.iter().map(|chunk| Some(chunk.values.clone()));
         Ok(Self {
-            values: lane(Item::of(column), |stored| Some(&stored.values)),
-            item_starts: Starts::new(stored.iter().map(|stored| stored.values.items()))?,
-            offsets: numbers(DType::I64, |stored| stored.offsets.as_ref()),
-            megatron: starts.zip(numbers(DType::I32, |stored| Some(&stored.megatron.as_ref()?[1]))),
+            values: Joined::new(&Item::of(column), values.collect())?,
+            offsets: index(DType::I64, |chunk| chunk.offsets.as_ref())?,
+            megatron: [
+                index(DType::I64, |chunk| Some(&chunk.megatron.as_ref()?[0]))?,
+                index(DType::I32, |chunk| Some(&chunk.megatron.as_ref()?[1]))?,
+            ],
         })
     }
 
-    /// The lanes that say where rows lie, each with how many of its numbers a row needs.
-    pub fn indexes(&self) -> impl Iterator<Item = (&Lane, usize)> {
-        let megatron =
-            self.megatron.iter().flat_map(|(starts, lengths)| [(starts, 1), (lengths, 1)]);
+    /// The tensors that say where rows lie, each with how many of its numbers a row needs.
+    pub fn indexes(&self) -> impl Iterator<Item = (&Joined, usize)> {
+        let megatron = self.megatron.iter().flatten().map(|index| (index, 1));
         self.offsets.iter().map(|offsets| (offsets, 2)).chain(megatron)
     }
 }
@@ -116,14 +188,14 @@ impl Lanes {
 pub(super) struct Table {
     pub schema: Schema,
     pub len: usize,
-    pub columns: Vec<Lanes>,
+    pub columns: Vec<JoinedColumn>,
     pub row_starts: Starts,
     pub windows: Option<Windows>,
 }
 
 impl Table {
     /// There is at least one source, and each has the selected columns of the first.
-    pub fn new(sources: &[Source], selection: &Selection) -> Result<Self> {
+    pub fn new(sources: &[RowSource], selection: &Selection) -> Result<Self> {
         let first = &sources[0].schema;
         let mut schema = match &selection.columns {
             Some(names) => {
@@ -132,32 +204,32 @@ impl Table {
             }
             None => first.clone(),
         };
-        let segments = || {
-            let all =
-                sources.iter().flat_map(|s| s.segments.iter().map(move |segment| (s, segment)));
-            all.filter(|(_, segment)| segment.rows > 0)
+        let groups = || {
+            let all = sources.iter().flat_map(|s| s.groups.iter().map(move |group| (s, group)));
+            all.filter(|(_, group)| group.rows > 0)
         };
-        let lanes = |column: &Column| {
-            let stored = segments().map(|(source, segment)| {
+        let join = |column: &Column| {
+            let chunks = groups().map(|(source, group)| {
                 let position = source.schema.position(column.name())?;
                 if source.schema.columns()[position] != *column {
                     bail!(ShapeMismatch, "the column is not {column} in every joined dataset");
                 }
-                Ok(&segment.columns[position])
+                Ok(&group.columns[position])
             });
-            let lanes = Lanes::new(column, &stored.collect::<Result<Vec<_>>>()?);
-            lanes.map_err(|error| error.in_tensor(column.name()))
+            let joined = JoinedColumn::new(column, &chunks.collect::<Result<Vec<_>>>()?);
+            joined.map_err(|error| error.in_tensor(column.name()))
         };
-        let columns: Vec<Lanes> = schema.columns().iter().map(lanes).collect::<Result<_>>()?;
-        let row_starts = Starts::new(segments().map(|(_, segment)| segment.rows))?;
+        let columns: Vec<JoinedColumn> =
+            schema.columns().iter().map(join).collect::<Result<_>>()?;
+        let row_starts = Starts::new(groups().map(|(_, group)| group.rows))?;
 
         let mut len = row_starts.total();
         if let Some(Windows { length, stride }) = selection.windows {
             let ([column], 1.., 1..) = (schema.columns(), length, stride) else {
                 bail!(InvalidInput, "windows need one column, and a length and a stride above 0");
             };
-            let Lanes { values: Lane { item, .. }, item_starts, .. } = &columns[0];
-            len = item_starts.total().checked_sub(length).map_or(0, |last| last / stride + 1);
+            let (item, items) = (Item::of(column), columns[0].values.starts.total());
+            len = items.checked_sub(length).map_or(0, |last| last / stride + 1);
             schema =
                 Schema::new([Column::fixed(column.name(), item.dtype, &item.stacked(length))])?;
         }
@@ -173,63 +245,63 @@ impl Table {
         }
     }
 
-    /// Whether each row of a column is one item of its lane.
-    fn is_direct(&self, column: usize) -> bool {
+    /// Whether each row of a column is one item of its values.
+    pub fn is_direct(&self, column: usize) -> bool {
         self.windows.is_none() && !self.schema.columns()[column].is_ragged()
     }
 
-    /// The items of these rows: a span for each, or several for a window that crosses segments.
-    pub fn spans(&self, column: usize, rows: &[usize]) -> Result<Vec<Span>> {
-        let lanes = &self.columns[column];
-        if let Some(Windows { length, stride }) = self.windows {
-            let window =
-                |&row: &usize| lanes.item_starts.split(row * stride..row * stride + length);
-            return Ok(rows.iter().flat_map(window).collect());
+    /// The items of each of these rows, among the column's values.
+    pub fn items(&self, column: usize, rows: &[usize]) -> Result<Vec<Range<usize>>> {
+        if !self.schema.columns()[column].is_ragged() {
+            return Ok(rows.iter().map(|&row| self.fixed_items(row)).collect());
         }
-        let mut spans: Vec<Span> = rows.iter().map(|&row| self.row_starts.span(row, 1)).collect();
-        if self.is_direct(column) {
-            return Ok(spans);
-        }
-
-        let numbers = |lane: Option<&Lane>, width: usize| -> Result<Vec<i64>> {
-            let Some(lane) = lane else { return Ok(Vec::new()) };
-            let mut numbers = zeroed_vec(rows.len() * width)?;
-            let span = |index: usize| {
-                let Span { segment, ref items } = spans[index];
-                Span { segment, items: items.start..items.start + width }
-            };
-            lane.copy_even(rows.len(), span, DType::I64, bytemuck::cast_slice_mut(&mut numbers))?;
-            Ok(numbers)
+        let JoinedColumn { values, offsets, megatron: [starts, lengths] } = &self.columns[column];
+        let places: Vec<_> = rows.iter().map(|&row| self.row_starts.locate(row)).collect();
+        let numbers = |index: &Option<Joined>, width: usize| -> Result<_> {
+            let Some(index) = index else { return Ok(Vec::new().into_iter()) };
+            let range = |at: usize| index.range(places[at], width);
+            let mut numbers = zeroed_vec::<i64>((0..rows.len()).map(|at| range(at).len()).sum())?;
+            let out = bytemuck::cast_slice_mut(&mut numbers);
+            index.tensor.gather_ranges_into(rows.len(), range, DType::I64, out)?;
+            Ok(numbers.into_iter())
         };
-        let pairs = numbers(lanes.offsets.as_ref(), 2)?;
-        let starts = numbers(lanes.megatron.as_ref().map(|(starts, _)| starts), 1)?;
-        let lengths = numbers(lanes.megatron.as_ref().map(|(_, lengths)| lengths), 1)?;
+        let mut offset_pairs = numbers(offsets, 2)?;
+        let mut megatron_pairs = numbers(starts, 1)?.zip(numbers(lengths, 1)?);
 
-        let item_bytes = lanes.values.item.bytes() as i64;
-        for (index, Span { segment, items }) in spans.iter_mut().enumerate() {
-            let offsets = lanes.offsets.as_ref().and_then(|lane| lane.arrays[*segment].as_ref());
-            let (start, end) = match offsets {
-                Some(_) => (pairs[2 * index], pairs[2 * index + 1]),
-                None if starts[index] % item_bytes != 0 => {
-                    bail!(Malformed, "the index starts row {} inside a token", rows[index])
-                }
-                None => {
-                    let start = starts[index] / item_bytes;
-                    (start, start.saturating_add(lengths[index]))
-                }
+        let token_bytes = values.tensor.dtype().block_bytes() as i64;
+        let mut ranges = Vec::with_capacity(rows.len());
+        for (row, &(group, _)) in rows.iter().zip(&places) {
+            let offsets = offsets.as_ref().and_then(|offsets| offsets.parts[group].as_ref());
+            let pair = match offsets {
+                Some(_) => offset_pairs.next().zip(offset_pairs.next()),
+                None => megatron_pairs.next(),
             };
-            let count = lanes.item_starts.of(*segment + 1) - lanes.item_starts.of(*segment);
-            if start < 0 || start > end || end > count as i64 {
-                let row = rows[index];
+            let (mut start, mut end) = pair.expect("two numbers were read for each row");
+            if offsets.is_none() {
+                if start % token_bytes != 0 {
+                    bail!(Malformed, "the index starts row {row} inside a token");
+                }
+                start /= token_bytes;
+                end = end.saturating_add(start);
+            }
+            let all = values.starts.of(group);
+            if start < 0 || start > end || end > all.len() as i64 {
+                let count = all.len();
                 let error = error!(
                     Malformed,
                     "the offsets are damaged: they put row {row} at items {start}..{end} of {count}"
                 );
-                return Err(error.in_file(offsets.and_then(Array::path).as_deref()));
+                return Err(error.in_file(offsets.and_then(LazyTensor::path).as_deref()));
             }
-            *items = start as usize..end as usize;
+            ranges.push(all.start + start as usize..all.start + end as usize);
         }
-        Ok(spans)
+        Ok(ranges)
+    }
+
+    /// The items of a window, or of a row of a fixed column.
+    fn fixed_items(&self, row: usize) -> Range<usize> {
+        let Windows { length, stride } = self.windows.unwrap_or(Windows { length: 1, stride: 1 });
+        row * stride..row * stride + length
     }
 
     /// Fills `out` with the rows, end to end, as `dtype`. Errors measure it in `unit_bytes`.
@@ -240,67 +312,64 @@ impl Table {
         dtype: DType,
         (out, unit_bytes): (&mut [u8], Option<usize>),
     ) -> Result<()> {
-        let values = &self.columns[column].values;
-        let item_bytes = values.output_bytes(dtype)?;
-        let spans = (!self.is_direct(column)).then(|| self.spans(column, rows)).transpose()?;
-        let wanted = spans.as_deref().map_or(rows.len(), total_items).saturating_mul(item_bytes);
+        let values = &self.columns[column].values.tensor;
+        let item_bytes = values.row_bytes_as(dtype)?;
+        let ranges = (!self.is_direct(column)).then(|| self.items(column, rows)).transpose()?;
+        let total = |ranges: &Vec<_>| ranges.iter().map(Range::len).fold(0, usize::saturating_add);
+        let wanted = ranges.as_ref().map_or(rows.len(), total).saturating_mul(item_bytes);
         if wanted != out.len() {
             let (size, unit) = unit_bytes.map_or((1, "bytes"), |size| (size, "elements"));
             let (wanted, given) = (wanted / size, out.len() / size);
             bail!(ShapeMismatch, "the buffer must hold {wanted} {unit}, but it holds {given}");
         }
-        match (spans, &values.arrays[..]) {
-            (Some(spans), _) => values.copy(&spans, dtype, out),
-            (None, [Some(only)]) => only.open()?.tensor.gather_bytes_into(rows, dtype, out),
-            (None, _) => {
-                values.copy_even(rows.len(), |i| self.row_starts.span(rows[i], 1), dtype, out)
+        match ranges {
+            Some(ranges) => {
+                values.gather_ranges_into(rows.len(), |at| ranges[at].clone(), dtype, out)
             }
+            None => values.gather_bytes_into(rows, dtype, out),
         }
     }
 
     /// Copies the rows into a tensor, which for a ragged column comes with offsets.
     pub fn gather(&self, column: usize, rows: &[usize]) -> Result<(Tensor, Option<Vec<usize>>)> {
-        let values = &self.columns[column].values;
-        let dtype = values.item.dtype;
+        let values = &self.columns[column].values.tensor;
         if self.is_direct(column) {
-            let fill = |out: &mut [u8]| self.gather_into(column, rows, dtype, (out, None));
-            return Ok((values.collect(rows.len(), fill)?, None));
+            return Ok((values.gather(rows)?, None));
         }
-        let spans = self.spans(column, rows)?;
-        let items = values.collect(total_items(&spans), |out| values.copy(&spans, dtype, out))?;
-        self.as_rows(column, items, &spans, rows.len())
+        let ranges = self.items(column, rows)?;
+        self.as_rows(column, values.gather_ranges(&ranges)?, &ranges)
     }
 
-    /// Gives the items of so many rows the form that a batch has.
+    /// Gives the items of some rows the form that a batch has.
     pub fn as_rows(
         &self,
         column: usize,
         items: Tensor,
-        spans: &[Span],
-        rows: usize,
+        rows: &[Range<usize>],
     ) -> Result<(Tensor, Option<Vec<usize>>)> {
         let column = &self.schema.columns()[column];
         if !column.is_ragged() {
-            return Ok((items.reshape(&Item::of(column).stacked(rows))?, None));
+            return Ok((items.reshape(&Item::of(column).stacked(rows.len()))?, None));
         }
-        Ok((items, Some(Starts::new(spans.iter().map(|span| span.items.len()))?.0)))
+        Ok((items, Some(Starts::new(rows.iter().map(Range::len))?.0)))
     }
 
     /// Starts reading where the rows lie, so that [`prefetch`](Self::prefetch) need not wait for it.
     pub fn prefetch_indexes(&self, rows: &[usize]) -> Result<()> {
-        let indexes = self.columns.iter().flat_map(Lanes::indexes);
-        indexes.filter(|_| self.windows.is_none()).try_for_each(|(lane, width)| {
-            lane.read_ahead_if_cold(rows.len(), |index| self.row_starts.span(rows[index], width))
+        let indexes = self.columns.iter().flat_map(JoinedColumn::indexes);
+        indexes.filter(|_| self.windows.is_none()).try_for_each(|(index, width)| {
+            let range = |at: usize| index.range(self.row_starts.locate(rows[at]), width);
+            index.tensor.prefetch_ranges(rows.len(), range)
         })
     }
 
     pub fn prefetch(&self, column: usize, rows: &[usize]) -> Result<()> {
-        let values = &self.columns[column].values;
-        if self.is_direct(column) {
-            return values.read_ahead_if_cold(rows.len(), |i| self.row_starts.span(rows[i], 1));
+        let values = &self.columns[column].values.tensor;
+        if !self.schema.columns()[column].is_ragged() {
+            return values.prefetch_ranges(rows.len(), |at| self.fixed_items(rows[at]));
         }
-        let spans = self.spans(column, rows)?;
-        values.read_ahead_if_cold(spans.len(), |index| spans[index].clone())
+        let ranges = self.items(column, rows)?;
+        values.prefetch_ranges(rows.len(), |at| ranges[at].clone())
     }
 
     /// Runs `work` for each column, and names that column in its errors.

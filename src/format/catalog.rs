@@ -251,7 +251,13 @@ impl Catalog {
 
     /// Validates an entry and adds it, returning its number.
     pub fn push(&mut self, entry: Entry<'_>) -> Result<usize> {
-        let checked = self.validate(&entry).and_then(|()| self.insert(&entry, 0));
+        self.push_in_file(entry, 0)
+    }
+
+    /// Like [`push`](Self::push) for an entry in file number `file`.
+    #[inline]
+    pub fn push_in_file(&mut self, entry: Entry<'_>, file: usize) -> Result<usize> {
+        let checked = self.validate(&entry).and_then(|()| self.insert(&entry, file as u32));
         checked.map_err(|error| error.in_tensor(entry.name))
     }
 

@@ -4,7 +4,7 @@ use std::marker::PhantomData;
 
 use super::cpu::Cpu;
 
-pub(super) const LINE_BYTES: usize = 64;
+pub(crate) const LINE_BYTES: usize = 64;
 
 /// Asks for `bytes` to be brought into the cache. This never faults, so it reads nothing from disk.
 #[inline(always)]

@@ -32,7 +32,7 @@ impl Conversion {
     }
 
     /// Copies blocks of any size unchanged.
-    pub(super) fn identity(block_bytes: usize) -> Self {
+    pub fn identity(block_bytes: usize) -> Self {
         let steps = [Step { run: |_, _| Ok(()), block_bytes }; MOST_STEPS];
         Self {
             from: DType::U8,
@@ -98,8 +98,17 @@ impl Conversion {
     }
 
     /// The bytes of each block of input.
-    pub(super) fn input_block_bytes(&self) -> usize {
+    pub fn input_block_bytes(&self) -> usize {
         if self.is_identity() { self.output_block_bytes } else { self.from.block_bytes() }
+    }
+
+    /// The bytes of output for so many bytes of whole blocks.
+    #[inline]
+    pub fn output_len(&self, input_len: usize) -> usize {
+        match self.is_identity() {
+            true => input_len,
+            false => input_len / self.from.block_bytes() * self.output_block_bytes,
+        }
     }
 
     pub(super) fn steps(&self) -> &[Step] {

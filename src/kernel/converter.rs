@@ -58,10 +58,11 @@ impl<'a> Converter<'a> {
         self.conversion
     }
 
-    /// Like [`convert`](Self::convert), and meanwhile fetches `later`, which is as long as `src`.
+    /// Like [`convert`](Self::convert), and meanwhile fetches the start of `later`.
     #[inline(always)]
     pub fn convert_and_fetch(&mut self, src: &[u8], out: &'a mut [u8], later: &[u8]) -> Result<()> {
-        if !self.conversion.is_identity() || src.len() > LONG_BYTES / 2 {
+        if !self.conversion.is_identity() || src.len() > LONG_BYTES / 2 || later.len() != src.len()
+        {
             prefetch(&later[..later.len().min(LONG_BYTES / 4)]);
             return self.convert(src, out);
         }

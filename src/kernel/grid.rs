@@ -65,6 +65,14 @@ impl Grid {
         }
     }
 
+    /// Whether the gaps between runs of blocks cost less to read through than to skip.
+    pub fn is_dense(&self) -> bool {
+        const SMALL_GAP: u64 = 4096;
+        let (span, runs) = (self.span(), self.runs());
+        span.end - span.start
+            <= (runs.blocks() as u64).saturating_mul(runs.block_bytes as u64 + SMALL_GAP)
+    }
+
     /// From the lowest byte of any block to just past the highest.
     pub fn span(&self) -> Range<u64> {
         if self.blocks() == 0 {

@@ -11,6 +11,7 @@ mod converter;
 mod cpu;
 mod dequantize;
 mod elementwise;
+mod gather;
 mod grid;
 mod lanes;
 #[cfg(all(target_arch = "aarch64", target_feature = "neon", target_endian = "little"))]
@@ -18,7 +19,6 @@ mod neon;
 mod pack;
 pub(crate) mod pool;
 mod rounding;
-mod scattered;
 mod signs;
 mod strided;
 mod transpose;
@@ -27,8 +27,11 @@ mod workers;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
+pub(crate) use cache::LINE_BYTES;
 pub(crate) use checksum::crc32;
 pub(crate) use conversion::Conversion;
+pub(crate) use gather::convert_slices;
 pub(crate) use grid::{Axis, Grid};
+pub(crate) use pack::pieces;
 pub(crate) use signs::flip_signs;
 pub(crate) use strided::{gather, read, scatter};

@@ -5,7 +5,7 @@ use super::grid::{Axis, Grid};
 use crate::error::Result;
 
 /// Cuts `grid` into pieces of at most `most` blocks, each with its share of `out`.
-pub(super) fn pieces<'out>(
+pub(crate) fn pieces<'out>(
     grid: &Grid,
     most: usize,
     out_block_bytes: usize,

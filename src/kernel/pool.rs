@@ -52,7 +52,7 @@ fn default_threads(variable: Option<&str>) -> usize {
 
 /// About how many bytes each task of a job should cover: few enough to keep many threads busy, and
 /// enough to hide the cost of handing it out.
-pub(super) fn task_bytes(job_bytes: usize) -> usize {
+pub(crate) fn task_bytes(job_bytes: usize) -> usize {
     (job_bytes / 32).clamp(TASK_BYTES / 8, TASK_BYTES).next_power_of_two()
 }
 

@@ -5,10 +5,10 @@ use smallvec::SmallVec;
 use super::cache::{LINE_BYTES, Stores};
 use super::conversion::Conversion;
 use super::converter::{Converter, Stage};
+use super::gather::convert_runs;
 use super::grid::{Axis, Grid};
 use super::pack::{pack_and_convert, pieces, unpack};
 use super::pool;
-use super::scattered::convert_runs;
 use super::transpose::Transposition;
 use crate::error::Result;
 

@@ -3,8 +3,10 @@
 use std::io::{self, Read};
 use std::ops::Range;
 
-use super::zeroed_vec;
+use super::{Buffer, zeroed_vec};
 use crate::error::{Error, Result};
+
+pub(crate) type VisitInput<'v> = &'v mut dyn FnMut(&Buffer<'_>, Range<u64>) -> Result<()>;
 
 /// Bytes of a known length that can be read at any offset, from any thread.
 pub(crate) trait Blob: Send + Sync {
@@ -25,6 +27,11 @@ pub(crate) trait Blob: Send + Sync {
         let mut bytes = zeroed_vec(usize::try_from(len).map_err(|_| Error::out_of_memory(len))?)?;
         self.read_within(offset, &mut bytes)?;
         Ok(bytes)
+    }
+
+    /// Visits the stored bytes that `range` is made from, if this blob is made from others.
+    fn for_each_input(&self, _range: Range<u64>, _visit: VisitInput<'_>) -> Result<()> {
+        Ok(())
     }
 
     fn check_range(&self, offset: u64, len: u64) -> Result<()> {

@@ -1,11 +1,11 @@
 //! The kinds of place that a tensor's bytes can be in.
 
 use std::ops::Range;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
 
 use super::memory::Owner;
 use super::page_cache::Pages;
-use super::{Blob, Memory, OpenFile, RawMemory};
+use super::{Blob, Memory, OpenFile, RawMemory, Tiled};
 use crate::error::Result;
 
 /// The bytes under a tensor. Cloning copies none of them.
@@ -17,7 +17,9 @@ pub(crate) enum Buffer<'a> {
     Raw(RawMemory),
     /// A file that is not mapped.
     File(Arc<OpenFile>),
-    /// Bytes pieced together on demand.
+    /// Bytes that lie in other buffers, a tile in each.
+    Tiled(Arc<Tiled>),
+    /// Bytes that are computed as they are read.
     Assembled(Arc<dyn Blob>),
     /// Bytes that are decoded whole when first needed.
     Deferred(Arc<Deferred>),
@@ -29,6 +31,15 @@ pub(crate) enum Route<'b, 'a> {
     Read(&'b dyn Blob),
 }
 
+impl<'b> Route<'b, '_> {
+    pub fn blob(&self) -> &'b dyn Blob {
+        match *self {
+            Self::Borrow(memory) => memory,
+            Self::Read(blob) => blob,
+        }
+    }
+}
+
 impl<'a> Buffer<'a> {
     /// Decodes deferred bytes, and otherwise does nothing.
     #[inline]
@@ -38,15 +49,13 @@ impl<'a> Buffer<'a> {
             Self::Deferred(deferred) => Route::Borrow(deferred.force()?),
             Self::Raw(raw) => Route::Read(raw),
             Self::File(file) => Route::Read(&**file),
+            Self::Tiled(tiled) => Route::Read(&**tiled),
             Self::Assembled(source) => Route::Read(&**source),
         })
     }
 
     pub fn reader(&self) -> Result<&dyn Blob> {
-        Ok(match self.route()? {
-            Route::Borrow(memory) => memory,
-            Route::Read(source) => source,
-        })
+        Ok(self.route()?.blob())
     }
 
     /// Where the bytes start, if they are in memory already.
@@ -64,15 +73,33 @@ impl<'a> Buffer<'a> {
             Self::Memory(memory) => (0, memory.address().addr() as u64 + offset),
             Self::Raw(raw) => (0, raw.address().addr() as u64 + offset),
             Self::File(file) => (Arc::as_ptr(file).addr(), offset),
+            Self::Tiled(tiled) => (Arc::as_ptr(tiled).addr(), offset),
             Self::Assembled(source) => (Arc::as_ptr(source).addr(), offset),
             Self::Deferred(deferred) => (Arc::as_ptr(deferred).addr(), offset),
         }
     }
 
-    /// [`pages`](Self::pages) for the whole buffer.
-    pub fn all_pages(&self) -> Option<Pages<'_>> {
-        self.pages(0..0)?;
-        self.pages(0..self.reader().ok()?.len())
+    /// Counts the holders of the mapping or the open file, without being one.
+    pub fn downgrade(&self) -> Option<Weak<dyn Send + Sync>> {
+        match self {
+            Self::Memory(memory) => Some(Arc::downgrade(memory.owner.mapping()?) as _),
+            Self::File(file) => Some(Arc::downgrade(file) as _),
+            _ => None,
+        }
+    }
+
+    /// Visits the pages of every file that `range` is stored in or computed from.
+    pub fn for_each_pages(
+        &self,
+        range: Range<u64>,
+        visit: &mut dyn FnMut(Pages<'_>) -> Result<()>,
+    ) -> Result<()> {
+        let blob: &dyn Blob = match self {
+            Self::Tiled(tiled) => &**tiled,
+            Self::Assembled(blob) => &**blob,
+            _ => return self.pages(range).map_or(Ok(()), visit),
+        };
+        blob.for_each_input(range, &mut |input, range| input.for_each_pages(range, visit))
     }
 
     /// The page cache's side of `range`, if a file lies directly behind it.
@@ -81,7 +108,7 @@ impl<'a> Buffer<'a> {
             Self::Memory(memory) => (memory.address(), &memory.owner),
             Self::Raw(raw) => (raw.address().cast_const(), &raw.owner),
             Self::File(file) => return Some(Pages::Unmapped(file, range)),
-            Self::Assembled(_) | Self::Deferred(_) => return None,
+            Self::Tiled(_) | Self::Assembled(_) | Self::Deferred(_) => return None,
         };
         let mapping = owner.mapping()?;
         let skip = address.addr() - mapping.bytes().addr().get();

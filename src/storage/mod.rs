@@ -15,10 +15,11 @@ mod replace;
 pub(crate) mod shared_memory;
 #[cfg(test)]
 pub(crate) mod simulator;
+mod tiles;
 
 use std::io::Read;
 
-pub(crate) use blob::Blob;
+pub(crate) use blob::{Blob, VisitInput};
 pub(crate) use buffer::{Buffer, Deferred, Route};
 pub(crate) use disk::DiskFile;
 pub(crate) use inflate::{gunzip, inflate};
@@ -31,9 +32,10 @@ pub(crate) use local::origin::{Identity, Origin};
 pub(crate) use local::rules::injection;
 pub(crate) use memory::{Memory, MemoryMut};
 pub use page_cache::{Advice, Residency};
-pub(crate) use page_cache::{HugeFaults, Pages, read_ahead_budget};
+pub(crate) use page_cache::{Pages, read_ahead};
 pub(crate) use raw_memory::RawMemory;
 pub(crate) use replace::{Replacement, Staged, exclude_updaters, folder_of};
+pub(crate) use tiles::{Extent, Run, Tiled, Tiles, Tiling};
 
 use crate::error::{Error, IoContext, Result};
 

@@ -1,5 +1,6 @@
 //! Stores: files opened as named tensors, and the ways to write them.
 
+mod builder;
 mod decode;
 mod edit;
 mod file_tensor;
@@ -25,6 +26,7 @@ use std::fmt;
 use std::hash::Hash;
 use std::sync::Arc;
 
+pub(crate) use builder::StoreBuilder;
 pub use edit::Edit;
 pub use file_tensor::FileTensor;
 pub(crate) use inventory::Inventory;

@@ -4,8 +4,7 @@ use super::regions::Key;
 use super::{Store, StoreMut};
 use crate::error::Result;
 use crate::kernel::pool;
-use crate::storage::{Pages, read_ahead_budget};
-use crate::tensor;
+use crate::storage::{Buffer, Pages, read_ahead};
 
 impl Store {
     /// Starts reading the store's files from the disk, in order, for a caller that will view every
@@ -15,39 +14,37 @@ impl Store {
     /// [one thread](crate::set_threads), or other than on Linux, it blocks until the system has
     /// taken the last request.
     pub fn prefetch(&self) -> Result<()> {
-        prefetch_files(self.files()).map_err(|error| error.in_file(self.path()))
+        let mut prefetch = read_ahead::prefetcher();
+        let started = self.parts.iter().try_for_each(|part| whole(&part.buffer, &mut prefetch));
+        started.map_err(|error| error.in_file(self.path()))
     }
 
     /// Keeps the disk busy while tensors are being copied.
     pub(super) fn prefetch_for_copying(&self) {
         if pool::threads() > 1 {
-            let _only_a_hint = prefetch_files(self.files());
+            let _only_a_hint = self.prefetch();
         }
-    }
-
-    fn files(&self) -> impl Iterator<Item = Pages<'_>> {
-        self.parts.iter().filter_map(|part| part.buffer.all_pages())
     }
 }
 
 impl StoreMut {
     /// Like [`Store::prefetch`].
     pub fn prefetch(&self) -> Result<()> {
-        let files = self.store.parts.iter().enumerate().filter_map(|(file, part)| {
+        let mut prefetch = read_ahead::prefetcher();
+        let started = self.store.parts.iter().enumerate().try_for_each(|(file, part)| {
             match self.regions.loaded.get(&Key::Mapped { file }) {
-                Some(region) => region.memory.pages(),
-                None => part.buffer.all_pages(),
+                Some(region) => region.memory.pages().map_or(Ok(()), &mut prefetch),
+                None => whole(&part.buffer, &mut prefetch),
             }
         });
-        prefetch_files(files).map_err(|error| error.in_file(self.path()))
+        started.map_err(|error| error.in_file(self.path()))
     }
 }
 
-fn prefetch_files<'a>(mut files: impl Iterator<Item = Pages<'a>>) -> Result<()> {
-    let mut budget = read_ahead_budget();
-    files.try_for_each(|file| {
-        let len = file.len().min(budget);
-        budget -= len;
-        tensor::prefetch(file.part(0..len))
-    })
+fn whole(buffer: &Buffer<'_>, visit: &mut dyn FnMut(Pages<'_>) -> Result<()>) -> Result<()> {
+    match buffer {
+        // Asking its length would decode it.
+        Buffer::Deferred(_) => Ok(()),
+        _ => buffer.for_each_pages(0..buffer.reader()?.len(), visit),
+    }
 }

@@ -3,7 +3,6 @@
 mod construct;
 mod cursor;
 mod display;
-mod fetch;
 mod geometry;
 mod interop;
 mod layout;
@@ -13,9 +12,8 @@ mod paging;
 mod raw;
 mod read;
 mod subscript;
-mod together;
+mod tiled;
 mod view;
-mod warmth;
 
 use std::fmt;
 use std::sync::Arc;
@@ -24,9 +22,9 @@ pub(crate) use construct::raw_extent;
 pub use cursor::ByteCursor;
 pub(crate) use layout::Layout;
 pub use mutable::TensorMut;
-pub(crate) use paging::prefetch;
 pub use raw::RawTensor;
 pub use subscript::Subscript;
+pub(crate) use tiled::Compute;
 pub use view::{CopyReason, View, ViewMut};
 
 use crate::error::{Error, Result};
@@ -40,6 +38,7 @@ pub type Tensor = TensorRef<'static>;
 ///
 /// Cloning, slicing and transposing a tensor read nothing and copy nothing. To get at the elements,
 /// [`view`](Self::view) them in place or [`read_into`](Self::read_into) a buffer.
+/// A tensor that is spread over several files opens one of them when it is sliced down to that file.
 ///
 /// ```
 /// use tensorfile::Tensor;
@@ -88,8 +87,13 @@ pub(crate) struct TieKey((usize, u64), Layout);
 
 impl<'a> TensorRef<'a> {
     /// The caller has checked that `layout` lies within `buffer`.
+    #[inline]
     pub(crate) fn new(buffer: Buffer<'a>, layout: Layout, provenance: Provenance) -> Self {
-        Self { buffer, layout, provenance }
+        let tensor = Self { buffer, layout, provenance };
+        match &tensor.buffer {
+            Buffer::Tiled(tiled) => tensor.within_one_tile(tiled).unwrap_or(tensor),
+            _ => tensor,
+        }
     }
 
     /// The address of the first element, if the elements are in memory or mapped.
@@ -128,7 +132,11 @@ impl<'a> TensorRef<'a> {
         Ok(Self::new(self.buffer.clone(), layout, self.provenance.clone()))
     }
 
-    fn layout(&self) -> &Layout {
+    pub(crate) fn buffer(&self) -> &Buffer<'a> {
+        &self.buffer
+    }
+
+    pub(crate) fn layout(&self) -> &Layout {
         &self.layout
     }
 }

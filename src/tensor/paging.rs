@@ -1,9 +1,8 @@
 //! Steering the page cache, a tensor at a time.
 
-use super::{TensorRef, fetch};
+use super::TensorRef;
 use crate::error::Result;
-use crate::kernel::pool;
-use crate::storage::{Advice, Buffer, HugeFaults, Pages, Residency};
+use crate::storage::{Advice, Buffer, Pages, Residency, read_ahead};
 
 /// # The page cache
 ///
@@ -20,27 +19,15 @@ impl TensorRef<'_> {
     /// read a large tensor in the background, after those given earlier, and stop only if its file
     /// is closed.
     pub fn prefetch(&self) -> Result<()> {
-        self.prefetch_with(prefetch)
-    }
-
-    /// Like [`prefetch`](Self::prefetch), with no thread and no page beside the elements' own.
-    pub(crate) fn prefetch_exactly(&self) -> Result<()> {
-        self.prefetch_with(|pages| pages.prefetch())
-    }
-
-    /// Whether the lowest byte would have to come from the disk.
-    pub(crate) fn starts_cold(&self) -> bool {
-        self.buffer.pages(self.layout.span()).is_some_and(|pages| pages.start_cold())
-    }
-
-    fn prefetch_with(&self, if_dense: fn(Pages<'_>) -> Result<()>) -> Result<()> {
         let grid = self.layout.grid();
-        if fetch::is_dense(&grid) {
-            return self.with_pages(if_dense);
+        if grid.is_dense() {
+            return self.with_pages(read_ahead::prefetch);
         }
         let runs = grid.runs();
-        let run = |start| self.buffer.pages(start..start + runs.block_bytes as u64);
-        self.provenance.blame(runs.offsets().map_while(run).try_for_each(|pages| pages.prefetch()))
+        self.provenance.blame(runs.offsets().try_for_each(|start| {
+            let run = start..start + runs.block_bytes as u64;
+            self.buffer.for_each_pages(run, &mut |pages| pages.prefetch())
+        }))
     }
 
     /// Drops these bytes from this process's memory and from the page cache. Pages stay if they
@@ -54,13 +41,20 @@ impl TensorRef<'_> {
     pub fn residency(&self) -> Result<Residency> {
         let span = self.layout.span();
         let total_bytes = span.end - span.start;
-        match (self.buffer.pages(span), &self.buffer) {
-            (Some(pages), _) => self.provenance.blame(pages.residency()),
-            (None, Buffer::Memory(_) | Buffer::Raw(_)) => {
-                Ok(Residency { resident_bytes: total_bytes, total_bytes })
+        let (mut resident, mut stored) = (0, 0);
+        self.with_pages(|pages| {
+            (resident, stored) =
+                (resident + pages.residency()?.resident_bytes, stored + pages.len());
+            Ok(())
+        })?;
+        let resident_bytes = match (stored, &self.buffer) {
+            (0, Buffer::Memory(_) | Buffer::Raw(_)) => total_bytes,
+            // A computed tensor is as resident as what it is computed from.
+            _ => {
+                (u128::from(total_bytes) * u128::from(resident) / u128::from(stored.max(1))) as u64
             }
-            (None, _) => Ok(Residency { resident_bytes: 0, total_bytes }),
-        }
+        };
+        Ok(Residency { resident_bytes, total_bytes })
     }
 
     /// Drops these bytes from this process's memory, but leaves them in the page cache.
@@ -68,29 +62,7 @@ impl TensorRef<'_> {
         self.with_pages(|pages| pages.release())
     }
 
-    fn with_pages(&self, act: impl FnOnce(Pages<'_>) -> Result<()>) -> Result<()> {
-        self.provenance.blame(self.buffer.pages(self.layout.span()).map_or(Ok(()), act))
+    fn with_pages(&self, mut act: impl FnMut(Pages<'_>) -> Result<()>) -> Result<()> {
+        self.provenance.blame(self.buffer.for_each_pages(self.layout.span(), &mut act))
     }
-}
-
-/// Starts reading pages that will all be needed.
-pub(crate) fn prefetch(pages: Pages<'_>) -> Result<()> {
-    const STEP_BYTES: usize = 2 * fetch::BULK_BYTES;
-    if pages.len() < fetch::BULK_BYTES as u64 {
-        return pages.prefetch();
-    }
-    // Asking about every page would take a tenth as long as reading a cached file.
-    let seems_cold = |step: &Pages<'_>| step.steps(STEP_BYTES / 4).any(|part| part.seem_cold());
-    let mut steps = pages.steps(STEP_BYTES).filter(seems_cold).peekable();
-    if steps.peek().is_none() {
-        return Ok(());
-    }
-    // A caller who overtook the threads would read small pages, and then stay ahead of them.
-    let huge_faults = (pool::threads() > 1).then(|| HugeFaults::begin(&pages)).flatten();
-    steps.try_for_each(|step| {
-        let is_queued = step.read_in_later().is_some_and(pool::in_background);
-        if is_queued { Ok(()) } else { step.prefetch() }
-    })?;
-    huge_faults.map(|until_the_last_step| pool::in_background(|| drop(until_the_last_step)));
-    Ok(())
 }

@@ -3,6 +3,7 @@
 pub(super) mod bulk;
 #[cfg(target_os = "linux")]
 mod probe;
+pub(crate) mod read_ahead;
 #[cfg(all(test, target_os = "linux"))]
 mod testing;
 
@@ -11,7 +12,6 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 
 use self::bulk::BulkReader;
-pub(crate) use self::bulk::read_ahead_budget;
 use super::local::mapping::Mapping;
 use super::{OpenFile, Origin};
 use crate::error::{IoContext, Result};
@@ -244,7 +244,7 @@ impl Pages<'_> {
 }
 
 /// While this lasts, a fault in some pages reads huge ones. It does not keep them mapped.
-pub(crate) struct HugeFaults(Weak<Mapping>, Range<usize>);
+struct HugeFaults(Weak<Mapping>, Range<usize>);
 
 impl HugeFaults {
     /// `None` for pages that are not mapped, or whose owner has given advice about that.

@@ -6,7 +6,8 @@
 
 use smallvec::SmallVec;
 
-use super::cache::prefetch_line;
+use super::cache::{Stores, prefetch_line};
+use super::conversion::Conversion;
 use super::converter::Converter;
 use crate::error::Result;
 
@@ -15,14 +16,31 @@ const GROUP: usize = 16;
 type Group<'s> = SmallVec<[&'s [u8]; GROUP]>;
 
 /// Converts the run of `run_bytes` at each of `starts` into the next of `outs`.
-pub(super) fn convert_runs<'a, 's>(
-    src: &'s [u8],
+pub(super) fn convert_runs<'a>(
+    src: &[u8],
     starts: impl Iterator<Item = u64>,
     run_bytes: usize,
+    outs: impl Iterator<Item = &'a mut [u8]>,
+    converter: &mut Converter<'a>,
+) -> Result<()> {
+    convert_in_groups(starts.map(|start| &src[start as usize..][..run_bytes]), outs, converter)
+}
+
+/// Converts each of `runs`, which may differ in length, into the next of `outs`, on this thread.
+pub(crate) fn convert_slices<'s, 'o>(
+    runs: impl Iterator<Item = &'s [u8]>,
+    outs: impl Iterator<Item = &'o mut [u8]>,
+    conversion: Conversion,
+) -> Result<()> {
+    let outs = outs.map(|out| &mut *out);
+    convert_in_groups(runs, outs, &mut Converter::new(&conversion, Stores::Cached))
+}
+
+fn convert_in_groups<'a, 's>(
+    mut runs: impl Iterator<Item = &'s [u8]>,
     mut outs: impl Iterator<Item = &'a mut [u8]>,
     converter: &mut Converter<'a>,
 ) -> Result<()> {
-    let mut runs = starts.map(|start| &src[start as usize..][..run_bytes]);
     let mut refill = |group: &mut Group<'s>| {
         group.clear();
         group.extend(runs.by_ref().take(GROUP));
@@ -44,8 +62,6 @@ pub(super) fn convert_runs<'a, 's>(
 mod tests {
     use super::*;
     use crate::dtype::{ByteOrder, DType};
-    use crate::kernel::Conversion;
-    use crate::kernel::cache::Stores;
 
     /// Takes runs of random bytes to `dtype`, `skip` bytes after the start of a cache line.
     fn check(dtype: DType, stores: Stores, run_bytes: usize, count: usize, skip: usize) {

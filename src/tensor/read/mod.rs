@@ -1,12 +1,16 @@
 //! Copying elements out of a tensor, converting them on the way.
 
-use std::io::Write;
+mod plan;
+mod run;
 
-use super::{Layout, Provenance, Tensor, TensorRef, fetch};
+use std::io::Write;
+use std::ops::Range;
+
+use super::{Layout, Provenance, RawTensor, Tensor, TensorRef};
 use crate::dtype::{ByteOrder, DType, Element};
 use crate::error::{IoContext, Result, bail};
-use crate::kernel::{Conversion, Grid};
-use crate::storage::{Buffer, MemoryMut, Route, zeroed_vec};
+use crate::kernel::{Conversion, Grid, pool};
+use crate::storage::{Buffer, MemoryMut, Route, read_ahead, zeroed_vec};
 
 /// How much of a tensor is held at once when it is streamed.
 const CHUNK_BYTES: usize = 8 << 20;
@@ -63,7 +67,7 @@ impl TensorRef<'_> {
             let row = row.grid();
             let blocks = row.blocks().saturating_mul(rows.len());
             expect_len(blocks.saturating_mul(conversion.output_block_bytes()), out.len(), "bytes")?;
-            fetch::gather(&self.buffer, (&row, stride), rows, conversion, out)
+            plan::gather(&self.buffer, (&row, stride), rows, conversion, out)
         });
         self.provenance.blame(gathered)
     }
@@ -95,8 +99,8 @@ impl TensorRef<'_> {
                 && conversion.is_identity()
                 && piece.is_contiguous()
             {
-                if let Some(pages) = fetch::cold_bulk(&self.buffer, &piece) {
-                    pages.read_in();
+                if read_ahead::is_cold_bulk(&self.buffer, &piece) {
+                    read_ahead::read_in(&self.buffer, piece.span());
                 }
                 return visit(&memory[piece.offset as usize..][..len]);
             }
@@ -145,7 +149,7 @@ impl TensorRef<'_> {
         conversion: Conversion,
         out: &mut [u8],
     ) -> Result<()> {
-        self.provenance.blame(fetch::read(&self.buffer, grid, conversion, out))
+        self.provenance.blame(plan::read(&self.buffer, grid, conversion, out))
     }
 
     /// Has `read` fill the bytes of `out`, by way of a buffer if not every byte is a valid `T`.
@@ -178,6 +182,129 @@ impl TensorRef<'_> {
         read(memory.bytes_mut())?;
         Ok(Tensor::new(Buffer::Memory(memory.freeze()), layout, self.provenance.of_copy()))
     }
+}
+
+/// Ranges of the first axis, which the caller has checked.
+impl Tensor {
+    /// The bytes that each position of the first axis takes as `dtype`.
+    pub(crate) fn row_bytes_as(&self, dtype: DType) -> Result<usize> {
+        let blocks = self.shape()[1..].iter().product::<usize>() / self.dtype().block_elements();
+        Ok(blocks.saturating_mul(self.conversion(dtype, ByteOrder::NATIVE)?.output_block_bytes()))
+    }
+
+    /// Fills `out`, which is just long enough, with `count` ranges, end to end.
+    pub(crate) fn gather_ranges_into(
+        &self,
+        count: usize,
+        range: impl Fn(usize) -> Range<usize> + Sync,
+        dtype: DType,
+        out: &mut [u8],
+    ) -> Result<()> {
+        let extent = self.extent()?;
+        let run = self.runs_from(extent.start, range)?;
+        let conversion =
+            Conversion::new(self.dtype(), ByteOrder::Little, dtype, ByteOrder::NATIVE)?;
+        self.provenance.blame(plan::gather_runs(
+            &extent.buffer,
+            extent.start,
+            count,
+            run,
+            conversion,
+            out,
+        ))
+    }
+
+    /// Copies the ranges, end to end, into a new tensor.
+    pub(crate) fn gather_ranges(&self, ranges: &[Range<usize>]) -> Result<Self> {
+        let rows = ranges.iter().map(Range::len).fold(0, usize::saturating_add);
+        self.collect(self.dtype(), &[&[rows], &self.shape()[1..]].concat(), |out| {
+            self.gather_ranges_into(ranges.len(), |at| ranges[at].clone(), self.dtype(), out)
+        })
+    }
+
+    /// Asks for the pages of `count` ranges, and no others, unless they seem to be cached.
+    pub(crate) fn prefetch_ranges(
+        &self,
+        count: usize,
+        range: impl Fn(usize) -> Range<usize>,
+    ) -> Result<()> {
+        let extent = self.extent()?;
+        let run = self.runs_from(extent.start, range)?;
+        read_ahead::prefetch_if_cold(&extent.buffer, extent.start, count, run);
+        Ok(())
+    }
+
+    /// Turns ranges of rows into ranges of bytes.
+    fn runs_from<F: Fn(usize) -> Range<usize>>(
+        &self,
+        base: u64,
+        range: F,
+    ) -> Result<impl Fn(usize) -> Range<u64> + use<F>> {
+        let row_bytes = self.row_bytes_as(self.dtype())? as u64;
+        Ok(move |at| {
+            let Range { start, end } = range(at);
+            base + start as u64 * row_bytes..base + end as u64 * row_bytes
+        })
+    }
+}
+
+/// A thread takes neighbours up to about this size, so that threads seldom share a huge page.
+const RUN_BYTES: usize = 8 << 20;
+
+impl RawTensor {
+    /// Copies each tensor, as the dtype beside it, into writable row-major memory of its own.
+    ///
+    /// This is how [`Store::load`](crate::Store::load) copies. It blocks on the disk, and uses
+    /// several threads however small each tensor is.
+    pub fn copies_of(sources: &[(TensorRef<'_>, DType)]) -> Result<Vec<Self>> {
+        copy_all(sources, |mut memory, layout, origin| Self::new(memory.share(), layout, origin))
+    }
+}
+
+impl Tensor {
+    /// Like [`to_dtype`](Self::to_dtype) for each tensor.
+    pub(crate) fn copies_of(sources: &[(Self, DType)]) -> Result<Vec<Self>> {
+        copy_all(sources, |memory, layout, origin| {
+            Self::new(Buffer::Memory(memory.freeze()), layout, origin)
+        })
+    }
+}
+
+fn copy_all<T>(
+    sources: &[(TensorRef<'_>, DType)],
+    finish: impl Fn(MemoryMut, Layout, Provenance) -> T,
+) -> Result<Vec<T>> {
+    let layout_of = |(tensor, dtype): &(TensorRef<'_>, DType)| {
+        tensor.conversion(*dtype, ByteOrder::NATIVE)?;
+        tensor.provenance.blame(Layout::contiguous(*dtype, tensor.shape()))
+    };
+    let layouts = sources.iter().map(layout_of).collect::<Result<Vec<_>>>()?;
+    let lens: Vec<usize> = layouts.iter().map(Layout::byte_len).collect();
+    let mut memories = MemoryMut::zeroed_together(&lens)?;
+
+    let mut copies = sources.iter().zip(memories.iter_mut().map(MemoryMut::bytes_mut));
+    let runs = std::iter::from_fn(|| {
+        let (mut run, mut bytes) = (Vec::new(), 0);
+        while bytes < RUN_BYTES
+            && let Some((source, out)) = copies.next()
+        {
+            bytes += out.len();
+            run.push((source, out));
+        }
+        (!run.is_empty()).then_some(run)
+    });
+    pool::try_for_each(lens.iter().map(|&len| len as u64).sum(), runs, |run| {
+        run.into_iter().try_for_each(|((tensor, dtype), out)| {
+            read_ahead::read_in_with_neighbours(&tensor.buffer, &tensor.layout.grid());
+            tensor.read_bytes_into(*dtype, out)
+        })
+    })?;
+
+    let copies = memories.into_iter().zip(layouts).zip(sources);
+    let finish = |((memory, layout), (tensor, _)): (_, &(TensorRef<'_>, _))| {
+        finish(memory, layout, tensor.provenance.of_copy())
+    };
+    Ok(copies.map(finish).collect())
 }
 
 impl Provenance {
