@@ -10,6 +10,7 @@ use tensorfile::ops::{self, ConvertOptions, DiffOptions, Integrity, Statistics, 
 use tensorfile::{OpenOptions, Store};
 
 use crate::dtype::DTypeArg;
+use crate::error::raise;
 use crate::imports::from_attributes;
 use crate::memory::ReadGuard;
 use crate::tensor::PyTensor;
@@ -20,6 +21,7 @@ pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(verify, module)?)?;
     module.add_function(wrap_pyfunction!(diff, module)?)?;
     module.add_function(wrap_pyfunction!(statistics, module)?)?;
+    module.add_function(wrap_pyfunction!(parse_size, module)?)?;
     module.add_function(wrap_pyfunction!(repair, module)?)?;
     module.add_function(wrap_pyfunction!(run_command, module)?)
 }
@@ -159,6 +161,12 @@ fn statistics<'py>(
 #[pyfunction]
 fn repair(py: Python<'_>, path: PathBuf) -> PyResult<Vec<String>> {
     Ok(gil::released(py, || ops::repair(path))?.iter().map(ToString::to_string).collect())
+}
+
+/// Reads a number of bytes such as "4096", "5GB" or "500MiB".
+#[pyfunction]
+fn parse_size(text: &str) -> PyResult<u64> {
+    tensorfile_cli::parse_size(text).or_else(|why| raise!(PyValueError, "{why}, not '{text}'"))
 }
 
 /// Runs the `tensorfile` command, and returns its exit status.

@@ -1,9 +1,7 @@
 """Loading and saving whole files."""
 
 import os
-import re
 from collections.abc import Mapping, Sequence
-from decimal import Decimal
 from typing import Any, Literal, NamedTuple, Self, TypeAlias
 
 from . import _native
@@ -141,13 +139,7 @@ def check_metadata(metadata: Mapping[str, Any] | None) -> Mapping[str, Any] | No
 
 def byte_count(size: int | str | None) -> int | None:
     """Reads a size such as 4096, "5GB" or "500MiB"."""
-    if size is None:
-        return None
-    match = re.fullmatch(r"(\d+(?:\.\d+)?) *(?:([kmgt])(i)?)?b?", str(size).lower())
-    if match is None:
-        raise ValueError(f"a size is like 4096, '5GB' or '500MiB', not {size!r}")
-    number, prefix, binary = match.groups()
-    return int(Decimal(number) * (1024 if binary else 1000) ** " kmgt".index(prefix or " "))
+    return None if size is None else _native.parse_size(str(size))
 
 
 class Writer(_native.Writer):
