@@ -1,8 +1,9 @@
-//! The library's limits, given by name.
+//! The library's limits, given by name, and a bound on the sequences that Python gives.
 
 use std::collections::HashMap;
 
 use pyo3::prelude::*;
+use pyo3::types::PyList;
 use tensorfile::Limits;
 
 use crate::error::raise;
@@ -28,4 +29,28 @@ pub(crate) fn defaults_with(changes: &Changes) -> PyResult<Limits> {
         **field = value;
     }
     Ok(limits)
+}
+
+/// Far more than any tensor has.
+const MOST_AXES: usize = 1 << 16;
+
+/// A number for each axis. Extracting a `Vec` would allocate for any length that a sequence claims,
+/// and abort if it could not.
+pub(crate) struct PerAxis<T>(pub Vec<T>);
+
+impl<'py, T: FromPyObjectOwned<'py>> FromPyObject<'_, 'py> for PerAxis<T> {
+    type Error = PyErr;
+
+    fn extract(numbers: Borrowed<'_, 'py, PyAny>) -> PyResult<Self> {
+        let number = |(axis, number): (usize, PyResult<Bound<'py, PyAny>>)| match axis {
+            MOST_AXES => raise!(PyValueError, "no tensor has more than {MOST_AXES} axes"),
+            _ => number?.extract().map_err(Into::into),
+        };
+        numbers.try_iter()?.enumerate().map(number).collect::<PyResult<_>>().map(Self)
+    }
+}
+
+/// The items of a list, without trusting the length that a subclass claims.
+pub(crate) fn items<'py, T: FromPyObjectOwned<'py>>(list: &Bound<'py, PyList>) -> PyResult<Vec<T>> {
+    list.iter().map(|item| item.extract().map_err(Into::into)).collect()
 }

@@ -3,9 +3,11 @@
 use std::any::Any;
 use std::ops::Range;
 
+use pyo3::PyResult;
 use tensorfile::{DType, RawTensor, Tensor, TensorRef};
 
 use crate::dtype::{DTypeArg, PyDType};
+use crate::error::raise;
 
 /// Where the first element is, or null if the tensor is not in memory.
 pub(crate) fn address(tensor: &TensorRef<'_>) -> *mut u8 {
@@ -28,6 +30,14 @@ pub(crate) fn span(tensor: &Tensor) -> Range<usize> {
         *(if stride < 0 { &mut before } else { &mut after }) += (len - 1) * stride.unsigned_abs();
     }
     first - in_bytes(before)..first + in_bytes(after) + block_bytes
+}
+
+/// Fails if the addresses that a call would read and write have any in common.
+pub(crate) fn refuse_overlap(read: &Range<usize>, written: &Range<usize>) -> PyResult<()> {
+    if read.start.max(written.start) < read.end.min(written.end) {
+        raise!(PyValueError, "out shares memory with the tensor that is read");
+    }
+    Ok(())
 }
 
 /// Gives a tensor the byte order and the NumPy description that a dtype argument carries.

@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom};
+use std::ops::Range;
 
 use pyo3::prelude::*;
 use tensorfile::{ByteCursor, Error, ErrorKind, FileTensor, TensorRef};
@@ -11,7 +12,7 @@ use crate::dtype::{self, DTypeArg};
 use crate::error::{OrRaise, raise};
 use crate::gil;
 use crate::imports::type_name;
-use crate::memory::{Foreign, with_dtype_details};
+use crate::memory::{Foreign, refuse_overlap, span, with_dtype_details};
 use crate::tensor::PyTensor;
 
 pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
@@ -97,13 +98,16 @@ fn duplicate(handle: isize) -> io::Result<File> {
 
 /// Reads and seeks in a tensor's row-major, little-endian bytes.
 #[pyclass(module = "tensorfile._native")]
-struct Cursor(ByteCursor<'static>);
+struct Cursor {
+    cursor: ByteCursor<'static>,
+    source: Range<usize>,
+}
 
 #[pymethods]
 impl Cursor {
     #[new]
     fn new(tensor: &PyTensor) -> PyResult<Self> {
-        Ok(Self(tensor.host()?.cursor()))
+        Ok(Self { cursor: tensor.host()?.cursor(), source: span(tensor.host()?) })
     }
 
     fn readinto(&mut self, buffer: &Bound<'_, PyAny>) -> PyResult<usize> {
@@ -114,10 +118,12 @@ impl Cursor {
         if loan.byte_len() == 0 {
             return Ok(0);
         }
-        // SAFETY: the loan is of this many writable bytes. By the user's promise nothing else
-        // touches them, and they are not the tensor's own.
+        let start = loan.address().addr();
+        refuse_overlap(&self.source, &(start..start + loan.byte_len()))?;
+        // SAFETY: the loan is of this many writable bytes, which are not the tensor's own. By the
+        // user's promise nothing else touches them.
         let out = unsafe { std::slice::from_raw_parts_mut(loan.address(), loan.byte_len()) };
-        gil::released_if_large(buffer.py(), out.len(), || self.0.read(out).map_err(ours))
+        gil::released_if_large(buffer.py(), out.len(), || self.cursor.read(out).map_err(ours))
     }
 
     fn seek(&mut self, offset: i64, whence: i32) -> PyResult<u64> {
@@ -128,7 +134,7 @@ impl Cursor {
             (2, _) => SeekFrom::End(offset),
             _ => raise!(PyValueError, "whence must be 0, 1 or 2, not {whence}"),
         };
-        self.0.seek(to).map_err(ours).or_raise()
+        self.cursor.seek(to).map_err(ours).or_raise()
     }
 }
 

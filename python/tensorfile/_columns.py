@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ._native import DType
+from ._order import axes
 from ._types import DTypeLike
 
 ColumnType: TypeAlias = "tuple[DTypeLike, Sequence[int | None]] | DTypeLike"
@@ -45,7 +46,7 @@ def _parse_column(name: str, described: Any) -> Column:
     dtype, shape = described if isinstance(described, tuple | list) else (described, ())
     if not isinstance(shape, Iterable):
         raise TypeError(f"the shape must be a tuple, not {shape!r}")
-    lengths = list(shape)
+    lengths = axes(shape)
     is_ragged = bool(lengths) and lengths[0] is None
     if any(length is None or length < 0 for length in lengths[is_ragged:]):
         raise ValueError(f"lengths are 0 or more, and only the first may be None, unlike {shape}")
@@ -76,7 +77,7 @@ def as_rows(column: Column, rows: Any) -> object:
         return rows
     if column.kind == "fixed" and rows and _is_plain(rows):
         return cast(column, rows)
-    return [_plain_row(column, row) if _is_plain(row) else row for row in rows]
+    return [_plain_row(column, row) if _is_plain(row) else row for row in list(rows)]
 
 
 def _holds_objects(column: Column, rows: NDArray[Any]) -> bool:

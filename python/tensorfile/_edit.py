@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from . import _native
 from ._native import Tensor, as_tensor
-from ._order import natural
+from ._order import axes, natural
 from ._types import Progress, StrPath
 
 
@@ -90,7 +90,7 @@ class Edit(MutableMapping[str, Any]):
 
         Axes that `corner` leaves out start at 0. The values are converted to the tensor's dtype.
         """
-        positions = [natural("corner", position) for position in np.atleast_1d(corner)]
+        positions = [natural("corner", position) for position in axes(np.atleast_1d(corner))]
         self._edit.overwrite(name, positions, values)
         self._sources[name] = None
 

@@ -1,14 +1,16 @@
 """The order in which rows are visited."""
 
 import dataclasses
+import itertools
 import operator
-from collections.abc import Iterator
-from typing import Self, overload
+from collections.abc import Iterable, Iterator
+from typing import Any, Self, overload
 
 from . import _native  # noqa: F401  It provides the next module.
 from ._native_dataset import order_len, order_rows
 
 _CHUNK = 4096
+_MOST_AXES = 1 << 16
 
 
 def natural(name: str, number: int, least: int = 0) -> int:
@@ -16,6 +18,14 @@ def natural(name: str, number: int, least: int = 0) -> int:
     if not least <= operator.index(number) < 2**64:
         raise ValueError(f"{name} must be from {least} to 2**64 - 1, not {number}")
     return operator.index(number)
+
+
+def axes(values: Iterable[Any]) -> list[Any]:
+    """A value for each axis, from an iterable that may be endless."""
+    listed = list(itertools.islice(values, _MOST_AXES + 1))
+    if len(listed) > _MOST_AXES:
+        raise ValueError(f"no tensor has more than {_MOST_AXES} axes")
+    return listed
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,10 +81,10 @@ class Order:
             return order_rows(self, position % len(self), 1)[0]
         chosen = range(len(self))[position]
         if chosen.step != 1:
-            return [self[at] for at in chosen]
-        rows: list[int] = []
-        for start in range(chosen.start, chosen.stop, _CHUNK):
-            rows += order_rows(self, start, min(_CHUNK, chosen.stop - start))
+            return [self[at] for at in list(chosen)]
+        rows = [0] * len(chosen)  # Too many fail here, and not once memory has run out.
+        for at in range(0, len(rows), _CHUNK):
+            rows[at : at + _CHUNK] = order_rows(self, chosen[at], min(_CHUNK, len(rows) - at))
         return rows
 
 

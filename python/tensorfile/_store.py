@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple, Self
 from . import _native
 from ._files import Readable
 from ._native import DType, Tensor
-from ._order import natural
+from ._order import axes, natural
 from ._types import ByteOrder, DTypeLike, Limits, StrPath
 
 
@@ -145,7 +145,7 @@ def open(
 
 
 def natural_shape(shape: Sequence[int]) -> tuple[int, ...]:
-    return tuple(natural("the length of an axis", length) for length in shape)
+    return tuple(natural("the length of an axis", length) for length in axes(shape))
 
 
 def limit_changes(limits: Limits | None) -> dict[str, int]:

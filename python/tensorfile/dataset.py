@@ -124,7 +124,7 @@ class Dataset:
     def select(self, *columns: str | Iterable[str]) -> "Dataset":
         """The same rows with just these columns, in this order. It reads nothing."""
         groups = ([group] if isinstance(group, str) else group for group in columns)
-        return _over(self._reader.select([name for group in groups for name in group]))
+        return _over(self._reader.select([name for group in groups for name in list(group)]))
 
     def windows(self, column: str, length: int, stride: int | None = None) -> "Dataset":
         """Takes `column` as one stream: row `i` of the result is `length` items from `i * stride`.

@@ -6,13 +6,14 @@ use tensorfile::dataset::Order;
 use crate::error::{OrRaise, raise};
 use crate::gil;
 use crate::imports::from_attributes;
+use crate::limits::PerAxis;
 
 from_attributes! {
     struct Recipe {
         length: usize,
         seed: Option<u64>,
         epoch: u64,
-        steps: Vec<(String, Vec<usize>)>,
+        steps: Py<PyAny>,
     }
 }
 
@@ -28,7 +29,8 @@ impl FromPyObject<'_, '_> for OrderArg {
             Some(seed) => Order::shuffled(length, seed, epoch),
             None => Order::sequential(length),
         };
-        for (step, numbers) in steps {
+        for step in steps.bind(object.py()).try_iter()? {
+            let (step, PerAxis(numbers)): (String, _) = step?.extract()?;
             order = match (&*step, &numbers[..]) {
                 ("resume", &[position]) => order.resume(position),
                 ("split", &[rank, ranks]) => order.split(rank, ranks).or_raise()?,

@@ -83,6 +83,15 @@ pub(super) fn join<'py>(py: Python<'py>, readers: Vec<Bound<'py, Reader>>) -> Py
     reader.made_by(&exported(py, "join")?, (readers,))
 }
 
+/// An empty list with room for a batch's row numbers.
+fn room_for_rows(count: usize) -> PyResult<Vec<usize>> {
+    let mut numbers = Vec::new();
+    match numbers.try_reserve_exact(count) {
+        Ok(()) => Ok(numbers),
+        Err(_) => raise!(PyMemoryError, "a batch of {count} rows does not fit in memory"),
+    }
+}
+
 /// One of the functions above, as the object that `pickle` finds under its name.
 fn exported<'py>(py: Python<'py>, name: &str) -> PyResult<Bound<'py, PyAny>> {
     py.import(super::NAME)?.getattr(name)
@@ -133,10 +142,7 @@ impl Reader {
             });
         };
         let slice = slice.indices(self.dataset.len() as isize)?;
-        let mut numbers = Vec::new();
-        if numbers.try_reserve_exact(slice.slicelength).is_err() {
-            raise!(PyMemoryError, "a batch of {} rows does not fit in memory", slice.slicelength);
-        }
+        let mut numbers = room_for_rows(slice.slicelength)?;
         let row = |at: usize| (slice.start + at as isize * slice.step) as usize;
         numbers.extend((0..slice.slicelength).map(row));
         Ok(numbers)
@@ -231,12 +237,14 @@ impl Reader {
         worker: usize,
         workers: usize,
     ) -> PyResult<Pass> {
+        room_for_rows(size.min(order.0.len()))?;
         let batches =
             self.dataset.batches(order.0, size).and_then(|all| all.split(worker, workers));
         Ok(Pass::of_batches(batches.or_raise()?, self.fields.clone()))
     }
 
     fn scan(&self, size: usize) -> PyResult<Pass> {
+        room_for_rows(size.min(self.dataset.len()))?;
         Ok(Pass::of_scan(self.dataset.scan(size).or_raise()?, self.fields.clone()))
     }
 

@@ -11,6 +11,7 @@ use super::{PyTensor, copy, copy_of, index, row_numbers};
 use crate::dtype::{self, DTypeArg, PyDType};
 use crate::error::raise;
 use crate::imports::{hooks, lookup};
+use crate::limits::PerAxis;
 use crate::memory::with_dtype_details;
 use crate::{buffer, gil};
 
@@ -459,5 +460,6 @@ impl PyTensor {
 
 /// Arguments given one by one, or as one sequence.
 fn integers(arguments: &Bound<'_, PyTuple>) -> PyResult<Vec<isize>> {
-    arguments.extract().or_else(|_| arguments.extract::<(Vec<isize>,)>().map(|(all,)| all))
+    let all = arguments.extract().or_else(|_| arguments.extract().map(|(all,)| all));
+    all.map(|PerAxis(all)| all)
 }

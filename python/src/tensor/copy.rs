@@ -1,5 +1,7 @@
 //! Copying elements into new memory, or into the caller's.
 
+use std::ops::Range;
+
 use pyo3::prelude::*;
 use tensorfile::{ByteOrder, DType, RawTensor, Tensor, TensorRef};
 
@@ -7,7 +9,7 @@ use super::PyTensor;
 use crate::dtype::{DTypeArg, PyDType};
 use crate::error::{OrRaise, raise};
 use crate::gil;
-use crate::memory::{ReadGuard, address, span, with_dtype_details};
+use crate::memory::{ReadGuard, address, refuse_overlap, span, with_dtype_details};
 
 /// About how much is copied between two looks for a signal.
 const CHUNK_BYTES: usize = 128 << 20;
@@ -52,7 +54,7 @@ fn copy_together(py: Python<'_>, sources: &[(&Tensor, DType)]) -> PyResult<Vec<T
 
 /// Converts to the dtype of `out`.
 pub(super) fn read_into(py: Python<'_>, tensor: &Tensor, out: &PyTensor) -> PyResult<()> {
-    fill_given(py, tensor, out, tensor.shape(), |dtype, out| {
+    out.fill(py, tensor.shape(), &span(tensor), |dtype, out| {
         read_in_chunks(py, &ReadGuard::new(tensor).get(), dtype, out)
     })
 }
@@ -96,34 +98,37 @@ pub(super) fn gather_into(
     rows: &[usize],
     out: &PyTensor,
 ) -> PyResult<()> {
-    fill_given(py, tensor, out, &gathered_shape(tensor, rows), |dtype, out| {
+    out.fill(py, &gathered_shape(tensor, rows), &span(tensor), |dtype, out| {
         gather_in_chunks(py, tensor, rows, dtype, out)
     })
 }
 
-/// Has `fill` write the caller's array, if it has the `wanted` shape and is no part of `tensor`.
-fn fill_given(
-    py: Python<'_>,
-    tensor: &Tensor,
-    out: &PyTensor,
-    wanted: &[usize],
-    fill: impl FnOnce(DType, &mut [u8]) -> PyResult<()>,
-) -> PyResult<()> {
-    out.check_writable_and_contiguous("out")?;
-    let out = out.in_memory(py)?;
-    if out.shape() != wanted {
-        raise!(PyValueError, "out must have the shape {wanted:?}, but it has {:?}", out.shape());
+impl PyTensor {
+    /// Has `fill` write this array, if it has the `wanted` shape and lies apart from the `source`.
+    pub fn fill(
+        &self,
+        py: Python<'_>,
+        wanted: &[usize],
+        source: &Range<usize>,
+        fill: impl FnOnce(DType, &mut [u8]) -> PyResult<()>,
+    ) -> PyResult<()> {
+        self.check_writable_and_contiguous("out")?;
+        let out = self.in_memory(py)?;
+        if out.shape() != wanted {
+            raise!(
+                PyValueError,
+                "out must have the shape {wanted:?}, but it has {:?}",
+                out.shape()
+            );
+        }
+        if out.byte_order() != ByteOrder::NATIVE {
+            raise!(PyValueError, "out must be in this machine's byte order");
+        }
+        refuse_overlap(source, &span(out))?;
+        // SAFETY: `out` is this many writable bytes, apart from the source, and given to us to fill.
+        let bytes = unsafe { std::slice::from_raw_parts_mut(address(out), out.byte_len()) };
+        fill(out.dtype(), bytes)
     }
-    if out.byte_order() != ByteOrder::NATIVE {
-        raise!(PyValueError, "out must be in this machine's byte order");
-    }
-    let (read, written) = (span(tensor), span(out));
-    if read.start.max(written.start) < read.end.min(written.end) {
-        raise!(PyValueError, "out shares memory with the tensor");
-    }
-    // SAFETY: `out` is this many writable bytes, apart from the source, and given to us to fill.
-    let bytes = unsafe { std::slice::from_raw_parts_mut(address(out), out.byte_len()) };
-    fill(out.dtype(), bytes)
 }
 
 fn gather_in_chunks(

@@ -13,6 +13,7 @@ use crate::dtype::{DTypeArg, PyDType};
 use crate::error::{OrRaise, raise};
 use crate::gil::Keep;
 use crate::imports::{from_attributes, hooks, intern, is_torch_tensor, lookup, type_name};
+use crate::limits::PerAxis;
 use crate::memory::Foreign;
 
 /// Wraps an array without copying it, however it is laid out and whether or not it can be written.
@@ -30,8 +31,8 @@ from_attributes! {
     struct Description {
         address: usize,
         dtype: Py<PyAny>,
-        shape: Vec<usize>,
-        strides: Option<Vec<isize>>,
+        shape: PerAxis<usize>,
+        strides: Option<PerAxis<isize>>,
         writable: bool,
         cuda_index: Option<i32>,
         stream: Option<usize>,
@@ -122,6 +123,7 @@ impl PyTensor {
     fn of_description(described: Description, object: &Bound<'_, PyAny>) -> PyResult<Self> {
         let Description { address, dtype, shape, strides, writable, cuda_index, stream, owner } =
             described;
+        let (shape, strides) = (shape.0, strides.map(|strides| strides.0));
         if strides.as_ref().is_some_and(|strides| strides.len() != shape.len()) {
             raise!(PyValueError, "the shape {shape:?} and the strides {strides:?} do not match");
         }

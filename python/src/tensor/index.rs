@@ -8,6 +8,7 @@ use tensorfile::{DTypeKind, Subscript};
 use super::PyTensor;
 use crate::error::{OrRaise, raise};
 use crate::imports::{intern, type_name};
+use crate::limits::items;
 use crate::memory::ReadGuard;
 
 /// `None` if `key` is not a basic index, in NumPy's sense.
@@ -64,7 +65,7 @@ fn clamped(number: &Bound<'_, PyAny>) -> PyResult<isize> {
 /// A list or an array of positions along an axis of `len`. Negative ones count from the end.
 pub(crate) fn row_numbers(rows: &Bound<'_, PyAny>, len: usize) -> PyResult<Vec<usize>> {
     let numbers: Vec<i64> = match rows.cast::<PyList>() {
-        Ok(list) if !list.iter().any(|row| row.is_instance_of::<PyBool>()) => list.extract()?,
+        Ok(list) if !list.iter().any(|row| row.is_instance_of::<PyBool>()) => items(list)?,
         _ => {
             let array = PyTensor::on_host(rows)?;
             let integers = matches!(array.dtype().kind(), DTypeKind::Signed | DTypeKind::Unsigned);

@@ -7,6 +7,7 @@ use tensorfile::{DType, DTypeKind, Error, ErrorKind};
 use crate::dtype::{DTypeArg, PyDType};
 use crate::error::{OrRaise, exception, raise};
 use crate::gil;
+use crate::limits::PerAxis;
 use crate::tensor::PyTensor;
 
 /// A tensor in shared memory, which other processes attach by name. It is pickled and packed as
@@ -39,13 +40,13 @@ impl PySharedTensor {
     fn create<'py>(
         py: Python<'py>,
         dtype: DTypeArg,
-        shape: Vec<usize>,
+        shape: PerAxis<usize>,
         name: Option<&str>,
     ) -> PyResult<Bound<'py, Self>> {
         let dtype = plain(&dtype)?;
         let shared = gil::released(py, || match name {
-            Some(name) => SharedTensor::create_named(name, dtype, &shape),
-            None => SharedTensor::create(dtype, &shape),
+            Some(name) => SharedTensor::create_named(name, dtype, &shape.0),
+            None => SharedTensor::create(dtype, &shape.0),
         });
         Self::wrap(py, shared?)
     }
@@ -56,10 +57,10 @@ impl PySharedTensor {
         py: Python<'py>,
         name: &str,
         dtype: DTypeArg,
-        shape: Vec<usize>,
+        shape: PerAxis<usize>,
     ) -> PyResult<Bound<'py, Self>> {
         // SAFETY: as for `multiprocessing.shared_memory`, not shrinking it is left to the user.
-        Self::wrap(py, unsafe { SharedTensor::attach(name, plain(&dtype)?, &shape) }.or_raise()?)
+        Self::wrap(py, unsafe { SharedTensor::attach(name, plain(&dtype)?, &shape.0) }.or_raise()?)
     }
 
     #[staticmethod]
@@ -67,7 +68,7 @@ impl PySharedTensor {
         py: Python<'py>,
         name: &str,
         dtype: DTypeArg,
-        shape: Vec<usize>,
+        shape: PerAxis<usize>,
         stamp: Option<Stamp>,
     ) -> PyResult<Bound<'py, Self>> {
         let attached = Self::attach(py, name, dtype, shape)?;
