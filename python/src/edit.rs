@@ -11,7 +11,7 @@ use tensorfile::{
 
 use crate::error::{OrRaise, raise};
 use crate::gil::{Exclusive, Keep, lock};
-use crate::tensor::{PyTensor, copy_of, to_numpy};
+use crate::tensor::{Hold, PyTensor, copy_of, to_numpy};
 use crate::{gil, metadata};
 
 pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
@@ -87,7 +87,7 @@ impl Edit {
     }
 
     fn set(&self, name: &str, array: &Bound<'_, PyAny>) -> PyResult<()> {
-        let tensor = PyTensor::on_host(array)?;
+        let tensor = PyTensor::held_on_host(array, Hold::Lasting)?;
         self.with(|edit| {
             edit.set(name, &tensor);
             Ok(())
@@ -103,12 +103,12 @@ impl Edit {
     }
 
     fn overwrite(&self, name: &str, corner: Vec<usize>, values: &Bound<'_, PyAny>) -> PyResult<()> {
-        let values = PyTensor::on_host(values)?;
+        let values = PyTensor::held_on_host(values, Hold::Lasting)?;
         self.with(|edit| edit.overwrite(name, &corner, &values))
     }
 
     fn append(&self, name: &str, rows: &Bound<'_, PyAny>) -> PyResult<()> {
-        let rows = PyTensor::on_host(rows)?;
+        let rows = PyTensor::held_on_host(rows, Hold::Lasting)?;
         self.with(|edit| edit.append(name, &rows))
     }
 

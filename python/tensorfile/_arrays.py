@@ -12,15 +12,18 @@ from ._types import Description, Device
 _LEGACY_DEFAULT_STREAM = 1
 
 
-def describe(array: Any) -> Description | None:
-    """None unless `array` is torch's or has an array interface."""
+def describe(array: Any, lasting: bool) -> Description | None:
+    """None unless `array` is torch's or has an array interface.
+
+    If the description is `lasting`, the user's code may run while it is in use.
+    """
     if isinstance(array, np.ndarray):
         if is_instance(array, "numpy.ma", "MaskedArray"):
             raise TypeError("a masked array would lose its mask; pass .filled() or .data")
         address, read_only = array.__array_interface__["data"]
         return Description(address, array.dtype, array.shape, array.strides, not read_only)
     if is_instance(array, "torch", "Tensor"):
-        return _torch.describe(array)
+        return _torch.describe(array, lasting)
     if isinstance(array, np.generic):
         return _through_numpy(array)
     if (interface := _interface(array, "__cuda_array_interface__")) is not None:

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+import weakref
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from ._imports import importing
 from ._native import DType, Tensor, torch_capsule
@@ -13,7 +16,7 @@ if TYPE_CHECKING:
     import torch
 
 
-def describe(tensor: torch.Tensor) -> Description:
+def describe(tensor: torch.Tensor, lasting: bool) -> Description:
     if str(tensor.layout) != "torch.strided" or tensor.is_nested or tensor.is_quantized:
         raise TypeError("a sparse, nested or quantized torch tensor must be made dense first")
     if tensor.device.type not in ("cpu", "cuda"):
@@ -28,6 +31,7 @@ def describe(tensor: torch.Tensor) -> Description:
             f"this {type(tensor).__name__} has no memory of its own; pass a plain tensor, "
             "such as a DTensor's .full_tensor()"
         )
+    storage = tensor.untyped_storage()
     return Description(
         address,
         tensor.dtype,
@@ -35,9 +39,41 @@ def describe(tensor: torch.Tensor) -> Description:
         tuple(stride * tensor.element_size() for stride in tensor.stride()),
         writable=True,
         cuda_index=tensor.device.index if tensor.is_cuda else None,
-        # The tensor may be given other memory later, as `module.to(...)` does.
-        owner=tensor.untyped_storage(),
+        # The tensor may be given another storage later, as `module.to(...)` and `set_` do.
+        owner=_pinned(storage) if lasting and tensor.is_cpu and address else storage,
     )
+
+
+class _Allocation:
+    """Memory that was taken over from a storage, which refers to it through NumPy."""
+
+    __array_interface__: dict[str, Any]
+    storage: torch.UntypedStorage
+
+
+def _pinned(storage: torch.UntypedStorage) -> object:
+    """What keeps the memory that `storage` has now, even if the storage would free or move it."""
+    with importing:
+        import torch
+
+    def as_bytes() -> torch.Tensor:
+        return torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
+
+    owner = getattr(storage, "_tensorfile_owner", lambda: None)()
+    if owner is not None and owner.storage.data_ptr() == storage.data_ptr():
+        return owner
+    # As a side effect, this makes `resize_` raise where it would have freed the memory.
+    interface = as_bytes().numpy().__array_interface__
+    if not hasattr(storage, "_swap_data_ptr_") or storage.is_shared() or as_bytes().is_pinned():
+        return storage
+    # `share_memory_` frees it all the same. So take the allocation over, and leave the storage a
+    # reference to it. Sending a tensor through a `multiprocessing` queue calls that.
+    owner = _Allocation()
+    owner.__array_interface__ = interface
+    owner.storage = torch.from_numpy(np.asarray(owner)).untyped_storage()
+    storage._swap_data_ptr_(owner.storage)  # type: ignore[attr-defined,unused-ignore]
+    storage._tensorfile_owner = weakref.ref(owner)  # type: ignore[attr-defined]
+    return owner
 
 
 def on_host(tensor: torch.Tensor) -> torch.Tensor:

@@ -9,8 +9,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias
 
 from ._imports import is_instance
-from ._native import SharedTensor, Store, Tensor, as_tensor, bytes_of
-from ._torch import on_host
+from ._native import SharedTensor, Store, bytes_of, on_host
 from ._types import Tree
 
 __all__ = ["equal", "flatten", "leaves", "map", "unflatten"]
@@ -139,16 +138,10 @@ def _equal_leaves(a: Any, b: Any) -> bool:
         return bool(a == b)
     if not (_is_array(a) and _is_array(b)):
         return False
-    a, b = _on_host(a), _on_host(b)
+    a, b = on_host(a), on_host(b)
     if (a.dtype, a.shape) != (b.dtype, b.shape):
         return False
     return memoryview(bytes_of(a)[0]) == memoryview(bytes_of(b)[0])
-
-
-def _on_host(array: Any) -> Tensor:
-    if is_instance(array, "torch", "Tensor"):
-        array = on_host(array)
-    return as_tensor(array).to_device("cpu")
 
 
 def _simplify(node: Any) -> Any:

@@ -1,10 +1,13 @@
 """Input that could end the process raises instead."""
 
+import contextlib
 import sys
+import weakref
 
 import numpy as np
 import pytest
 import tensorfile
+import torch
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs a limit on the address space")
@@ -72,3 +75,50 @@ def test_a_tensors_file_object_refuses_to_read_into_the_tensor():
             file.raw.readinto(array[16:])
         assert file.raw.readinto(array[32:]) == 32
     assert array.tolist() == [*range(32)] * 2
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda t: t.resize_(1 << 25),
+        lambda t: t.untyped_storage().resize_(0),
+        lambda t: t.set_(),
+        lambda t: t.share_memory_(),
+    ],
+    ids=["resize", "resize_storage", "set", "share_memory"],
+)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_torch_cannot_free_memory_that_we_keep(tmp_path, change, dtype):
+    # An allocation of this size goes back to the system, so reading it afterwards would crash.
+    def ones():
+        return torch.ones((40 << 20) // dtype.itemsize, dtype=dtype)
+
+    def after_change(keep):
+        tensor = ones()
+        keep(tensor)  # Wrapping it twice must do as well as once.
+        kept = keep(tensor)
+        with contextlib.suppress(RuntimeError):
+            change(tensor)
+        return kept
+
+    for wrap in (tensorfile.as_tensor, tensorfile.Tensor.from_array):
+        assert after_change(wrap)[-2:].to("f32").tolist() == [1, 1]
+    packed = after_change(tensorfile.pack)
+    assert tensorfile.unpack(packed, framework="torch")[-1] == 1
+    tensorfile.save(tmp_path / "a.safetensors", {})
+    with tensorfile.edit(tmp_path / "a.safetensors") as edit:
+        after_change(lambda tensor: edit.update(w=tensor[-2:]))
+    assert tensorfile.load(tmp_path / "a.safetensors", "torch")["w"].tolist() == [1, 1]
+
+
+def test_a_wrapped_torch_tensor_is_freed_and_a_saved_one_stays_resizable(tmp_path):
+    tensor = torch.ones(4)
+    tensorfile.save(tmp_path / "a.safetensors", {"w": tensor})
+    assert tensorfile.tree.equal(tensor, np.ones(4, np.float32))
+    tensor.resize_(1000)
+    wrapped = tensorfile.as_tensor(tensor)
+    storages = [tensor.untyped_storage()]
+    storages += [owner().storage for owner in vars(storages[0]).values()]
+    alive = [weakref.ref(storage) for storage in storages]
+    del tensor, wrapped, storages
+    assert not any(storage() is not None for storage in alive)

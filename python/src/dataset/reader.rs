@@ -21,7 +21,7 @@ use crate::imports::lookup;
 use crate::memory::address;
 use crate::opened::Opened;
 use crate::store::PyStore;
-use crate::tensor::{PyTensor, row_numbers};
+use crate::tensor::{Hold, PyTensor, row_numbers};
 
 /// The rows that a dataset had at one moment.
 #[pyclass(module = "tensorfile._native_dataset", frozen)]
@@ -199,7 +199,8 @@ impl Reader {
         rows: &Bound<'_, PyAny>,
         out: &Bound<'_, PyAny>,
     ) -> PyResult<()> {
-        let (py, rows, lent) = (rows.py(), self.row_numbers(rows)?, PyTensor::of_array(out)?);
+        let (py, rows, lent) =
+            (rows.py(), self.row_numbers(rows)?, PyTensor::of_array(out, Hold::ForCall)?);
         let gather = Gather::new(py, &self.dataset, self.field(column)?, &rows)?;
         let (out, wanted) = (lent.host()?, gather.shape());
         if !lent.is_writable() {

@@ -7,7 +7,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyCapsule, PyDict, PyTuple};
 use tensorfile::{Advice, ByteOrder};
 
-use super::{PyTensor, copy, copy_of, index, row_numbers};
+use super::{Hold, PyTensor, copy, copy_of, index, row_numbers};
 use crate::dtype::{self, DTypeArg, PyDType};
 use crate::error::raise;
 use crate::imports::{hooks, lookup};
@@ -21,7 +21,7 @@ impl PyTensor {
     /// holds one reference to the array. `as_tensor` takes any other array too.
     #[staticmethod]
     fn from_array(array: &Bound<'_, PyAny>) -> PyResult<Self> {
-        let tensor = Self::of_array(array)?;
+        let tensor = Self::of_array(array, Hold::Lasting)?;
         tensor.check_writable_and_contiguous("the array")?;
         Ok(tensor)
     }
@@ -154,7 +154,7 @@ impl PyTensor {
         let (py, target) = (this.py(), dtype.native()?);
         if this.get().cuda().is_some() {
             let convert = hooks().convert_on_gpu.bind(py);
-            return Self::of_array(&convert.call1((this, dtype.element))?);
+            return Self::of_array(&convert.call1((this, dtype.element))?, Hold::Lasting);
         }
         if target.kind() == tensorfile::DTypeKind::Opaque && dtype.element != this.get().dtype() {
             raise!(PyTypeError, "nothing converts to {}", dtype.element.name(py)?);
@@ -169,7 +169,7 @@ impl PyTensor {
 
     /// Copies the elements into the array `out`, whose dtype they are converted to, and returns it.
     fn read_into<'py>(&self, out: Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
-        copy::read_into(out.py(), self.host()?, &Self::of_array(&out)?).map(|()| out)
+        copy::read_into(out.py(), self.host()?, &Self::of_array(&out, Hold::ForCall)?).map(|()| out)
     }
 
     /// Copies the given rows into a new tensor, or into the array `out`, whose dtype they are
@@ -183,7 +183,10 @@ impl PyTensor {
         let (py, tensor) = (rows.py(), self.host()?);
         let rows = row_numbers(rows, self.__len__()?)?;
         match out {
-            Some(out) => copy::gather_into(py, tensor, &rows, &Self::of_array(&out)?).map(|()| out),
+            Some(out) => {
+                copy::gather_into(py, tensor, &rows, &Self::of_array(&out, Hold::ForCall)?)
+                    .map(|()| out)
+            }
             None => {
                 Ok(Bound::new(py, Self::lent(copy::gather(py, tensor, &rows)?, true))?.into_any())
             }

@@ -22,8 +22,24 @@ use crate::memory::Foreign;
 pub(super) fn as_tensor<'py>(array: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyTensor>> {
     match array.cast::<PyTensor>() {
         Ok(tensor) => Ok(tensor.clone()),
-        Err(_) => Bound::new(array.py(), PyTensor::of_any(array)?),
+        Err(_) => Bound::new(array.py(), PyTensor::of_any(array, Hold::Lasting)?),
     }
+}
+
+/// Any array on the CPU, for use during the caller's own call.
+#[pyfunction]
+pub(super) fn on_host(array: &Bound<'_, PyAny>) -> PyResult<PyTensor> {
+    Ok(PyTensor::lent(PyTensor::on_host(array)?, false))
+}
+
+/// How long an array's memory is used.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(crate) enum Hold {
+    /// During one call, in which the user has promised to leave it alone.
+    #[default]
+    ForCall,
+    /// Beyond the call, so that its owner must be kept from freeing it.
+    Lasting,
 }
 
 from_attributes! {
@@ -43,12 +59,16 @@ from_attributes! {
 impl PyTensor {
     /// Any array, list or number as a tensor of the library's. Only what is on a GPU is copied.
     pub fn on_host(object: &Bound<'_, PyAny>) -> PyResult<Tensor> {
+        Self::held_on_host(object, Hold::ForCall)
+    }
+
+    pub fn held_on_host(object: &Bound<'_, PyAny>, hold: Hold) -> PyResult<Tensor> {
         let py = object.py();
         if is_torch_tensor(object)? {
             let on_host = hooks().torch_on_host.bind(py).call1((object,))?;
-            return Ok(Self::of_any(&on_host)?.tensor);
+            return Ok(Self::of_any(&on_host, hold)?.tensor);
         }
-        let wrapped = Self::of_any(object)?;
+        let wrapped = Self::of_any(object, hold)?;
         match wrapped.cuda() {
             Some(_) => Self::on_host(&Bound::new(py, wrapped)?.call_method0("torch")?),
             None => Ok(wrapped.tensor),
@@ -56,19 +76,19 @@ impl PyTensor {
     }
 
     /// Wraps any array, list or number.
-    pub fn of_any(object: &Bound<'_, PyAny>) -> PyResult<Self> {
-        match Self::of_array_if_any(object)? {
+    pub fn of_any(object: &Bound<'_, PyAny>, hold: Hold) -> PyResult<Self> {
+        match Self::of_array_if_any(object, hold)? {
             Some(tensor) => Ok(tensor),
             None => {
                 let coerce = hooks().coerce.bind(object.py());
-                Self::of_array(&coerce.call1((object,))?)
+                Self::of_array(&coerce.call1((object,))?, hold)
             }
         }
     }
 
     /// Wraps an object that has memory to share.
-    pub fn of_array(object: &Bound<'_, PyAny>) -> PyResult<Self> {
-        match Self::of_array_if_any(object)? {
+    pub fn of_array(object: &Bound<'_, PyAny>, hold: Hold) -> PyResult<Self> {
+        match Self::of_array_if_any(object, hold)? {
             Some(tensor) => Ok(tensor),
             None => raise!(
                 PyValueError,
@@ -79,7 +99,7 @@ impl PyTensor {
     }
 
     /// `None` if `object` has no memory to share.
-    pub fn of_array_if_any(object: &Bound<'_, PyAny>) -> PyResult<Option<Self>> {
+    pub fn of_array_if_any(object: &Bound<'_, PyAny>, hold: Hold) -> PyResult<Option<Self>> {
         let py = object.py();
         if let Ok(tensor) = object.cast::<Self>() {
             return Ok(Some(tensor.get().clone()));
@@ -89,7 +109,7 @@ impl PyTensor {
         {
             return Ok(Some(tensor));
         }
-        let described = hooks().describe_array.bind(py).call1((object,))?;
+        let described = hooks().describe_array.bind(py).call1((object, hold == Hold::Lasting))?;
         if !described.is_none() {
             return Self::of_description(described.extract()?, object).map(Some);
         }
@@ -103,7 +123,7 @@ impl PyTensor {
             Some(tensor) => Ok(Some(tensor)),
             None => {
                 let view = pyo3::types::PyMemoryView::from(object)?;
-                Self::of_array_if_any(&lookup!(py, "numpy", "asarray")?.call1((view,))?)
+                Self::of_array_if_any(&lookup!(py, "numpy", "asarray")?.call1((view,))?, hold)
             }
         }
     }

@@ -13,6 +13,7 @@ use tensorfile::Tensor;
 
 pub(crate) use copy::copy_of;
 pub(crate) use export::to_numpy;
+pub(crate) use import::Hold;
 pub(crate) use index::row_numbers;
 
 use crate::error::raise;
@@ -22,6 +23,7 @@ use crate::opened::{Member, Opened};
 pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<PyTensor>()?;
     module.add_function(wrap_pyfunction!(import::as_tensor, module)?)?;
+    module.add_function(wrap_pyfunction!(import::on_host, module)?)?;
     module.add_function(wrap_pyfunction!(copy::copies, module)?)?;
     module.add_function(wrap_pyfunction!(export::torch_capsule, module)?)?;
     module.add_function(wrap_pyfunction!(export::bytes_of, module)?)

@@ -15,7 +15,7 @@ use self::shared::PySharedTensor;
 use crate::buffer::LentBytes;
 use crate::error::raise;
 use crate::imports::{hooks, lookup, type_name};
-use crate::tensor::PyTensor;
+use crate::tensor::{Hold, PyTensor};
 
 pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<PySharedTensor>()?;
@@ -32,6 +32,7 @@ pub(crate) fn from_python(object: &Bound<'_, PyAny>) -> PyResult<Tree<'static>> 
 struct Reader<'py> {
     /// The leaves of bytes that are not empty, in order, with their addresses.
     lenders: Vec<(*const u8, Bound<'py, PyAny>)>,
+    hold: Hold,
     depth: u64,
     /// After a failure, the way from where it happened up to the root.
     way_out: Vec<String>,
@@ -55,7 +56,7 @@ impl<'py> Reader<'py> {
     fn node(&mut self, node: &Bound<'py, PyAny>) -> PyResult<Tree<'static>> {
         let py = node.py();
         Ok(if node.is_exact_instance(lookup!(py, "numpy", "ndarray")?) {
-            PyTensor::of_array(node)?.host()?.clone().into()
+            PyTensor::of_array(node, self.hold)?.host()?.clone().into()
         } else if let Ok(dict) = node.cast_exact::<PyDict>() {
             // A copy, since reading a leaf may run code that changes the dict.
             self.map(dict.copy()?.iter())?
@@ -83,7 +84,7 @@ impl<'py> Reader<'py> {
         } else {
             let plain = hooks().simplify.bind(py).call1((node,))?;
             match plain.is(node) {
-                true => PyTensor::on_host(node)?.into(),
+                true => PyTensor::held_on_host(node, self.hold)?.into(),
                 false => self.node(&plain)?,
             }
         })

@@ -9,14 +9,14 @@ use tensorfile::{ByteOrder, Tensor};
 use super::{Reader, to_python};
 use crate::buffer::{Bytes, LentBytes};
 use crate::error::{OrRaise, raise};
-use crate::tensor::{PyTensor, copy_of, to_numpy};
+use crate::tensor::{Hold, PyTensor, copy_of, to_numpy};
 
 /// Lays a tree out as buffers that make one message when they are joined, or written in order.
 ///
 /// Contiguous arrays and bytes are not copied, so leave them alone until the message is sent.
 #[pyfunction]
 pub(super) fn pack<'py>(tree: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyList>> {
-    let (py, mut reader) = (tree.py(), Reader::default());
+    let (py, mut reader) = (tree.py(), Reader { hold: Hold::Lasting, ..Reader::default() });
     let tree = reader.read(tree)?;
     // The pieces come in the order of the leaves, which is how their owners are found.
     let mut tensors = tree.leaves().filter_map(Tree::as_tensor);

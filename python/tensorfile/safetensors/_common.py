@@ -11,7 +11,6 @@ from .._io import Settings
 from .._native import Tensor, copies, threads
 from .._store import Store, open
 from .._types import Device, StrPath
-from ..tree import _on_host
 from ._errors import SafetensorError, also_as, as_safetensor_error, both
 
 _T = TypeVar("_T")
@@ -180,7 +179,9 @@ def save(arrays: Mapping[str, Any], metadata: Mapping[str, str] | None) -> bytes
     """Laid out as that library does it, where our own files pad the header to a page."""
     _check(arrays, metadata)
     with also_as(SafetensorError, TypeError):
-        tensors = sorted(((name, _on_host(array)) for name, array in arrays.items()), key=_place)
+        tensors = sorted(
+            ((name, _native.on_host(array)) for name, array in arrays.items()), key=_place
+        )
     with as_safetensor_error():
         header = _native.safetensors_header(tensors, _own(metadata))
     return b"".join([header, *(little_endian_bytes(tensor) for _, tensor in tensors)])
