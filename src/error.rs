@@ -94,6 +94,7 @@ struct Details {
     path: Option<PathBuf>,
     tensor: Option<String>,
     io: Option<io::Error>,
+    committed: bool,
 }
 
 impl Error {
@@ -106,6 +107,7 @@ impl Error {
             path: None,
             tensor: None,
             io: None,
+            committed: false,
         }))
     }
 
@@ -127,6 +129,13 @@ impl Error {
     /// The operating system's error, if it caused this one.
     pub fn io_error(&self) -> Option<&io::Error> {
         self.0.io.as_ref()
+    }
+
+    /// Whether a save, an edit, a conversion or an appender's commit failed only after its change
+    /// was made. Readers then see the new version, so do not repeat the change, but it may not
+    /// survive a power cut. After any other error they see the old version.
+    pub fn is_committed(&self) -> bool {
+        self.0.committed
     }
 
     /// Reports that we could not do `action`, such as "read the header".
@@ -169,9 +178,16 @@ impl Error {
         self
     }
 
-    /// Puts what the failure means for the user before its cause.
-    pub(crate) fn noting(mut self, consequence: &str) -> Self {
-        self.0.message = format!("{consequence}, but {}", self.0.message);
+    /// Marks the failure of a step that comes after the commit point.
+    pub(crate) fn after_commit(self) -> Self {
+        self.committed_as("the change is committed")
+    }
+
+    /// Like [`after_commit`](Self::after_commit), in other words.
+    pub(crate) fn committed_as(mut self, outcome: &str) -> Self {
+        if !std::mem::replace(&mut self.0.committed, true) {
+            self.0.message = format!("{outcome}, but {}", self.0.message);
+        }
         self
     }
 

@@ -202,7 +202,8 @@ impl Appender {
         draft.stage()?.commit_if(is_still_ours)?;
         self.manifest = next;
         for (tail, file) in self.tails.iter().zip(&self.manifest.files) {
-            tail.file.write_at(0, &file.header()?)?;
+            let written = file.header().and_then(|header| tail.file.write_at(0, &header));
+            written.map_err(Error::after_commit)?;
         }
         self.is_broken = false;
         Ok(())

@@ -223,6 +223,23 @@ fn a_failure_at_any_step_is_survived() {
 
 #[cfg(unix)]
 #[test]
+fn a_failed_commit_says_whether_readers_see_it() {
+    let mut answers = Vec::new();
+    for step in 0.. {
+        let root = scratch();
+        let mut appender = resume(root.path(), Layout::Plain).unwrap();
+        append(&mut appender, 0..3).unwrap();
+        let faults = Faults { fail: Some((step, libc::EIO)), stay_failed: false };
+        let Err(error) = record(root.path(), faults, || appender.commit()).0 else { break };
+        let rows = Dataset::open_unmapped(dataset_in(root.path())).unwrap().len();
+        assert_eq!(error.is_committed(), rows == 3, "step {step}: {error}");
+        answers.push(error.is_committed());
+    }
+    assert!(answers.contains(&true) && answers.contains(&false));
+}
+
+#[cfg(unix)]
+#[test]
 fn a_reader_running_throughout_sees_only_whole_commits() {
     for step in (0..clean_run(Layout::Part).0.steps()).step_by(3) {
         let root = scratch();

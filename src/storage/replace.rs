@@ -125,7 +125,7 @@ impl Staged {
         check()?;
         self.install(&lock)?;
         drop(lock);
-        disk::sync_folder(&folder)
+        disk::sync_folder(&folder).map_err(Error::after_commit)
     }
 
     /// Renames the file into place. That is durable only once the folder has been synced.

@@ -95,16 +95,16 @@ pub(super) fn commit(edit: Edit<'_>, InPlace { file, original }: &InPlace) -> Re
             slot.crc32 = placed.write(&source, &mut payload)?;
         }
         payload.push(&header.encode(room).expect("checksums have a fixed width"))?;
-        file.write_at(payload.next, &trailer.seal(payload.hasher, &extents))?;
-        file.sync()
+        file.write_at(payload.next, &trailer.seal(payload.hasher, &extents))
     });
     if let Err(error) = journaled {
         let _left_for_the_next_writer = recover::cut(file, old_len);
         return Err(error);
     }
+    // Readers follow a sealed journal, whether or not it is durable yet.
     original.expire();
-    recover::apply(file, &Journal::new(trailer, extents)?)
-        .map_err(|error| error.noting("the edit is committed and `repair` will finish it"))
+    (file.sync().and_then(|()| recover::apply(file, &Journal::new(trailer, extents)?)))
+        .map_err(|error| error.committed_as("the change is committed and `repair` will finish it"))
 }
 
 /// Marks the tail as ours before anything else is there, and finds out now if the disk is full.

@@ -228,8 +228,8 @@ impl<'a> Edit<'a> {
 
     /// Makes every change, and blocks until they are durable. With no changes it writes nothing.
     ///
-    /// After an error the file is wholly old, unless the disk failed once the commit was decided:
-    /// then it may be wholly new.
+    /// After an error the file is wholly old, unless the error [says](Error::is_committed) that it
+    /// is wholly new.
     pub fn commit(mut self) -> Result<()> {
         let path = self.source.path().map(Path::to_owned);
         let committed = self.check_committable().and_then(|()| match self.in_place.take() {

@@ -231,6 +231,9 @@ fn fail_every_step(scenario: &Scenario) {
                 simulator::record(folder.path(), faults, || (scenario.commit)(&path));
             if let Err(error) = &outcome {
                 assert_eq!(error.io_error().and_then(|e| e.raw_os_error()), Some(code), "{error}");
+                let is_new = read(&path).unwrap() == run.new;
+                assert_eq!(error.is_committed(), is_new, "{faults:?} gave {error}");
+                assert_eq!(error.to_string().contains("is committed"), is_new, "{error}");
             }
             history.crash(history.events(), random, crashed.path());
             for folder in [folder.path(), crashed.path()] {

@@ -10,7 +10,7 @@ use std::hash::{BuildHasher, RandomState};
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use crate::error::{IoContext, Result, bail, error};
+use crate::error::{Error, IoContext, Result, bail, error};
 use crate::format::json::expect_room_to_parse;
 use crate::format::shard_index::stays_inside;
 use crate::format::{INDEX_SUFFIX, Input, ShardIndex, strip_suffix};
@@ -143,11 +143,13 @@ impl ShardCommit {
         self.old.extend(current);
         new_index.install(&lock)?;
         self.outcome = Outcome::Undecided;
-        disk::sync_folder(self.folder())?;
+        // Readers prefer a plain file, so if there is one, its removal is the commit.
+        let mark = |error: Error| if superseded.is_none() { error.after_commit() } else { error };
+        disk::sync_folder(self.folder()).map_err(mark)?;
         self.outcome = Outcome::Committed;
         if let Some(path) = superseded {
             disk::remove(path)?;
-            disk::sync_folder(self.folder())?;
+            disk::sync_folder(self.folder()).map_err(Error::after_commit)?;
         }
         Ok(())
     }

@@ -8,7 +8,7 @@ use super::commit::ShardCommit;
 use super::pending::{Pending, merge_tied};
 use super::target::Target;
 use super::{SaveOptions, Writer, check_specs};
-use crate::error::{Result, bail};
+use crate::error::{Error, Result, bail};
 use crate::format::{Format, Plan, ShardIndex, TensorSpec};
 use crate::kernel::pool;
 use crate::storage::{FolderLock, Replacement, Staged, disk, folder_of};
@@ -86,7 +86,7 @@ impl<'p, 'a> WritePlan<'p, 'a> {
         let (lock, folder) = (FolderLock::take(folder)?, staged.folder().to_owned());
         target.check()?;
         staged.install(&lock)?;
-        disk::sync_folder(&folder)
+        disk::sync_folder(&folder).map_err(Error::after_commit)
     }
 
     fn commit_shards(self, mut index: ShardIndex, meter: &Arc<Meter>) -> Result<()> {
