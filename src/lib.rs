@@ -78,7 +78,7 @@ pub use limits::Limits;
 pub use storage::{Advice, Residency};
 pub use store::{
     Draft, Edit, Fallback, FileTensor, Headerless, OpenOptions, Progress, RawStore, SaveOptions,
-    Source, Store, StoreMut, Writer, save,
+    Source, Store, StoreMut, StoreVersion, Writer, save,
 };
 pub use tensor::{
     ByteCursor, CopyReason, RawTensor, Subscript, Tensor, TensorMut, TensorRef, View, ViewMut,

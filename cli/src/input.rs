@@ -23,6 +23,9 @@ pub struct Access {
     /// Wait for a file that is locked, instead of failing
     #[arg(long)]
     wait: bool,
+    /// Take no lock on what is read, and heed none
+    #[arg(long, conflicts_with = "wait")]
+    no_lock: bool,
 }
 
 impl Access {
@@ -34,7 +37,9 @@ impl Access {
     fn options(&self) -> OpenOptions {
         let mut limits = Limits::default();
         self.limit.iter().for_each(|limit| limit.apply(&mut limits));
-        OpenOptions::new().limits(limits).wait_for_lock(self.wait)
+        let options = OpenOptions::new().limits(limits).wait_for_lock(self.wait);
+        // SAFETY: the manual asks whoever passes the flag to keep all writers away.
+        if self.no_lock { unsafe { options.without_locks() } } else { options }
     }
 }
 

@@ -24,7 +24,7 @@ pub use diff::{Diff, DiffOptions, TensorDiff, Verdict, diff};
 pub use edit::{checksum, parse_like, tensor_for};
 pub use header::safetensors_header;
 pub use list::{TensorInfo, list, only_name};
-pub use open::{open, open_for_listing, open_unmapped};
+pub use open::{open, open_unmapped};
 pub use preview::preview;
 pub use repair::repair;
 pub use statistics::{Bin, Statistics, histogram, statistics, summarize};

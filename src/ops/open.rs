@@ -4,7 +4,7 @@ use std::path::Path;
 
 use crate::dataset::{Dataset, is_dataset};
 use crate::error::Result;
-use crate::storage::{Locking, MapPermit};
+use crate::storage::MapPermit;
 use crate::store::{OpenOptions, Store};
 
 /// Opens and maps anything that [`Store::open`] does, or else a dataset as the store of its
@@ -22,16 +22,6 @@ pub unsafe fn open(path: impl AsRef<Path>, options: &OpenOptions) -> Result<Stor
 /// Like [`open`], but maps nothing.
 pub fn open_unmapped(path: impl AsRef<Path>, options: &OpenOptions) -> Result<Store> {
     open_with(path.as_ref(), options, None)
-}
-
-/// Like [`open_unmapped`], for a caller that wants only names, shapes and metadata. It takes no lock
-/// where that would drop the file's cached pages, as it does on NFS.
-pub fn open_for_listing(path: impl AsRef<Path>, options: &OpenOptions) -> Result<Store> {
-    let mut options = options.clone();
-    if options.locking == Locking::Try {
-        options.locking = Locking::IfCheap;
-    }
-    open_unmapped(path, &options)
 }
 
 fn open_with(path: &Path, options: &OpenOptions, permit: Option<MapPermit>) -> Result<Store> {

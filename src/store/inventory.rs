@@ -87,14 +87,6 @@ impl Inventory {
         self.located_from.as_ref().is_some_and(|path| !locate::resolve(path).is_ok_and(is_ours))
     }
 
-    pub fn fingerprint(&self) -> u64 {
-        // FNV-1a, since the standard library's hashes may differ between releases.
-        let bytes = self.all_origins().flat_map(Origin::stamp).flat_map(u128::to_le_bytes);
-        bytes.fold(0xcbf2_9ce4_8422_2325, |hash, byte| {
-            (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3)
-        })
-    }
-
     pub fn describe(&self, what: &str, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct(what)
             .field("path", &self.path())
@@ -103,7 +95,7 @@ impl Inventory {
             .finish_non_exhaustive()
     }
 
-    fn all_origins(&self) -> impl Iterator<Item = &Origin> {
+    pub fn all_origins(&self) -> impl Iterator<Item = &Origin> {
         self.index.iter().map(|(origin, _)| origin).chain(self.origins.iter().flatten())
     }
 }

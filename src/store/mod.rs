@@ -20,6 +20,7 @@ pub(crate) mod save;
 mod source;
 mod tree;
 mod update;
+mod version;
 
 use std::collections::{HashMap, HashSet};
 use std::fmt;
@@ -40,6 +41,7 @@ pub use raw::RawStore;
 pub use save::{Draft, SaveOptions, Writer, save};
 pub use source::Source;
 pub use update::StoreMut;
+pub use version::StoreVersion;
 
 use crate::dtype::{DType, DTypeKind};
 use crate::error::{Result, error};
@@ -154,12 +156,6 @@ impl Store {
     /// Asks the file system about each.
     pub fn is_stale(&self) -> bool {
         self.inventory.is_stale()
-    }
-
-    /// A number that another process will compute for the same version of the same files, and for
-    /// no other. It is made from their inode numbers, lengths and times; no tensor is read.
-    pub fn fingerprint(&self) -> u64 {
-        self.inventory.fingerprint()
     }
 
     /// Each entry of the inventory lies within the part that it names.

@@ -64,6 +64,18 @@ impl OpenOptions {
         Self { locking: Locking::Skip, ..self }
     }
 
+    /// For a caller that wants only names, shapes and metadata: takes no lock where that would drop
+    /// the file's cached pages, as it does on NFS, unless it was asked to wait for one.
+    ///
+    /// # Safety
+    ///
+    /// No tensor of a mapped store is viewed or read.
+    #[allow(unsafe_code)]
+    pub unsafe fn for_listing(self) -> Self {
+        let is_default = self.locking == Locking::Try;
+        Self { locking: if is_default { Locking::IfCheap } else { self.locking }, ..self }
+    }
+
     /// Checks each tensor against its checksum, if it has one, when it is first asked for.
     pub fn verify(self, verify: bool) -> Self {
         Self { verify, ..self }

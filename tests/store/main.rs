@@ -8,6 +8,8 @@ mod bad_input;
 mod bulk;
 #[cfg(feature = "deflate")]
 mod compressed;
+#[cfg(target_os = "linux")]
+mod descriptors;
 mod display;
 mod dtypes;
 mod file_tensor;
@@ -19,6 +21,7 @@ mod properties;
 mod raw;
 mod saving;
 mod shards;
+mod staleness;
 mod streaming;
 mod text;
 mod views;

@@ -26,7 +26,9 @@ pub struct Ls {
 
 impl Ls {
     pub fn run(self, out: &mut impl Write) -> Outcome {
-        let store = self.opening.open(&self.path)?;
+        // SAFETY: only headers are read.
+        let options = unsafe { self.opening.options().for_listing() };
+        let store = self.opening.open_with(&self.path, &options)?;
         let tensors = ops::list(&store)?;
         Status::Fine.after(match self.json {
             true => write_json(out, &Listing::new(&store, &tensors)),

@@ -210,3 +210,11 @@ fn a_full_disk_is_not_quiet() {
         assert_has(&String::from_utf8(output.stderr).unwrap(), "No space");
     }
 }
+
+#[test]
+fn no_lock_reads_a_file_that_is_open_for_update() {
+    let shell = Shell::new();
+    let _writer = tensorfile::StoreMut::open_unmapped(shell.path("model.safetensors")).unwrap();
+    assert_has(&shell.error("cat model.safetensors steps"), "open for update");
+    assert_eq!(shell.bytes("cat model.safetensors steps --no-lock"), [7, 8]);
+}

@@ -347,7 +347,8 @@ pub(crate) mod tests {
     fn on_nfs_a_listing_takes_no_lock() {
         let folder = tempfile::tempdir().unwrap();
         let path = model(folder.path());
-        let list = || crate::ops::open_for_listing(&path, &OpenOptions::new());
+        // SAFETY: nothing is mapped.
+        let list = || unsafe { OpenOptions::new().for_listing() }.open_unmapped(&path);
         let _writer = StoreMut::open_unmapped(&path).unwrap();
         assert_eq!(list().unwrap_err().kind(), ErrorKind::Locked);
         assert!(injection::on(Mount::Nfs, list).unwrap().contains("w"));
