@@ -75,7 +75,7 @@ pub use format::{Array, Format, Metadata, TensorSpec, Unread, Value, ValueKind};
 pub use half::{bf16, f16};
 pub use kernel::pool::{set_threads, threads};
 pub use limits::Limits;
-pub use storage::{Advice, Residency};
+pub use storage::{Advice, Isolation, Residency};
 pub use store::{
     Draft, Edit, Fallback, FileTensor, Headerless, OpenOptions, Progress, RawStore, SaveOptions,
     Source, Store, StoreMut, StoreVersion, Writer, save,

@@ -16,7 +16,7 @@ use crate::dtype::{self, DTypeArg};
 use crate::error::{OrRaise, raise};
 use crate::gil::lock;
 use crate::imports::from_attributes;
-use crate::opened::{Opened, PrivateMaps};
+use crate::opened::Opened;
 use crate::tensor::PyTensor;
 use crate::{gil, limits, metadata};
 
@@ -28,7 +28,7 @@ pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
 macro_rules! either {
     ($opened:expr, $store:ident => $expression:expr) => {
         match &*$opened {
-            Opened::Read($store, _) => $expression,
+            Opened::Read($store) => $expression,
             Opened::Write($store) => $expression,
         }
     };
@@ -61,7 +61,7 @@ from_attributes! {
 impl Options {
     fn for_library(&self) -> PyResult<OpenOptions> {
         let mut options = OpenOptions::new().verify(self.verify).copy_on_write(self.mode == "c");
-        options = options.limits(limits::defaults_with(&self.limits)?);
+        options = options.prepare_private(true).limits(limits::defaults_with(&self.limits)?);
         if !self.lock {
             // SAFETY: by the user's promise (see the crate's docs), nothing changes bytes in use.
             options = unsafe { options.without_locks() };
@@ -76,9 +76,9 @@ impl Options {
     }
 
     fn open(&self, options: &OpenOptions, place: &Place) -> tensorfile::Result<Opened> {
-        let (source, path) = match place {
-            Place::Path(path) => (Source::from(path), self.mmap.then_some(path.as_path())),
-            Place::Bytes(bytes) => (Source::bytes(bytes.clone()), None),
+        let source = match place {
+            Place::Path(path) => Source::from(path),
+            Place::Bytes(bytes) => Source::bytes(bytes.clone()),
         };
         if self.mode == "r" {
             let store = if self.mmap {
@@ -87,7 +87,7 @@ impl Options {
             } else {
                 options.open_unmapped(source)
             }?;
-            return Ok(Opened::Read(store, PrivateMaps::new(path, options)));
+            return Ok(Opened::Read(store));
         }
         let store = if self.mmap {
             // SAFETY: as in `for_library`.
@@ -209,14 +209,6 @@ impl PyStore {
         PyList::new(py, listed.iter().map(|tensor| (tensor.name, tensor.offset, tensor.tied_to)))
     }
 
-    /// Has the whole store read ahead once the next array is made.
-    fn _expect_whole(&self) -> PyResult<()> {
-        if let Opened::Read(_, maps) = &*self.opened()? {
-            maps.expect_whole();
-        }
-        Ok(())
-    }
-
     fn __contains__(&self, name: &Bound<'_, PyAny>) -> PyResult<bool> {
         let opened = self.opened()?;
         Ok(name.extract().is_ok_and(|name| either!(opened, store => store.contains(name))))
@@ -237,7 +229,7 @@ impl PyStore {
     /// `None` unless the store is read-only.
     fn _fingerprint(&self) -> PyResult<Option<u64>> {
         Ok(match &*self.opened()? {
-            Opened::Read(store, _) => Some(store.fingerprint()),
+            Opened::Read(store) => Some(store.fingerprint()),
             Opened::Write(_) => None,
         })
     }

@@ -48,9 +48,7 @@ def load(
             warn(f"left out: {why}", LossWarning)
         is_on_host = device is None or str(device) == "cpu"
         outlives_store = mmap and is_on_host and framework != "tensorfile"
-        if outlives_store:
-            store._expect_whole()
-        if (float_dtype is not None or not outlives_store) and _native.threads() > 1:
+        if outlives_store or _native.threads() > 1:
             store.prefetch()
 
         def load_together(tensors: list[Tensor]) -> list[Any]:

@@ -28,6 +28,7 @@ pub(crate) use local::file::{Access, OpenFile};
 pub(crate) use local::lock::{self, FolderLock, Locking};
 pub(crate) use local::mapping::{MapPermit, Sharing};
 pub(crate) use local::origin::{Identity, Origin};
+pub use local::private::Isolation;
 #[cfg(all(test, unix))]
 pub(crate) use local::rules::injection;
 pub(crate) use memory::{Memory, MemoryMut};

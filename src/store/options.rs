@@ -28,6 +28,7 @@ pub struct OpenOptions {
     pub(crate) verify: bool,
     pub(super) detect_changes: Option<bool>,
     pub(super) copy_on_write: bool,
+    prepare_private: bool,
     pub(super) headerless: Option<Headerless>,
 }
 
@@ -94,6 +95,13 @@ impl OpenOptions {
         Self { copy_on_write, ..self }
     }
 
+    /// Has [`open`](Self::open) make each file's first mapping for
+    /// [`map_private`](crate::Tensor::map_private) at once, which then works even if the file is
+    /// replaced or removed. It costs address space, and no memory.
+    pub fn prepare_private(self, prepare_private: bool) -> Self {
+        Self { prepare_private, ..self }
+    }
+
     /// Takes the file to be bare elements, whatever it looks like.
     pub fn headerless(self, description: Headerless) -> Self {
         Self { headerless: Some(description), ..self }
@@ -107,7 +115,8 @@ impl OpenOptions {
     #[allow(unsafe_code)]
     pub unsafe fn open<'s>(&self, source: impl Into<Source<'s>>) -> Result<Store> {
         // SAFETY: the contract is the same.
-        self.open_with(source.into(), Some(unsafe { MapPermit::new() }))
+        let permit = unsafe { MapPermit::new() };
+        self.open_with(source.into(), Some(permit.with_private(self.prepare_private)))
     }
 
     /// Like [`Store::open_unmapped`].

@@ -8,9 +8,9 @@ use super::mutable::{expect_shape, refuse_overlap};
 use super::read::{check_rows, expect_len};
 use super::{CopyReason, Layout, Provenance, Tensor, TensorMut, TensorRef, View, ViewMut};
 use crate::dtype::{DType, Element};
-use crate::error::{Result, bail, error};
+use crate::error::{IoContext, Result, bail, error};
 use crate::kernel::Grid;
-use crate::storage::{Buffer, MemoryMut, RawMemory, Route, zeroed_vec};
+use crate::storage::{Buffer, Isolation, MemoryMut, Pages, RawMemory, Route, zeroed_vec};
 
 /// A tensor whose memory others may write at any time: a Python array, shared memory, a table that
 /// one process updates while others read it.
@@ -223,6 +223,50 @@ impl RawTensor {
 }
 
 impl Tensor {
+    /// The same elements in a copy-on-write mapping, for a consumer that may write them. Nothing is
+    /// copied or read, and writes reach neither the file nor this tensor. The result holds the file's
+    /// lock, and no descriptor of its own.
+    ///
+    /// `None` if the elements are not in a mapped file, or if `isolation` prefers a copy. It may open
+    /// the file again by its path.
+    ///
+    /// # Errors
+    ///
+    /// If a new mapping is needed and the file is no longer at its path (see
+    /// [`prepare_private`](crate::OpenOptions::prepare_private)), or the process has too many.
+    ///
+    /// ```
+    /// use tensorfile::{Isolation, Store, Tensor};
+    ///
+    /// # let folder = tempfile::tempdir().unwrap();
+    /// # let path = folder.path().join("model.safetensors");
+    /// tensorfile::save(&path, [("w", Tensor::from_vec(vec![1u8, 2], &[2])?)])?;
+    /// // SAFETY: no other program changes this file.
+    /// let stored = unsafe { Store::open(&path)? }.tensor("w")?;
+    /// let private = stored.map_private(Isolation::Exclusive)?.unwrap();
+    /// private.scatter(&[0], &[9u8])?;
+    /// assert_eq!(private.as_tensor().to_vec::<u8>()?, [9, 2]);
+    /// assert_eq!(stored.to_vec::<u8>()?, [1, 2]);
+    /// # Ok::<(), tensorfile::Error>(())
+    /// ```
+    pub fn map_private(&self, isolation: Isolation) -> Result<Option<RawTensor>> {
+        let span = self.layout.span();
+        let (span, first) = match span.is_empty() {
+            true => (0..0, 0),
+            false => (span.clone(), self.layout.offset() - span.start),
+        };
+        let (Buffer::Memory(_), Some(Pages::Mapped(mapping, range))) =
+            (&self.buffer, self.buffer.pages(span))
+        else {
+            return Ok(None);
+        };
+        let mapped = mapping.private_memory(range, isolation).while_trying("map the file again");
+        Ok(self.provenance.blame(mapped)?.map(|(memory, start)| {
+            let layout = self.layout.clone().at(start as u64 + first);
+            RawTensor::new(memory, layout, self.provenance.clone())
+        }))
+    }
+
     /// The same elements as a read-only raw tensor, which is how to read a file that another
     /// process is updating. Unmapped or compressed elements are first read into memory.
     pub fn to_raw(&self) -> Result<RawTensor> {

@@ -68,7 +68,7 @@ pub(super) fn reopen(py: Python<'_>, reference: &[u8], options: Options) -> PyRe
 #[pyfunction]
 pub(super) fn from_store(store: &Bound<'_, PyStore>, options: Options) -> PyResult<Reader> {
     let (py, opened) = (store.py(), store.get().opened()?);
-    let Opened::Read(readable, _) = &*opened else {
+    let Opened::Read(readable) = &*opened else {
         raise!(PyValueError, "only a store in mode 'r' can be read as a dataset");
     };
     let reader = Reader::new(py, gil::released(py, || Dataset::from_store(readable))?, options);

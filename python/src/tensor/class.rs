@@ -5,7 +5,7 @@ use std::ffi::c_int;
 use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::types::{PyCapsule, PyDict, PyTuple};
-use tensorfile::{Advice, ByteOrder};
+use tensorfile::{Advice, ByteOrder, Isolation};
 
 use super::{Hold, PyTensor, copy, copy_of, index, row_numbers};
 use crate::dtype::{self, DTypeArg, PyDType};
@@ -250,9 +250,12 @@ impl PyTensor {
             }
         };
         let tensor = self.host()?;
-        gil::released(py, || match &self.memory {
-            super::Memory::Stored(member) => member.advise(tensor, advice),
-            _ => tensor.advise(advice),
+        gil::released(py, || {
+            // NumPy sees a stored tensor in another mapping.
+            if let Ok(Some(private)) = tensor.map_private(Isolation::Shared) {
+                private.as_tensor().advise(advice)?;
+            }
+            tensor.advise(advice)
         })
     }
 

@@ -6,7 +6,7 @@ use std::ptr;
 use numpy::npyffi::{NPY_ARRAY_WRITEABLE, NpyTypes, PY_ARRAY_API, get_type_object};
 use pyo3::prelude::*;
 use pyo3::types::{PyCapsule, PyDict, PyTuple};
-use tensorfile::{ByteOrder, DTypeKind, Tensor};
+use tensorfile::{ByteOrder, DTypeKind, Isolation, RawTensor, Tensor};
 
 use super::{Memory, PyTensor, copy_of};
 use crate::buffer::{self, Bytes};
@@ -114,7 +114,14 @@ impl PyTensor {
         }
         let exported = match &self.memory {
             _ if tensor.as_ptr().is_none() => read(py, tensor)?,
-            Memory::Stored(member) => gil::released(py, || member.export(tensor))?,
+            Memory::Stored(member) if member.is_writable() => {
+                gil::released(py, || member.prepare_to_write().map(|()| tensor.clone()))?
+            }
+            // A read-only array may yet reach `torch.from_numpy`, so it is never a read-only mapping.
+            Memory::Stored(_) => match tensor.map_private(Isolation::Shared) {
+                Ok(private) => private.as_ref().map_or(tensor, RawTensor::as_tensor).clone(),
+                Err(_) => read(py, tensor)?,
+            },
             _ => return Ok(tensor),
         };
         Ok(self.exported.get_or_init(|| Box::new(exported)))
@@ -166,10 +173,15 @@ impl PyTensor {
             }
             (None, _) if self.is_writable() => return Ok(shared(self.in_memory(py)?)),
             (None, _) if !is_aligned(&self.tensor) => "it is misaligned",
-            (None, Memory::Stored(member)) => {
-                match gil::released(py, || member.private_view(&self.tensor, copy.is_none()))? {
-                    Some(tensor) => return Ok(Export { tensor, is_private: true, is_copy: false }),
-                    None => "its file cannot be mapped again",
+            (None, Memory::Stored(_)) => {
+                let isolation =
+                    copy.map_or(Isolation::ExclusiveUnlessSmall, |_| Isolation::Exclusive);
+                match py.detach(|| self.tensor.map_private(isolation)) {
+                    Ok(Some(private)) => {
+                        let tensor = private.as_tensor().clone();
+                        return Ok(Export { tensor, is_private: true, is_copy: false });
+                    }
+                    _ => "its file cannot be mapped again",
                 }
             }
         };

@@ -73,8 +73,7 @@ impl PyTensor {
     }
 
     pub fn stored(store: Arc<Opened>, name: &str, tensor: Tensor) -> Self {
-        let member = Member::new(store, name, &tensor);
-        Self::new(tensor, Memory::Stored(member))
+        Self::new(tensor, Memory::Stored(Member::new(store, name)))
     }
 
     /// The library's tensor, unless it is on a GPU.

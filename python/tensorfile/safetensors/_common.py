@@ -91,7 +91,7 @@ class safe_open:
         """Every tensor, in the order of their bytes."""
         tensors = {name: self._find(name) for name in self.offset_keys()}
         if self._is_torch:
-            self._store._expect_whole()
+            self._store.prefetch()
             return {name: self._hand_out(tensor) for name, tensor in tensors.items()}
         if threads() > 1:
             self._store.prefetch()

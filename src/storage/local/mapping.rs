@@ -11,6 +11,7 @@ use memmap2::{MmapOptions, MmapRaw};
 
 use super::descriptors::GroupLock;
 use super::lock::Lock;
+use super::private::PrivateMaps;
 use crate::error::{IoContext, Result};
 use crate::storage::memory::Owner;
 use crate::storage::page_cache::bulk::LazyBulkReader;
@@ -20,7 +21,10 @@ use crate::storage::{Memory, MemoryMut, OpenFile, Origin};
 ///
 /// It carries that promise down to where files are mapped, so the layers between need no `unsafe`.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct MapPermit(());
+pub(crate) struct MapPermit {
+    /// Whether a file that is mapped for reading gets its first private mapping at once.
+    with_private: bool,
+}
 
 /// Whether writes to a mapping reach its file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,7 +39,11 @@ impl MapPermit {
     /// Nothing changes or truncates the bytes of a file mapped with this permit while they are
     /// borrowed, other than through that borrow.
     pub unsafe fn new() -> Self {
-        Self(())
+        Self { with_private: false }
+    }
+
+    pub fn with_private(self, with_private: bool) -> Self {
+        Self { with_private }
     }
 
     /// Maps a range of `file` for reading. The mapping holds no descriptor, unless it needs one to
@@ -52,7 +60,12 @@ impl MapPermit {
         group: Option<Arc<GroupLock>>,
     ) -> io::Result<Memory<'static>> {
         let map = options(file, &range)?.map_raw_read_only(file.handle())?;
-        let mapping = Mapping::new(map, file, range.start, Sharing::Shared, group);
+        let mut mapping = Mapping::new(map, file, range.start, Sharing::Shared, group);
+        // Windows keeps the file from being replaced, and would charge for every page.
+        if self.with_private && cfg!(unix) {
+            let spare = mapping.map_private(file, 0..mapping.map.len());
+            mapping.private = PrivateMaps::with_spare(spare.ok());
+        }
         let slice = mapping.bytes();
         Ok(Memory { slice, owner: Owner::Mapping(Arc::new(mapping)), borrow: PhantomData })
     }
@@ -102,6 +115,7 @@ pub(crate) struct Mapping {
     file: Result<Arc<OpenFile>, Origin>,
     _group: Option<Arc<GroupLock>>,
     pub(in crate::storage) bulk_reader: LazyBulkReader,
+    pub(in crate::storage) private: PrivateMaps,
 }
 
 impl Mapping {
@@ -116,8 +130,29 @@ impl Mapping {
         let stays_open =
             file.path().is_none() || _group.is_none() && file.mapping_needs_descriptor();
         let file = if stays_open { Ok(file.clone()) } else { Err(file.origin().clone()) };
-        let (has_wanted_huge_pages, bulk_reader) = Default::default();
-        Self { map, file_offset, sharing, has_wanted_huge_pages, file, _group, bulk_reader }
+        let (has_wanted_huge_pages, bulk_reader, private) = Default::default();
+        Self {
+            map,
+            file_offset,
+            sharing,
+            has_wanted_huge_pages,
+            file,
+            _group,
+            bulk_reader,
+            private,
+        }
+    }
+
+    /// A copy-on-write mapping of a range of this one, whose file `file` is.
+    pub(super) fn map_private(
+        &self,
+        file: &Arc<OpenFile>,
+        range: Range<usize>,
+    ) -> io::Result<Self> {
+        let range = self.file_offset + range.start as u64..self.file_offset + range.end as u64;
+        // SAFETY: this mapping was made under a permit; the slice that `map_copy` offers is never used.
+        let map = unsafe { options(file, &range)?.no_reserve_swap().map_copy(file.handle())? };
+        Ok(Self::new(map.into(), file, range.start, Sharing::Private, self._group.clone()))
     }
 
     pub(in crate::storage) fn bytes(&self) -> NonNull<[u8]> {

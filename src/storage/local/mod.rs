@@ -5,4 +5,5 @@ pub(super) mod file;
 pub(crate) mod lock;
 pub(super) mod mapping;
 pub(super) mod origin;
+pub(super) mod private;
 pub(crate) mod rules;

@@ -270,6 +270,7 @@ impl Drop for HugeFaults {
 fn fault_in_huge_pages(mapping: &Mapping, range: &Range<usize>, wanted: bool) {
     use memmap2::Advice::{HugePage, NoHugePage};
 
+    mapping.private.all().for_each(|private| fault_in_huge_pages(&private, range, wanted));
     if !range.is_empty() {
         let advice = if wanted { HugePage } else { NoHugePage };
         // The advice has no effect on a huge page that it covers only in part.
