@@ -13,6 +13,8 @@ mod descriptors;
 mod display;
 mod dtypes;
 mod file_tensor;
+#[cfg(target_os = "linux")]
+mod fork_stress;
 mod interop;
 mod locks;
 mod model;
