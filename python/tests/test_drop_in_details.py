@@ -2,6 +2,8 @@
 
 import inspect
 import pickle
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -184,3 +186,15 @@ def test_its_except_clauses_catch_our_errors(tmp_path, monkeypatch, refused, rel
     assert theirs.type is not stock.SafetensorError or isinstance(mine.value, ours.SafetensorError)
     from_worker = pickle.loads(pickle.dumps(mine.value))
     assert (type(from_worker), str(from_worker)) == (mine.type, str(mine.value))
+
+
+def test_the_stock_library_is_not_imported():
+    script = """if True:
+        import sys, tensorfile.safetensors as ours
+        try:
+            ours.deserialize(b"")
+        except ours.SafetensorError:
+            sys.exit("safetensors" in sys.modules)
+        sys.exit(2)
+    """
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=60)

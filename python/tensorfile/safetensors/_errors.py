@@ -2,18 +2,25 @@
 
 import contextlib
 import functools
+import sys
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
-
-_Base = Exception
-if not TYPE_CHECKING:
-    # A program that switches one import may still take its error class from that package.
-    with contextlib.suppress(ImportError):
-        from safetensors import SafetensorError as _Base
+from typing import Any, Self
 
 
-class SafetensorError(_Base):
+class SafetensorError(Exception):
     """A file is not valid, has no such tensor, or is closed."""
+
+    def __new__(cls, *arguments: object) -> Self:
+        classes = _with_stock_error((cls,)) if cls is SafetensorError else (cls,)
+        chosen: Any = _subclass(classes) if len(classes) > 1 else cls
+        error: Self = super().__new__(chosen, *arguments)
+        return error
+
+
+def _with_stock_error(classes: tuple[type, ...]) -> tuple[type, ...]:
+    """A program that switches one import may still take its error class from `safetensors`."""
+    stock = getattr(sys.modules.get("safetensors"), "SafetensorError", SafetensorError)
+    return (*classes, stock) if SafetensorError in classes and stock not in classes else classes
 
 
 @contextlib.contextmanager
@@ -44,7 +51,7 @@ def both(ours: type[Exception], stock: type[Exception], *arguments: Any) -> Exce
 
 
 def _instance(classes: tuple[type, ...], arguments: tuple[Any, ...]) -> Exception:
-    return _subclass(classes)(*arguments)
+    return _subclass(_with_stock_error(classes))(*arguments)
 
 
 @functools.cache
