@@ -77,8 +77,8 @@ pub use kernel::pool::{set_threads, threads};
 pub use limits::Limits;
 pub use storage::{Advice, Isolation, Residency};
 pub use store::{
-    Draft, Edit, Fallback, FileTensor, Headerless, OpenOptions, Progress, RawStore, SaveOptions,
-    Source, Store, StoreMut, StoreVersion, Writer, save,
+    Draft, Edit, Fallback, FileTensor, Headerless, OpenOptions, Progress, RawStore, Renaming,
+    SaveOptions, Source, Store, StoreMut, StoreVersion, Writer, save,
 };
 pub use tensor::{
     ByteCursor, CopyReason, RawTensor, Subscript, Tensor, TensorMut, TensorRef, View, ViewMut,

@@ -8,6 +8,7 @@ mod interrupt;
 mod outcome;
 mod parse;
 mod progress;
+mod renaming;
 mod table;
 mod text;
 

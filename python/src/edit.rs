@@ -102,6 +102,11 @@ impl Edit {
         self.with(|edit| edit.rename(old, new))
     }
 
+    fn rename_all(&self, renaming: crate::ops::Renaming) -> PyResult<()> {
+        let renaming = renaming.for_library()?;
+        self.with(|edit| edit.rename_all(&renaming))
+    }
+
     fn overwrite(&self, name: &str, corner: Vec<usize>, values: &Bound<'_, PyAny>) -> PyResult<()> {
         let values = PyTensor::held_on_host(values, Hold::Lasting)?;
         self.with(|edit| edit.overwrite(name, &corner, &values))

@@ -10,6 +10,7 @@ use tensorfile::ops::{self, ConvertOptions, DiffOptions, Integrity, Statistics, 
 use tensorfile::{OpenOptions, Store};
 
 use crate::dtype::DTypeArg;
+use crate::error::OrRaise;
 use crate::error::raise;
 use crate::imports::from_attributes;
 use crate::memory::ReadGuard;
@@ -44,9 +45,27 @@ from_attributes! {
         dtype: Option<DTypeArg>,
         only: Vec<String>,
         exclude: Vec<String>,
+        renaming: Renaming,
         max_shard_size: Option<u64>,
         duplicate_tied: bool,
         verify: bool,
+    }
+}
+
+from_attributes! {
+    /// `tensorfile._renaming.Renaming`.
+    pub(crate) struct Renaming {
+        strip_prefix: Vec<String>,
+        rename_regex: Vec<(String, String)>,
+    }
+}
+
+impl Renaming {
+    pub(crate) fn for_library(&self) -> PyResult<tensorfile::Renaming> {
+        let new = tensorfile::Renaming::new();
+        let stripped = self.strip_prefix.iter().fold(new, tensorfile::Renaming::strip_prefix);
+        let mut pairs = self.rename_regex.iter();
+        pairs.try_fold(stripped, |all, (pattern, text)| all.regex(pattern, text)).or_raise()
     }
 }
 
@@ -61,6 +80,7 @@ fn convert(
 ) -> PyResult<()> {
     let mut options =
         ConvertOptions::new().duplicate_tied(asked.duplicate_tied).verify(asked.verify);
+    options = options.rename(asked.renaming.for_library()?);
     options = asked.only.into_iter().fold(options, ConvertOptions::only);
     options = asked.exclude.into_iter().fold(options, ConvertOptions::exclude);
     options = asked.max_shard_size.into_iter().fold(options, ConvertOptions::max_shard_size);
@@ -105,29 +125,41 @@ fn verify(
     Ok((found.passes(), checks.collect(), faults, found.notes))
 }
 
-/// A name, its verdict, whether that passes, how many elements differ, and by how much at most.
-type Compared = (String, &'static str, bool, Option<(u64, f64, f64)>);
+from_attributes! {
+    /// `tensorfile._ops.Comparison`.
+    struct Comparison {
+        atol: f64,
+        rtol: f64,
+        ignore_dtype: bool,
+        metadata: bool,
+        renaming: Renaming,
+    }
+}
+
+/// A name, its verdict, whether that passes, and the figures of a `tensorfile.TensorDiff`.
+type Compared = (String, &'static str, bool, Option<(u64, f64, f64, f64, Option<f64>)>);
 
 /// Returns whether all is the same, each tensor's outcome, and the keys of metadata that differ.
 #[pyfunction]
 fn diff(
     py: Python<'_>,
     paths: (PathBuf, PathBuf),
-    tolerance: (f64, f64),
-    ignore_dtype: bool,
-    metadata: bool,
+    asked: Comparison,
     limits: limits::Changes,
     progress: Option<&Bound<'_, PyAny>>,
 ) -> PyResult<(bool, Vec<Compared>, Vec<String>)> {
-    let options = DiffOptions::new().tolerance(tolerance.0, tolerance.1);
-    let options = options.ignore_dtype(ignore_dtype).metadata(metadata);
+    let options =
+        DiffOptions::new().tolerance(asked.atol, asked.rtol).rename(asked.renaming.for_library()?);
+    let options = options.ignore_dtype(asked.ignore_dtype).metadata(asked.metadata);
     let opening = opening(&limits)?;
     let found = gil::interruptible(py, progress, |progress| {
         let (a, b) = (open(&paths.0, &opening)?, open(&paths.1, &opening)?);
         ops::diff(&a, &b, &options.progress(progress))
     })?;
     let compared = found.tensors.iter().map(|tensor| {
-        let by = tensor.deviation.map(|by| (by.differing, by.max_absolute, by.max_relative));
+        let by = tensor
+            .deviation
+            .map(|by| (by.differing, by.max_absolute, by.max_relative, by.rmse, by.cosine));
         (tensor.name.clone(), tensor.verdict.name(), tensor.verdict.passes(), by)
     });
     Ok((found.is_same(), compared.collect(), found.metadata))

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from . import _native
 from ._native import Tensor, as_tensor
 from ._order import axes, natural
+from ._renaming import Prefixes, Replacements, renaming
 from ._types import Progress, StrPath
 
 
@@ -85,6 +86,23 @@ class Edit(MutableMapping[str, Any]):
         self._edit.rename(old, new)
         self._sources[new] = self._sources.pop(old)
 
+    def rename_all(
+        self, *, strip_prefix: Prefixes = None, rename_regex: Replacements = None
+    ) -> None:
+        r"""Renames many tensors at once. Ties stay, and a saved tree's keys change to match.
+
+        A rule that matches nothing raises `KeyError`, and two tensors with one name `ValueError`.
+
+        Args:
+            strip_prefix: A prefix, or several, to remove from the names that have it.
+            rename_regex: A `(pattern, replacement)` pair, several, or a dict of them, with `\1` or
+                `$1` for a group. They apply after the prefixes are gone, and may swap names.
+        """
+        old_names = self._edit.names()
+        self._edit.rename_all(renaming(strip_prefix, rename_regex))
+        new_names = dict(zip(old_names, self._edit.names(), strict=True))
+        self._sources = {new_names[name]: source for name, source in self._sources.items()}
+
     def overwrite(self, name: str, corner: int | Sequence[int], values: Any) -> None:
         """Overwrites the slice that has the shape of `values` and its first element at `corner`.
 
@@ -131,6 +149,8 @@ def edit(
     in_place: bool = False,
     *,
     output: StrPath | None = None,
+    strip_prefix: Prefixes = None,
+    rename_regex: Replacements = None,
     wait: bool = False,
     progress: Progress | None = None,
 ) -> Edit:
@@ -143,13 +163,21 @@ def edit(
         in_place: Change one safetensors file itself, at a cost that follows the change. Readers
             that took no lock see their arrays change, and crash if the file shrinks under them.
         output: Save the result here, and leave `path` alone.
+        strip_prefix, rename_regex: Begin with `Edit.rename_all`.
         wait: Wait for a lock that someone else holds, rather than raise `BlockingIOError`.
         progress: Called during the commit with the bytes done and the bytes in all.
     """
     if in_place and output is not None:
         raise ValueError("an edit is either in place or saved to an output, not both")
     target = None if output is None else os.fspath(output)
-    return Edit(_native.Edit(os.fspath(path), in_place, wait), target, progress)
+    transaction = Edit(_native.Edit(os.fspath(path), in_place, wait), target, progress)
+    if strip_prefix is not None or rename_regex is not None:
+        try:
+            transaction.rename_all(strip_prefix=strip_prefix, rename_regex=rename_regex)
+        except BaseException:
+            transaction.abort()
+            raise
+    return transaction
 
 
 def checksum(path: StrPath, in_place: bool = False, *, progress: Progress | None = None) -> int:

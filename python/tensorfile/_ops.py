@@ -12,6 +12,7 @@ from typing import NamedTuple
 from . import _native
 from ._io import byte_count
 from ._native import DType
+from ._renaming import Prefixes, Renaming, Replacements, renaming
 from ._store import limit_changes
 from ._types import DTypeLike, Limits, Progress, StrPath
 
@@ -20,6 +21,7 @@ class Conversion(NamedTuple):
     dtype: DType | None
     only: list[str]
     exclude: list[str]
+    renaming: Renaming
     max_shard_size: int | None
     duplicate_tied: bool
     verify: bool
@@ -32,6 +34,8 @@ def convert(
     dtype: "DTypeLike | None" = None,
     only: str | Iterable[str] = (),
     exclude: str | Iterable[str] = (),
+    strip_prefix: Prefixes = None,
+    rename_regex: Replacements = None,
     max_shard_size: int | str | None = None,
     duplicate_tied: bool = False,
     verify: bool = True,
@@ -42,11 +46,14 @@ def convert(
 
     `only` and `exclude` are patterns such as "model.layers.[0-3].*". `verify` checks the source
     against its checksums. The rest are as in `save`. Whatever is lost is a `LossWarning`.
+
+    `strip_prefix` and `rename_regex` rename the tensors that are kept, as in `Edit.rename_all`.
     """
     asked = Conversion(
         None if dtype is None else DType(dtype),
         [only] if isinstance(only, str) else list(only),
         [exclude] if isinstance(exclude, str) else list(exclude),
+        renaming(strip_prefix, rename_regex),
         byte_count(max_shard_size),
         duplicate_tied,
         verify,
@@ -115,6 +122,9 @@ class TensorDiff:
     """How many elements are beyond the tolerance."""
     max_absolute: float | None
     max_relative: float | None
+    rmse: float | None = None
+    cosine: float | None = None
+    """It is 1 for equal tensors, and otherwise None if either is all zeros."""
 
 
 @dataclass(frozen=True)
@@ -135,6 +145,14 @@ class Diff:
         raise TypeError("it is unclear whether a true diff has differences; use .same")
 
 
+class Comparison(NamedTuple):
+    atol: float
+    rtol: float
+    ignore_dtype: bool
+    metadata: bool
+    renaming: Renaming
+
+
 def diff(
     a: StrPath,
     b: StrPath,
@@ -143,14 +161,18 @@ def diff(
     rtol: float = 0.0,
     ignore_dtype: bool = False,
     metadata: bool = False,
+    strip_prefix: Prefixes = None,
+    rename_regex: Replacements = None,
     limits: Limits | None = None,
     progress: Progress | None = None,
 ) -> Diff:
-    """Compares two models or datasets, of any formats, with `numpy.allclose`'s tolerances."""
+    """Compares two models or datasets, of any formats, with `numpy.allclose`'s tolerances.
+
+    `strip_prefix` and `rename_regex` rename the tensors of `a` first, as in `Edit.rename_all`.
+    """
+    asked = Comparison(atol, rtol, ignore_dtype, metadata, renaming(strip_prefix, rename_regex))
     paths = os.fspath(a), os.fspath(b)
-    same, compared, keys = _native.diff(
-        paths, (atol, rtol), ignore_dtype, metadata, limit_changes(limits), progress
-    )
+    same, compared, keys = _native.diff(paths, asked, limit_changes(limits), progress)
     tensors = {
         name: TensorDiff(verdict, passes, *(deviation or (None, None, None)))
         for name, verdict, passes, deviation in compared

@@ -11,7 +11,8 @@ use crate::store::save::pending::Pending;
 use crate::store::save::plan::{FilePlan, WritePlan};
 use crate::store::save::target::{Caller, Target};
 use crate::store::save::warn::{Warn, few};
-use crate::store::{Progress, SaveOptions, Store};
+use crate::store::{Progress, Renaming, SaveOptions, Store};
+use crate::tree::renamed::renamed;
 
 /// The choices of a [`convert`].
 #[derive(Clone, Debug, Default)]
@@ -19,6 +20,7 @@ use crate::store::{Progress, SaveOptions, Store};
 pub struct ConvertOptions {
     only: Vec<String>,
     exclude: Vec<String>,
+    renaming: Renaming,
     save: SaveOptions,
 }
 
@@ -40,6 +42,12 @@ impl ConvertOptions {
     pub fn exclude(mut self, pattern: impl Into<String>) -> Self {
         self.exclude.push(pattern.into());
         self
+    }
+
+    /// Renames the tensors that are kept. [`only`](Self::only) and [`exclude`](Self::exclude) see
+    /// their old names. Ties stay, and a saved tree's keys change to match.
+    pub fn rename(self, renaming: Renaming) -> Self {
+        Self { renaming, ..self }
     }
 
     /// Like [`SaveOptions::float_dtype`].
@@ -118,9 +126,12 @@ fn convert_store(
     }
     let target = Target::choose(path, Caller::Convert, Some(source), &save, warn)?;
     let kept = select(source, options).map_err(|error| error.in_file(source.path()))?;
+    let old_names = || kept.iter().map(|&index| source.catalog().name(index));
+    let names =
+        options.renaming.apply(old_names()).map_err(|error| error.in_file(source.path()))?;
     let named =
-        |&index: &usize| Ok((source.catalog().name(index).into(), source.tensor_at(index)?));
-    let mut tensors = Pending::all_given(kept.iter().map(named).collect::<Result<_>>()?);
+        names.iter().zip(&kept).map(|(name, &at)| Ok((name.to_string(), source.tensor_at(at)?)));
+    let mut tensors = Pending::all_given(named.collect::<Result<_>>()?);
     if !save.trusts_source {
         tensors.iter_mut().zip(&kept).for_each(|(tensor, &index)| tensor.read_from(source, index));
     }
@@ -128,6 +139,9 @@ fn convert_store(
     let (format, mut losses) = (target.format, Vec::new());
     save.metadata = carried_metadata(source, format, save.float_dtype, &mut losses);
     save.tree = carried_tree(source, format, kept.len(), &mut losses);
+    if let Some(tree) = save.tree.as_mut().filter(|_| !options.renaming.is_empty()) {
+        *tree = renamed(tree, old_names().zip(names.iter().map(|name| &**name)))?;
+    }
     let plan = WritePlan::new(&save, target, tensors).map_err(|refusal| {
         let alone = |&index: &usize| check_holds(source, index, format, save.float_dtype).err();
         summarize(kept.iter().filter_map(alone)).unwrap_or(refusal)

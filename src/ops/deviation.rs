@@ -1,8 +1,12 @@
 //! How far the values of one tensor are from another's.
 
-use std::io::BufRead;
+mod sums;
 
-use super::scan::{Numbers, fold_windows, magnitude, window};
+use std::io::BufRead;
+use std::ops::Range;
+
+use self::sums::Sums;
+use super::scan::{Numbers, fold_windows, magnitude, map_on_threads, window};
 use crate::dtype::C128;
 use crate::error::{IoContext, Result};
 use crate::store::Meter;
@@ -11,12 +15,12 @@ use crate::tensor::Tensor;
 /// How the values of a tensor in A differ from those in B.
 ///
 /// NaN equals NaN, an infinity equals itself, and zero has no sign. Integers are subtracted exactly.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Deviation {
     /// How many elements differ by more than the tolerance.
     pub differing: u64,
-    /// How many of those have a NaN or an infinity on either side. They count in neither maximum.
+    /// How many of those have a NaN or an infinity on either side. They count in no figure below.
     pub non_finite: u64,
     /// The row-major position of the first of those that differ.
     pub first: Option<usize>,
@@ -24,6 +28,26 @@ pub struct Deviation {
     pub max_absolute: f64,
     /// The largest `|a - b| / |b|`, where `b` is not zero.
     pub max_relative: f64,
+    /// The root of the mean of `|a - b|²`.
+    pub rmse: f64,
+    /// The cosine of the angle between the tensors, as flat vectors. It is 1 if they are equal, and
+    /// otherwise `None` if either is all zeros.
+    pub cosine: Option<f64>,
+}
+
+/// That of equal tensors.
+impl Default for Deviation {
+    fn default() -> Self {
+        Self {
+            differing: 0,
+            non_finite: 0,
+            first: None,
+            max_absolute: 0.0,
+            max_relative: 0.0,
+            rmse: 0.0,
+            cosine: Some(1.0),
+        }
+    }
 }
 
 /// Elements are close when `|a - b| <= absolute + relative * |b|`, as in NumPy.
@@ -41,19 +65,31 @@ impl Deviation {
         tolerance: Tolerance,
         meter: &Meter,
     ) -> Result<Self> {
-        let compare = |range: std::ops::Range<usize>| {
-            let (a, b) = (window(a, range.clone())?, window(b, range.clone())?);
-            meter.advance(a.byte_len() as u64)?;
-            let mut deviation = Self::default();
-            if a.dtype() != b.dtype() || a.view_bytes()?[..] != b.view_bytes()?[..] {
-                let mut positions = range;
-                for_each_gap(Numbers::read(&a)?, Numbers::read(&b)?, |gap| {
-                    deviation.add(positions.next(), gap, tolerance);
-                });
-            }
-            Ok(deviation)
+        let windows = |range: &Range<usize>| -> Result<_> {
+            Ok((window(a, range.clone())?, window(b, range.clone())?))
         };
-        Ok(fold_windows(a.len(), compare, Self::merge)?.unwrap_or_default())
+        let compare = |range: Range<usize>| {
+            let (a, b) = windows(&range)?;
+            meter.advance(a.byte_len() as u64)?;
+            match a.dtype() == b.dtype() && a.view_bytes()?[..] == b.view_bytes()?[..] {
+                true => Ok(Partial { identical: vec![range], ..Partial::default() }),
+                false => Partial::of(&a, &b, range, tolerance),
+            }
+        };
+        let Partial { deviation, sums, identical } =
+            fold_windows(a.len(), compare, Partial::merge)?.unwrap_or_default();
+        let Some(sums) = sums.filter(|_| deviation.max_absolute > 0.0) else {
+            return Ok(deviation);
+        };
+        // Identical windows are decoded only now, so equal tensors cost a comparison of bytes.
+        let bytes = |range: &Range<usize>| (range.len() * size_of::<f64>()) as u64;
+        let others = map_on_threads(&identical, bytes, |range| {
+            meter.advance(0)?;
+            let (a, b) = windows(range)?;
+            Ok(Partial::of(&a, &b, range.clone(), tolerance)?.sums)
+        })?;
+        let sums = others.into_iter().flatten().fold(sums, Sums::merge);
+        Ok(Self { rmse: sums.rmse(), cosine: sums.cosine(), ..deviation })
     }
 
     fn add(&mut self, position: Option<usize>, gap: Gap, tolerance: Tolerance) {
@@ -81,8 +117,67 @@ impl Deviation {
             first: self.first.or(later.first),
             max_absolute: self.max_absolute.max(later.max_absolute),
             max_relative: self.max_relative.max(later.max_relative),
+            ..self
         }
     }
+}
+
+/// What some windows of two tensors show.
+#[derive(Default)]
+struct Partial {
+    deviation: Deviation,
+    sums: Option<Sums>,
+    /// Windows with the same bytes on both sides, which are not in `sums`.
+    identical: Vec<Range<usize>>,
+}
+
+impl Partial {
+    fn of(
+        a: &Tensor,
+        b: &Tensor,
+        mut positions: Range<usize>,
+        tolerance: Tolerance,
+    ) -> Result<Self> {
+        let (a, b) = (Numbers::read(a)?, Numbers::read(b)?);
+        let (count, [parts_a, parts_b]) = finite_parts(&a, &b, positions.len());
+        let (mut deviation, mut distances) = (Deviation::default(), Vec::new());
+        for_each_gap(a, b, |gap| {
+            if let Gap::Finite { distance, .. } = gap {
+                distances.push(distance);
+            }
+            deviation.add(positions.next(), gap, tolerance);
+        });
+        let sums = Some(Sums::of(count, &parts_a, &parts_b, &distances));
+        Ok(Self { deviation, sums, identical: Vec::new() })
+    }
+
+    fn merge(mut self, later: Self) -> Self {
+        self.deviation = self.deviation.merge(later.deviation);
+        self.sums = self.sums.into_iter().chain(later.sums).reduce(Sums::merge);
+        self.identical.extend(later.identical);
+        self
+    }
+}
+
+/// At how many of `len` positions both sides are finite, and each side's real and any imaginary
+/// parts there.
+fn finite_parts(a: &Numbers, b: &Numbers, len: usize) -> (usize, [Vec<f64>; 2]) {
+    let parts = |numbers: &Numbers, at: usize| match numbers {
+        Numbers::Whole(numbers) => [numbers[at] as f64, 0.0],
+        Numbers::Real(numbers) => [numbers[at], 0.0],
+        Numbers::Complex(numbers) => [numbers[at].re, numbers[at].im],
+    };
+    let is_complex = matches!((a, b), (Numbers::Complex(_), _) | (_, Numbers::Complex(_)));
+    let mut sides = [Vec::with_capacity(len), Vec::with_capacity(len)];
+    for pair in (0..len).map(|at| [parts(a, at), parts(b, at)]) {
+        if pair.as_flattened().iter().all(|part| part.is_finite()) {
+            for (side, [re, im]) in sides.iter_mut().zip(pair) {
+                side.push(re);
+                side.extend(is_complex.then_some(im));
+            }
+        }
+    }
+    (sides[0].len() / (1 + usize::from(is_complex)), sides)
 }
 
 /// What lies between two elements.

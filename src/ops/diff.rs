@@ -1,12 +1,13 @@
 //! Comparing two stores, whatever their formats.
 
+use std::borrow::Cow;
 use std::collections::{HashMap, HashSet};
 
 use super::deviation::{Deviation, Tolerance, have_same_bytes};
 use super::scan::{Numbers, byte_len, map_on_threads, total};
 use crate::error::{Error, Result, bail};
-use crate::format::{Format, TensorSpec};
-use crate::store::{Meter, Progress, Store};
+use crate::format::{Format, TensorSpec, Value};
+use crate::store::{Meter, Progress, Renaming, Store};
 
 /// The choices of a [`diff`].
 #[derive(Clone, Debug, Default)]
@@ -15,6 +16,7 @@ pub struct DiffOptions {
     tolerance: Tolerance,
     ignore_dtype: bool,
     metadata: bool,
+    renaming: Renaming,
     progress: Progress,
 }
 
@@ -34,9 +36,16 @@ impl DiffOptions {
         Self { ignore_dtype, ..self }
     }
 
-    /// Compares the metadata too, as text, since that is all that some formats hold.
+    /// Compares the metadata too: with its types between GGUF files, and otherwise as text, since
+    /// that is all that other formats hold.
     pub fn metadata(self, metadata: bool) -> Self {
         Self { metadata, ..self }
+    }
+
+    /// Renames the tensors of A before they are matched with those of B. They are reported under
+    /// their new names.
+    pub fn rename(self, renaming: Renaming) -> Self {
+        Self { renaming, ..self }
     }
 
     /// Reports the bytes of A that have been compared.
@@ -147,11 +156,13 @@ pub fn diff(a: &Store, b: &Store, options: &DiffOptions) -> Result<Diff> {
     if let Some(bad) = [absolute, relative].iter().find(|x| !(0.0..f64::INFINITY).contains(x)) {
         bail!(InvalidInput, "a tolerance must be finite and not negative, unlike {bad}");
     }
-    let mut unreadable = HashMap::new();
-    for store in [b, a] {
-        unreadable.extend(store.unreadable().map(|(name, why)| (name, why.in_file(store.path()))));
+    let names = options.renaming.apply(members(a)).map_err(|error| error.in_file(a.path()))?;
+    let mut unreadable: HashMap<&str, Error> =
+        b.unreadable().map(|(name, why)| (name, why.in_file(b.path()))).collect();
+    for (name, (_, why)) in names[a.len()..].iter().zip(a.unreadable()) {
+        unreadable.insert(name, why.in_file(a.path()));
     }
-    let pairs = pair_up(a, b);
+    let pairs = pair_up(a, &names, b);
     let bytes = |pair: &Pair<'_>| match (pair.a, pair.b) {
         (Some(index), Some(_)) => byte_len(a, index),
         _ => 0,
@@ -173,16 +184,23 @@ struct Pair<'s> {
     b: Option<usize>,
 }
 
-fn pair_up<'s>(a: &'s Store, b: &'s Store) -> Vec<Pair<'s>> {
-    let members = |store: &'s Store| store.names().chain(store.unreadable().map(|(name, _)| name));
-    let is_lone = |store| Store::len(store) == 1 && members(store).count() == 1;
+/// The names of the tensors, and then those of the unreadable members.
+fn members(store: &Store) -> impl Iterator<Item = &str> {
+    store.names().chain(store.unreadable().map(|(name, _)| name))
+}
+
+/// `names` are what the [`members`] of `a` are to be called.
+fn pair_up<'s>(a: &Store, names: &'s [Cow<'_, str>], b: &'s Store) -> Vec<Pair<'s>> {
+    let is_lone = |store: &Store| store.len() == 1 && members(store).count() == 1;
     if is_lone(a) && is_lone(b) && (has_no_names(a) || has_no_names(b)) {
-        let name = if has_no_names(a) { b } else { a }.catalog().name(0);
+        let name = if has_no_names(a) { b.catalog().name(0) } else { &names[0] };
         return vec![Pair { name, a: Some(0), b: Some(0) }];
     }
+    let in_a = names.iter().enumerate().map(|(at, name)| (&**name, (at < a.len()).then_some(at)));
     let mut seen = HashSet::new();
-    let names = members(a).chain(members(b)).filter(|name| seen.insert(*name));
-    names.map(|name| Pair { name, a: a.catalog().find(name), b: b.catalog().find(name) }).collect()
+    let all =
+        in_a.chain(members(b).map(|name| (name, None))).filter(|(name, _)| seen.insert(*name));
+    all.map(|(name, a)| Pair { name, a, b: b.catalog().find(name) }).collect()
 }
 
 fn has_no_names(store: &Store) -> bool {
@@ -228,10 +246,14 @@ impl Pair<'_> {
 }
 
 fn differing_keys(a: &Store, b: &Store) -> Vec<String> {
+    let has_types = a.format() == Format::Gguf && b.format() == Format::Gguf;
+    let is_nan = |value: &Value| value.as_f64().is_some_and(f64::is_nan);
+    let differ = |a: &Value, b: &Value| match has_types {
+        true => a.kind() != b.kind() || (a != b && !(is_nan(a) && is_nan(b))),
+        false => a != b && a.to_string() != b.to_string(),
+    };
     let (a, b) = (a.metadata(), b.metadata());
-    let changed = a.iter().filter(|&(key, value)| {
-        b.get(key).is_none_or(|other| value != other && value.to_string() != other.to_string())
-    });
+    let changed = a.iter().filter(|&(key, value)| b.get(key).is_none_or(|b| differ(value, b)));
     let added = b.iter().filter(|(key, _)| a.get(key).is_none());
     changed.chain(added).map(|(key, _)| key.to_owned()).collect()
 }

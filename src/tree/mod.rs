@@ -19,6 +19,7 @@
 mod branch;
 mod leaf;
 mod path;
+pub(crate) mod renamed;
 pub(crate) mod saved;
 mod shared;
 mod walk;

@@ -7,6 +7,7 @@ use tensorfile::ops::{self, ConvertOptions};
 
 use crate::input::{Opening, require_path};
 use crate::outcome::{Outcome, Status, warn};
+use crate::renaming::Rules;
 use crate::{parse, progress};
 
 #[derive(Args)]
@@ -24,6 +25,8 @@ pub struct Convert {
     /// Leave out the tensors whose names match; may be repeated
     #[arg(long, value_name = "GLOB")]
     exclude: Vec<String>,
+    #[command(flatten)]
+    renames: Rules,
     /// Write safetensors in shards of at most this size, such as 5GB or 500MiB
     #[arg(long, value_name = "N", value_parser = parse::size)]
     max_shard_size: Option<u64>,
@@ -45,6 +48,7 @@ impl Convert {
         let store =
             self.opening.open_with(&self.src, &self.opening.options().verify(checks_files))?;
         let mut options = ConvertOptions::new()
+            .rename(self.renames.renaming()?)
             .duplicate_tied(self.duplicate_tied)
             .verify(!self.no_verify)
             .progress(progress::writing_bar("converting"));

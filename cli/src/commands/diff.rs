@@ -9,6 +9,7 @@ use tensorfile::{TensorSpec, Value};
 use crate::input::{Opening, is_stdin};
 use crate::outcome::{Failure, Outcome, Status};
 use crate::progress::bar;
+use crate::renaming::Rules;
 use crate::table::Column::{Left, Right};
 use crate::table::write_table;
 use crate::text::{counted, grouped, rounded, write_json};
@@ -31,6 +32,11 @@ pub struct Diff {
     /// Compare the metadata too
     #[arg(long)]
     metadata: bool,
+    #[command(flatten)]
+    renames: Rules,
+    /// Show each differing tensor's RMSE and cosine similarity too
+    #[arg(long)]
+    similarity: bool,
     /// Print JSON, with every tensor
     #[arg(long)]
     json: bool,
@@ -47,26 +53,37 @@ impl Diff {
         let options = DiffOptions::new()
             .tolerance(self.atol, self.rtol)
             .ignore_dtype(self.ignore_dtype)
-            .metadata(self.metadata);
+            .metadata(self.metadata)
+            .rename(self.renames.renaming()?);
         let found = ops::diff(&a, &b, &options.progress(bar("comparing")))?;
         let status = if found.is_same() { Status::Fine } else { Status::Found };
         status.after(match self.json {
             true => write_json(out, &Report::new(&found)),
-            false => write_text(out, &found),
+            false => write_text(out, &found, self.similarity),
         })
     }
 }
 
-fn write_text(out: &mut impl Write, found: &ops::Diff) -> io::Result<()> {
+fn write_text(out: &mut impl Write, found: &ops::Diff, similarity: bool) -> io::Result<()> {
     let unequal = found.tensors.iter().filter(|tensor| !matches!(tensor.verdict, Verdict::Equal));
     let tensors = unequal.clone().map(|tensor| {
         let figure = |pick: fn(Deviation) -> f64| tensor.deviation.map(pick).map(rounded);
         let absolute = figure(|deviation| deviation.max_absolute).unwrap_or_default();
         let relative = figure(|deviation| deviation.max_relative).unwrap_or_default();
-        [tensor.name.clone(), absolute, relative, describe(tensor)]
+        let rmse = figure(|deviation| deviation.rmse).unwrap_or_default();
+        // Similar tensors are told apart by the digits after the nines.
+        let cosine = tensor.deviation.and_then(|deviation| deviation.cosine);
+        let cosine = cosine.map(|cosine| format!("{cosine:.8}")).unwrap_or_default();
+        [tensor.name.clone(), absolute, relative, rmse, cosine, describe(tensor)]
     });
-    let columns = [Left("name"), Right("max abs"), Right("max rel"), Left("difference")];
-    write_table(out, columns, tensors)?;
+    let [name, difference] = ["name", "difference"].map(Left);
+    let [absolute, relative, rmse, cosine] = ["max abs", "max rel", "rmse", "cosine"].map(Right);
+    if similarity {
+        write_table(out, [name, absolute, relative, rmse, cosine, difference], tensors)?;
+    } else {
+        let brief = tensors.map(|[name, abs, rel, _, _, difference]| [name, abs, rel, difference]);
+        write_table(out, [name, absolute, relative, difference], brief)?;
+    }
     for key in &found.metadata {
         writeln!(out, "metadata {key:?} differs")?;
     }
@@ -143,6 +160,8 @@ struct Compared<'a> {
     /// A `Value` has a spelling for infinity, which JSON lacks.
     max_abs: Option<Value>,
     max_rel: Option<Value>,
+    rmse: Option<Value>,
+    cosine: Option<f64>,
 }
 
 #[derive(Serialize)]
@@ -167,6 +186,8 @@ impl<'a> Report<'a> {
                     .and_then(|found| Some(coordinates(found.first?, a.as_ref()?.shape()))),
                 max_abs: deviation.map(|deviation| deviation.max_absolute.into()),
                 max_rel: deviation.map(|deviation| deviation.max_relative.into()),
+                rmse: deviation.map(|deviation| deviation.rmse.into()),
+                cosine: deviation.and_then(|deviation| deviation.cosine),
             };
         let tensors = found.tensors.iter().map(compared).collect();
         Self { same: found.is_same(), tensors, metadata: &found.metadata }

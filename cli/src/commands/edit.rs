@@ -11,6 +11,7 @@ use crate::input::{Opening, require_path};
 use crate::outcome::{Failure, Outcome, Status};
 use crate::parse::pair;
 use crate::progress::writing_bar;
+use crate::renaming::Rules;
 
 #[derive(Args)]
 pub struct Edit {
@@ -57,6 +58,7 @@ impl Edit {
             }
             Change::Remove(name) => edit.remove(name)?,
             Change::Rename(from, to) => edit.rename(from, to)?,
+            Change::RenameAll(rules) => edit.rename_all(&rules.renaming()?)?,
             Change::Meta(key, text) => {
                 let value = match edit.metadata().get(key) {
                     Some(old) => ops::parse_like(text, old)
@@ -64,6 +66,12 @@ impl Edit {
                     None => text.as_str().into(),
                 };
                 edit.set_metadata(key, value)?;
+            }
+            Change::MetaFile(key, file) => {
+                let text = fs::read_to_string(file).map_err(|error| {
+                    Failure::new(format_args!("{}: cannot read the file: {error}", file.display()))
+                })?;
+                self.apply(&Change::Meta(key.clone(), text), edit)?;
             }
             Change::TypedMeta(key, value) => edit.set_metadata(key, value.clone())?,
             Change::RemoveMeta(key) => edit.remove_metadata(key)?,
@@ -81,7 +89,9 @@ enum Change {
     Set(String, PathBuf),
     Remove(String),
     Rename(String, String),
+    RenameAll(Rules),
     Meta(String, String),
+    MetaFile(String, PathBuf),
     TypedMeta(String, Value),
     RemoveMeta(String),
 }
@@ -90,7 +100,7 @@ enum Change {
 struct Changes(Vec<Change>);
 
 impl Changes {
-    fn flags() -> [Arg; 6] {
+    fn flags() -> [Arg; 7] {
         let flag = |name: &'static str, value_name: &'static str, help: &'static str| {
             Arg::new(name).long(name).value_name(value_name).help(help).action(ArgAction::Append)
         };
@@ -100,7 +110,7 @@ impl Changes {
                 "NAME=FILE",
                 "Add or replace a tensor with FILE's only one, or its one of that name",
             )
-            .value_parser(OsStringValueParser::new().try_map(set)),
+            .value_parser(name_and_file(Change::Set)),
             flag("remove", "NAME", "Remove a tensor")
                 .value_parser(|name: &str| Ok::<_, String>(Change::Remove(name.to_owned()))),
             flag("rename", "A=B", "Rename a tensor")
@@ -111,6 +121,8 @@ impl Changes {
                 "Set a key of the metadata; it keeps its type, and a new one is text",
             )
             .value_parser(|text: &str| pair(text).map(|(key, text)| Change::Meta(key, text))),
+            flag("meta-file", "KEY=FILE", "Like --meta, with the text of a file as the value")
+                .value_parser(name_and_file(Change::MetaFile)),
             flag(
                 "typed-meta",
                 "K=TYPE:V",
@@ -125,7 +137,7 @@ impl Changes {
 
 impl Args for Changes {
     fn augment_args(command: clap::Command) -> clap::Command {
-        command.args(Self::flags())
+        Rules::augment_args(command.args(Self::flags()))
     }
 
     fn augment_args_for_update(command: clap::Command) -> clap::Command {
@@ -139,9 +151,22 @@ impl FromArgMatches for Changes {
             let id = flag.get_id().as_str();
             Some(matches.indices_of(id)?.zip(matches.get_many::<Change>(id)?))
         };
-        let mut changes: Vec<_> = Self::flags().iter().filter_map(given).flatten().collect();
+        let flags = Self::flags();
+        let single =
+            flags.iter().filter_map(given).flatten().map(|(at, change)| (at, change.clone()));
+        let rules = Rules::positioned(matches).into_iter();
+        let rules = rules.map(|(at, rule)| (at, Change::RenameAll(Rules(vec![rule]))));
+        let mut changes: Vec<_> = single.chain(rules).collect();
         changes.sort_by_key(|&(position, _)| position);
-        Ok(Self(changes.into_iter().map(|(_, change)| change.clone()).collect()))
+        // Rules that follow one another are one renaming, so that they can swap names.
+        changes.dedup_by(|(_, next), (_, last)| match (last, next) {
+            (Change::RenameAll(rules), Change::RenameAll(more)) => {
+                rules.0.append(&mut more.0);
+                true
+            }
+            _ => false,
+        });
+        Ok(Self(changes.into_iter().map(|(_, change)| change).collect()))
     }
 
     fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
@@ -149,9 +174,11 @@ impl FromArgMatches for Changes {
     }
 }
 
-fn set(text: OsString) -> Result<Change, &'static str> {
-    let (name, file) = text.split_once("=").ok_or("it has no `=`")?;
-    Ok(Change::Set(name.to_str().ok_or("the name is not UTF-8")?.to_owned(), file.into()))
+fn name_and_file(change: fn(String, PathBuf) -> Change) -> impl TypedValueParser<Value = Change> {
+    OsStringValueParser::new().try_map(move |text: OsString| -> Result<_, &str> {
+        let (name, file) = text.split_once("=").ok_or("it has no `=`")?;
+        Ok(change(name.to_str().ok_or("the name is not UTF-8")?.to_owned(), file.into()))
+    })
 }
 
 fn typed_meta(text: &str) -> Result<Change, String> {

@@ -58,7 +58,7 @@ fn editable_file(source: &Store) -> Result<&Arc<OpenFile>> {
 
 pub(super) fn commit(edit: Edit<'_>, InPlace { file, original }: &InPlace) -> Result<()> {
     let (keeps_checksums, adds_checksums) = (edit.keeps_checksums(), edit.adds_checksums);
-    let Edit { source, tensors, metadata, progress, .. } = edit;
+    let Edit { source, tensors, metadata, tree, progress, .. } = edit;
     let (old_len, data_start) = (file.file().len(), safetensors::data_start(&**file.file())?);
 
     let tensors = merge_tied(tensors.into_iter().flatten().collect());
@@ -73,8 +73,7 @@ pub(super) fn commit(edit: Edit<'_>, InPlace { file, original }: &InPlace) -> Re
     for Placed { tensor, needs_crc32, .. } in &mut placed {
         *needs_crc32 = adds_checksums || (keeps_checksums && tensor.verbatim(&source).is_none());
     }
-    let options =
-        SaveOptions { metadata, tree: source.catalog().tree.clone(), ..SaveOptions::new() };
+    let options = SaveOptions { metadata, tree, ..SaveOptions::new() };
     let slots = placed.iter().map(|placed| placed.slot(&source, data_start)).collect();
     let mut header = Header::new(slots, aliases, &options.metadata_for(Format::Safetensors)?)?;
     let room = data_start - PREFIX_LEN;

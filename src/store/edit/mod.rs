@@ -14,7 +14,7 @@ use std::path::Path;
 use self::in_place::InPlace;
 use super::open::Opener;
 use super::save::pending::Pending;
-use super::{OpenOptions, Progress, Store};
+use super::{OpenOptions, Progress, Renaming, Store};
 use crate::dtype::Element;
 use crate::error::{Error, Quoted, Result, bail, error};
 use crate::format::safetensors::extras;
@@ -22,6 +22,7 @@ use crate::format::shard_index::TOTAL_SIZE;
 use crate::format::{Format, Metadata, TensorSpec, Value};
 use crate::storage::{Access, OpenFile, disk};
 use crate::tensor::TensorRef;
+use crate::tree::renamed::renamed;
 
 /// A transaction on a safetensors model, a GGUF, or a NumPy file.
 ///
@@ -62,6 +63,8 @@ pub struct Edit<'a> {
     /// Members that cannot be carried over, and have not been given up.
     unreadable: BTreeSet<String>,
     metadata: Metadata,
+    /// The shape of the saved tree.
+    tree: Option<String>,
     adds_checksums: bool,
     progress: Progress,
 }
@@ -150,6 +153,26 @@ impl<'a> Edit<'a> {
         })?;
         self.by_name.remove(from);
         self.by_name.insert(to.to_owned(), slot);
+        Ok(())
+    }
+
+    /// Renames many tensors at once, so that they may swap names. Ties stay, and a saved tree's
+    /// keys change to match.
+    pub fn rename_all(&mut self, renaming: &Renaming) -> Result<()> {
+        let old: Vec<String> = self.specs().map(|spec| spec.name.clone()).collect();
+        let (old, blame) =
+            (old.iter().map(|name| &**name), |e: Error| e.in_file(self.source.path()));
+        let new = renaming.apply(old.clone()).map_err(blame)?;
+        if let Some(tree) = self.tree.as_mut().filter(|_| !renaming.is_empty()) {
+            *tree = renamed(tree, old.zip(&new).map(|(old, new)| (old, &**new))).map_err(blame)?;
+        }
+        self.by_name.clear();
+        let live =
+            self.tensors.iter_mut().enumerate().filter_map(|(at, t)| Some((at, t.as_mut()?)));
+        for ((slot, tensor), name) in live.zip(new) {
+            tensor.spec.name = name.into_owned();
+            self.by_name.insert(tensor.spec.name.clone(), slot);
+        }
         Ok(())
     }
 
@@ -268,6 +291,7 @@ impl<'a> Edit<'a> {
             by_name: source.names().map(str::to_owned).zip(0..).collect(),
             unreadable: source.unreadable().map(|(name, _)| name.to_owned()).collect(),
             metadata: source.metadata().clone(),
+            tree: source.catalog().tree.clone(),
             adds_checksums: false,
             progress: Progress::default(),
             source,

@@ -16,8 +16,7 @@ use crate::store::{Fallback, SaveOptions, Store};
 /// Commits to `path`, or else over the source.
 pub(super) fn commit(edit: Edit<'_>, path: Option<&Path>) -> Result<()> {
     let (omits_checksums, touched) = (!edit.keeps_checksums(), edit.touched_files());
-    let Edit { source, tensors, metadata, progress, .. } = edit;
-    let tree = source.catalog().tree.clone();
+    let Edit { source, tensors, metadata, tree, progress, .. } = edit;
     let mut options = SaveOptions { tree, omits_checksums, ..SaveOptions::new() };
     (options.metadata, options.progress) = (metadata, progress);
     let target = match path {
@@ -68,6 +67,12 @@ fn plan_same_shards<'p, 'a>(
         (0..count).map(|file| read_header(source, file)).collect::<Result<Vec<_>>>()?;
     let (old, new) = (source.metadata(), &options.metadata);
     let notes_changed = spread_metadata(old, new, &mut index, &mut headers, &mut touched);
+    if options.tree != source.catalog().tree {
+        for (number, header) in headers.iter_mut().enumerate().filter(|(_, h)| h.tree.is_some()) {
+            header.tree.clone_from(&options.tree);
+            touched.insert(number);
+        }
+    }
     let mut members: Vec<Vec<Pending<'_>>> = (0..count).map(|_| Vec::new()).collect();
     merge_tied(tensors).into_iter().for_each(|tensor| members[tensor.file].push(tensor));
     touched.extend(keep_orphaned_metadata(&mut headers, |file| !members[file].is_empty())?);
