@@ -185,9 +185,12 @@ impl Error {
 
     /// Like [`after_commit`](Self::after_commit), in other words.
     pub(crate) fn committed_as(mut self, outcome: &str) -> Self {
-        if !std::mem::replace(&mut self.0.committed, true) {
-            self.0.message = format!("{outcome}, but {}", self.0.message);
-        }
+        if std::mem::replace(&mut self.0.committed, true) { self } else { self.noting(outcome) }
+    }
+
+    /// Puts what did happen before the cause of the failure.
+    pub(crate) fn noting(mut self, outcome: &str) -> Self {
+        self.0.message = format!("{outcome}, but {}", self.0.message);
         self
     }
 

@@ -1,6 +1,7 @@
 //! Writing a store's tensors to another format, dtype or set of shards.
 
 use std::path::Path;
+use std::time::Duration;
 
 use super::glob;
 use crate::dtype::{DType, DTypeKind};
@@ -72,6 +73,16 @@ impl ConvertOptions {
     /// behind them checked, open the dataset with [`OpenOptions::verify`](crate::OpenOptions::verify).
     pub fn verify(self, verify: bool) -> Self {
         Self { save: SaveOptions { trusts_source: !verify, ..self.save }, ..self }
+    }
+
+    /// Like [`SaveOptions::wait_for_lock`].
+    pub fn wait_for_lock(self, wait: bool) -> Self {
+        Self { save: self.save.wait_for_lock(wait), ..self }
+    }
+
+    /// Like [`SaveOptions::lock_timeout`].
+    pub fn lock_timeout(self, timeout: Duration) -> Self {
+        Self { save: self.save.lock_timeout(timeout), ..self }
     }
 
     /// Reports the bytes checked and written.

@@ -9,6 +9,7 @@ use crate::store::repair::{self as files, Repair};
 
 /// Finishes or discards the interrupted edits of a file or a model, or brings a dataset's files
 /// back in line with its manifest, and removes what killed writers left in the same folder.
+/// Shards that still have tagged names are given their usual ones.
 ///
 /// It cuts only a tail that is ours or all zeros, and leaves the files of live writers alone. It
 /// reads no tensor and cannot bring bytes back: a file that lacks some is an error. A file that
@@ -19,8 +20,8 @@ pub fn repair(path: impl AsRef<Path>) -> Result<Vec<Repair>> {
         return files::repair(path);
     }
     let found = dataset::repair(path, &Limits::default())?;
-    let mended = found.leftovers.into_iter().map(Repair::of_dataset);
-    let done = mended.chain(found.busy.into_iter().map(Repair::PassedOver)).collect();
+    let repaired = found.leftovers.into_iter().map(Repair::of_dataset);
+    let done = repaired.chain(found.busy.into_iter().map(Repair::PassedOver)).collect();
     found.damage.into_iter().next().map_or(Ok(done), Err)
 }
 

@@ -4,11 +4,12 @@
 use std::fs::{self, File};
 use std::io;
 use std::ops::Range;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::local::file;
+use super::page_cache::bulk::read_ahead_budget;
 use super::{Blob, OpenFile, zeroed_vec};
 use crate::error::{Error, Result, bail, error};
 
@@ -18,8 +19,12 @@ use crate::error::{Error, Result, bail, error};
 pub(crate) enum Step<'a> {
     /// Announced just after the fact, since a temporary file's name is not known before.
     CreateFile,
+    /// The same, for a file that is known by its path but is not there until `GiveName`.
+    CreateUnnamed,
+    GiveName,
     CreateFolder,
     Write {
+        file: &'a File,
         offset: u64,
         bytes: &'a [u8],
     },
@@ -34,6 +39,7 @@ pub(crate) enum Step<'a> {
     Sync,
     SyncFolder,
     RenameTo(&'a Path),
+    LinkTo(&'a Path),
     Remove,
 }
 
@@ -52,7 +58,8 @@ fn perform<T>(
 #[cold]
 fn failure(step: Step<'_>, cause: io::Error, on_windows: bool) -> Error {
     let action = match step {
-        Step::CreateFile => "create the file",
+        Step::CreateFile | Step::CreateUnnamed => "create the file",
+        Step::GiveName | Step::LinkTo(_) => "link the file",
         Step::CreateFolder => "create the folder",
         Step::Write { .. } | Step::Copy { .. } => "write the file",
         Step::SetLen(_) => "set the file's length",
@@ -99,6 +106,30 @@ pub(crate) fn rename(from: &Path, to: &Path) -> Result<()> {
     perform(Some(from), Step::RenameTo(to), || fs::rename(from, to))
 }
 
+/// Gives a file a further name, and says whether the system could. If not, copying it may work, and
+/// otherwise says why.
+pub(crate) fn link(from: &Path, to: &Path) -> Result<bool> {
+    #[cfg(all(test, unix))]
+    if super::injection::imposed() == Some(super::injection::Mount::Smb) {
+        return Ok(false);
+    }
+    perform(Some(from), Step::LinkTo(to), || Ok(fs::hard_link(from, to).is_ok()))
+}
+
+/// Makes a file in `folder` that has no name, where the system can.
+pub(super) fn open_unnamed(folder: &Path, mode: u32) -> io::Result<File> {
+    #[cfg(all(test, unix))]
+    if super::injection::imposed().is_some() {
+        return Err(io::ErrorKind::Unsupported.into());
+    }
+    os::open_unnamed(folder, mode)
+}
+
+/// A path that leads to a file that [`open_unnamed`] made.
+pub(super) fn path_of_unnamed(file: &OpenFile) -> PathBuf {
+    os::path_of(file.handle())
+}
+
 /// Removes a file, unless it is gone already.
 pub(crate) fn remove(path: &Path) -> Result<()> {
     perform(Some(path), Step::Remove, || match fs::remove_file(path) {
@@ -110,13 +141,28 @@ pub(crate) fn remove(path: &Path) -> Result<()> {
 /// Makes the creations, renames and removals in a folder durable.
 pub(crate) fn sync_folder(path: &Path) -> Result<()> {
     use io::ErrorKind::{InvalidInput, PermissionDenied, Unsupported};
-    perform(Some(path), Step::SyncFolder, || match File::open(path).and_then(|f| f.sync_all()) {
+    let sync = |folder: File| sync_or_fsync(&folder, File::sync_all, cfg!(target_vendor = "apple"));
+    perform(Some(path), Step::SyncFolder, || match File::open(path).and_then(sync) {
         // Windows, some network file systems and write-only folders offer no way to ask.
         Err(cause) if matches!(cause.kind(), InvalidInput | PermissionDenied | Unsupported) => {
             Ok(())
         }
         synced => synced,
     })
+}
+
+/// On macOS `sync` is `F_FULLFSYNC`, which SMB and some other file systems lack.
+#[cfg_attr(not(unix), expect(unused_variables))]
+fn sync_or_fsync(file: &File, sync: fn(&File) -> io::Result<()>, on_macos: bool) -> io::Result<()> {
+    #[cfg(unix)]
+    const MISSING: [i32; 4] = [libc::ENOTSUP, libc::EOPNOTSUPP, libc::ENOTTY, libc::EINVAL];
+    match sync(file) {
+        #[cfg(unix)]
+        Err(cause) if on_macos && MISSING.contains(&cause.raw_os_error().unwrap_or(0)) => {
+            Ok(rustix::fs::fsync(file)?)
+        }
+        synced => synced,
+    }
 }
 
 /// The process's id, on platforms where a fork could change it.
@@ -149,6 +195,17 @@ impl DiskFile {
         Ok(Self::new(Arc::new(OpenFile::new(file, Some(path))?)))
     }
 
+    pub(super) fn created_unnamed(file: File, path: &Path) -> Result<Self> {
+        perform(Some(path), Step::CreateUnnamed, || Ok(()))?;
+        Ok(Self::new(Arc::new(OpenFile::new(file, Some(path))?)))
+    }
+
+    /// Puts a file that has no name at its path, and says whether the system could.
+    pub(super) fn give_name(&self) -> Result<bool> {
+        let path = self.file.path().unwrap_or(Path::new(""));
+        self.perform(Step::GiveName, |file| Ok(os::give_name(file, path).is_ok()))
+    }
+
     pub fn file(&self) -> &Arc<OpenFile> {
         &self.file
     }
@@ -175,7 +232,8 @@ impl DiskFile {
     }
 
     pub fn write_at(&self, offset: u64, bytes: &[u8]) -> Result<()> {
-        self.perform(Step::Write { offset, bytes }, |file| file::write_all_at(file, offset, bytes))
+        let step = Step::Write { file: self.file.handle(), offset, bytes };
+        self.perform(step, |file| file::write_all_at(file, offset, bytes))
     }
 
     /// Copies a range of `source` to `offset`, inside the kernel where it can.
@@ -207,9 +265,37 @@ impl DiskFile {
         Ok(range.is_empty() || self.perform(Step::Reserve, |file| os::reserve(file, range))?)
     }
 
+    /// Sees that overwriting `range` will not need free space, as it would if another file shared
+    /// its blocks. Says whether that is sure.
+    pub fn reserve_overwrite(&self, range: Range<u64>) -> Result<bool> {
+        let rules = self.file.rules();
+        let is_own = !rules.may_share_blocks
+            || range.is_empty()
+            || self.perform(Step::Reserve, |file| os::unshare(file, range.clone()))?
+            || !(rules.copies_on_write || os::shares_blocks(self.file.handle(), range.clone()));
+        self.reserve(range).map(|_| is_own)
+    }
+
+    /// Reserves `range` for writes through a mapping, where a full disk would be a signal.
+    pub fn reserve_mapped(&self, range: Range<u64>) -> Result<()> {
+        // A fault dirties its whole folio, which can be this large.
+        const FOLIO: u64 = 2 << 20;
+        if !range.is_empty() && self.file.rules().may_share_blocks {
+            let end = range.end.next_multiple_of(FOLIO).min(self.file.len());
+            self.perform(Step::Reserve, |file| {
+                os::unshare(file, range.start / FOLIO * FOLIO..end)
+            })?;
+        }
+        self.reserve(range).map(drop)
+    }
+
     /// Whether a write through a mapping could find the disk full, with no way to ask beforehand.
-    pub fn has_unreservable_holes(&self) -> bool {
-        os::is_sparse(self.file.handle()) && matches!(self.reserve(0..1), Ok(false))
+    pub fn could_fault_when_full(&self) -> bool {
+        let (file, len) = (self.file.handle(), self.file.len());
+        // Unmapped tensors are copied into memory, so a file that might not fit there takes the risk.
+        let cannot_unshare = self.file.rules().copies_on_write && len <= read_ahead_budget();
+        (cannot_unshare && os::shares_blocks(file, 0..len))
+            || (os::is_sparse(file) && matches!(self.reserve(0..1), Ok(false)))
     }
 
     /// Starts sending what has been written to the disk, so that a sync has less to wait for.
@@ -222,11 +308,25 @@ impl DiskFile {
         self.sync_after(|| Ok(()))
     }
 
+    /// Makes the rest of the file's metadata durable too.
+    pub(super) fn sync_all(&self) -> Result<()> {
+        self.sync_with(|| Ok(()), File::sync_all)
+    }
+
     /// Syncs after `first`, whose failure counts as a failed sync.
     pub fn sync_after(&self, first: impl FnOnce() -> Result<()>) -> Result<()> {
+        self.sync_with(first, File::sync_data)
+    }
+
+    fn sync_with(
+        &self,
+        first: impl FnOnce() -> Result<()>,
+        sync: fn(&File) -> io::Result<()>,
+    ) -> Result<()> {
         self.check_usable()?;
+        let sync = |file: &File| sync_or_fsync(file, sync, cfg!(target_vendor = "apple"));
         // The system drops the pages that it failed to write, so trying again would seem to succeed.
-        let synced = first().and_then(|()| self.perform(Step::Sync, File::sync_data));
+        let synced = first().and_then(|()| self.perform(Step::Sync, sync));
         synced.inspect_err(|_| self.sync_failed.store(true, Ordering::Relaxed))
     }
 
@@ -239,18 +339,84 @@ impl DiskFile {
 #[cfg(target_os = "linux")]
 mod os {
     use std::os::fd::AsRawFd;
-    use std::os::unix::fs::MetadataExt;
+    use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 
-    use rustix::fs::FallocateFlags;
+    use rustix::fs::{AtFlags, CWD, FallocateFlags};
     use rustix::io::{Errno, retry_on_intr};
 
-    use super::{File, Range, io};
+    use super::{File, Path, PathBuf, Range, io};
+
+    pub fn open_unnamed(folder: &Path, mode: u32) -> io::Result<File> {
+        let mut options = File::options();
+        let file =
+            options.read(true).write(true).custom_flags(libc::O_TMPFILE).mode(mode).open(folder)?;
+        // Without `/proc` it could never be given a name.
+        path_of(&file).metadata().map(|_| file)
+    }
+
+    pub fn path_of(file: &File) -> PathBuf {
+        format!("/proc/self/fd/{}", file.as_raw_fd()).into()
+    }
+
+    pub fn give_name(file: &File, path: &Path) -> io::Result<()> {
+        Ok(rustix::fs::linkat(CWD, path_of(file), CWD, path, AtFlags::SYMLINK_FOLLOW)?)
+    }
 
     pub fn reserve(file: &File, range: Range<u64>) -> io::Result<bool> {
-        let len = range.end - range.start;
-        match retry_on_intr(|| {
-            rustix::fs::fallocate(file, FallocateFlags::KEEP_SIZE, range.start, len)
-        }) {
+        allocate(file, FallocateFlags::KEEP_SIZE, range)
+    }
+
+    pub fn unshare(file: &File, range: Range<u64>) -> io::Result<bool> {
+        allocate(file, FallocateFlags::KEEP_SIZE | FallocateFlags::UNSHARE_RANGE, range)
+    }
+
+    /// Whether another file or a snapshot is known to share a block of `range`.
+    pub fn shares_blocks(file: &File, mut range: Range<u64>) -> bool {
+        /// `struct fiemap` and `struct fiemap_extent`, from `linux/fiemap.h`.
+        #[repr(C)]
+        struct Request {
+            start: u64,
+            len: u64,
+            flags: u32,
+            found: u32,
+            room: u32,
+            reserved: u32,
+            extents: [Extent; ROOM],
+        }
+        #[derive(Clone, Copy, Default)]
+        #[repr(C)]
+        struct Extent {
+            start: u64,
+            physical: u64,
+            len: u64,
+            reserved: [u64; 2],
+            flags: u32,
+            more_reserved: [u32; 3],
+        }
+        const FS_IOC_FIEMAP: u32 = 0xc020_660b;
+        const SHARED: u32 = 0x2000;
+        const ROOM: usize = 128;
+
+        while !range.is_empty() {
+            let (start, len, extents) =
+                (range.start, range.end - range.start, [Extent::default(); ROOM]);
+            let mut request =
+                Request { start, len, flags: 0, found: 0, room: ROOM as u32, reserved: 0, extents };
+            // SAFETY: the descriptor is open, and the kernel fills at most `room` extents.
+            unsafe { libc::ioctl(file.as_raw_fd(), FS_IOC_FIEMAP as _, &mut request) };
+            let found = &request.extents[..ROOM.min(request.found as usize)];
+            if found.iter().any(|extent| extent.flags & SHARED != 0) {
+                return true;
+            }
+            range.start =
+                found.last().map_or(range.end, |last| (last.start + last.len).max(start + 1));
+        }
+        false
+    }
+
+    fn allocate(file: &File, flags: FallocateFlags, range: Range<u64>) -> io::Result<bool> {
+        let len = range.end.saturating_sub(range.start);
+        match retry_on_intr(|| rustix::fs::fallocate(file, flags, range.start, len)) {
             Ok(()) => Ok(true),
             Err(Errno::OPNOTSUPP | Errno::NOSYS | Errno::INVAL) => Ok(false),
             Err(cause) => Err(cause.into()),
@@ -284,7 +450,27 @@ mod os {
 
 #[cfg(not(target_os = "linux"))]
 mod os {
-    use super::{File, Range, io};
+    use super::{File, Path, PathBuf, Range, io};
+
+    pub fn open_unnamed(_: &Path, _: u32) -> io::Result<File> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
+
+    pub fn path_of(_: &File) -> PathBuf {
+        PathBuf::new()
+    }
+
+    pub fn give_name(_: &File, _: &Path) -> io::Result<()> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
+
+    pub fn unshare(_: &File, _: Range<u64>) -> io::Result<bool> {
+        Ok(false)
+    }
+
+    pub fn shares_blocks(_: &File, _: Range<u64>) -> bool {
+        false
+    }
 
     pub fn reserve(_: &File, _: Range<u64>) -> io::Result<bool> {
         Ok(false)
@@ -331,6 +517,17 @@ mod tests {
                 assert_eq!((windows.kind(), unix.kind()), (ErrorKind::Locked, ErrorKind::Io));
             }
         }
+    }
+
+    #[cfg(unix)]
+    #[test]
+    fn macos_falls_back_to_fsync_only_where_a_full_sync_is_missing() {
+        let file = tempfile::tempfile().unwrap();
+        let missing = |_: &File| Err(io::Error::from_raw_os_error(libc::ENOTSUP));
+        let failing = |_: &File| Err(io::Error::from_raw_os_error(libc::EIO));
+        assert!(sync_or_fsync(&file, missing, true).is_ok());
+        assert!(sync_or_fsync(&file, missing, false).is_err());
+        assert!(sync_or_fsync(&file, failing, true).is_err());
     }
 
     #[test]

@@ -1,6 +1,7 @@
 //! Bytes and the operating system: map, read, inflate, lock, advise, reserve, replace.
 
 mod arena;
+mod attributes;
 mod blob;
 mod buffer;
 pub(crate) mod disk;
@@ -15,6 +16,7 @@ mod replace;
 pub(crate) mod shared_memory;
 #[cfg(test)]
 pub(crate) mod simulator;
+mod temporary;
 mod tiles;
 
 use std::io::Read;
@@ -35,7 +37,8 @@ pub(crate) use memory::{Memory, MemoryMut};
 pub use page_cache::{Advice, Residency};
 pub(crate) use page_cache::{Pages, read_ahead};
 pub(crate) use raw_memory::RawMemory;
-pub(crate) use replace::{Replacement, Staged, exclude_updaters, folder_of};
+pub(crate) use replace::{LockWait, Replacement, Staged, exclude_updaters, folder_of};
+pub(crate) use temporary::Temporary;
 pub(crate) use tiles::{Extent, Run, Tiled, Tiles, Tiling};
 
 use crate::error::{Error, IoContext, Result};

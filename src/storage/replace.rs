@@ -1,14 +1,16 @@
 //! Putting a new file in an old one's place, so that a crash leaves one or the other.
 
 use std::ffi::OsStr;
+use std::fmt;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
-use super::lock::{self, FolderLock, Locking};
-use super::{Access, DiskFile, disk, hub_cache};
-use crate::error::{Error, IoContext, Result, bail};
+use super::lock::{self, FOLDER_TIMEOUT, FolderLock, Locking};
+use super::temporary::{Claim, Temporary};
+use super::{DiskFile, attributes, disk, hub_cache};
+use crate::error::{Error, ErrorKind, IoContext, Result, bail};
 
-const TEMPORARY_PREFIX: &str = ".tensorfile-";
 const TEMPORARY_SUFFIX: &str = ".tmp";
 
 /// The folder that holds `path`, which is `.` for a bare name.
@@ -23,17 +25,70 @@ pub(super) fn link_chain(path: &Path) -> impl Iterator<Item = PathBuf> {
     std::iter::successors(Some(path.to_owned()), follow).take(MOST_LINKS)
 }
 
+/// How long a commit waits for locks, and what can cancel it meanwhile.
+#[derive(Clone, Default)]
+pub(crate) struct LockWait {
+    pub locking: Locking,
+    /// Called during a wait, which ends if it fails.
+    pub cancel: Option<Arc<dyn Fn() -> Result<()> + Send + Sync>>,
+}
+
+impl LockWait {
+    pub fn check_cancelled(&self) -> Result<()> {
+        self.cancel.iter().try_for_each(|cancel| cancel())
+    }
+
+    pub fn lock_folder(&self, folder: &Path) -> Result<FolderLock> {
+        let timeout = if self.waits() { self.locking.timeout() } else { FOLDER_TIMEOUT };
+        FolderLock::take_within(folder, timeout, || self.check_cancelled())
+    }
+
+    /// Runs `commit` under the folder's lock, and again for as long as it finds a file open for
+    /// update. The folder is unlocked in between, so that other writers can go on.
+    pub fn under_folder_lock<T>(
+        &self,
+        folder: &Path,
+        mut commit: impl FnMut(&FolderLock) -> Result<T>,
+    ) -> Result<T> {
+        self.until_unlocked(|| Ok(commit(&self.lock_folder(folder)?)))
+    }
+
+    /// Repeats `attempt` while its inner error is a file's lock.
+    fn until_unlocked<T>(&self, mut attempt: impl FnMut() -> Result<Result<T>>) -> Result<T> {
+        let mut refusal = None;
+        let done = lock::poll(self.locking.timeout(), || match attempt()? {
+            // What Windows refuses for a mapping's sake has no lock to wait for.
+            Err(error) if error.kind() == ErrorKind::Locked && error.io_error().is_none() => {
+                if refusal.is_none() && self.waits() {
+                    log::info!("waiting for a lock: {error}");
+                }
+                refusal = Some(error);
+                self.check_cancelled().map(|()| None)
+            }
+            outcome => outcome.map(Some),
+        })?;
+        done.ok_or_else(|| refusal.expect("an attempt was refused"))
+    }
+
+    fn waits(&self) -> bool {
+        matches!(self.locking, Locking::Wait(_))
+    }
+}
+
+impl fmt::Debug for LockWait {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("LockWait").field("locking", &self.locking).finish_non_exhaustive()
+    }
+}
+
 /// A temporary file that is to become another. Dropping it removes it.
-///
-/// It holds a lock while it lives, which tells it from one that a killed writer left.
 #[derive(Debug)]
 pub(crate) struct Replacement {
-    file: DiskFile,
-    temporary: PathBuf,
+    temporary: Temporary,
     /// Where the links from `shown` end: the file is replaced, and links to it survive.
     target: PathBuf,
     shown: PathBuf,
-    installed: bool,
+    wait: LockWait,
 }
 
 /// A [`Replacement`] whose bytes are all on the disk.
@@ -42,35 +97,26 @@ pub(crate) struct Staged(Replacement);
 
 impl Replacement {
     pub fn begin(path: &Path) -> Result<Self> {
-        Self::create_temporary(path).map_err(|error| error.in_file(path))
+        Self::begin_waiting(path, LockWait::default())
     }
 
-    fn create_temporary(path: &Path) -> Result<Self> {
+    pub fn begin_waiting(path: &Path, wait: LockWait) -> Result<Self> {
+        Self::create_temporary(path, wait).map_err(|error| error.in_file(path))
+    }
+
+    fn create_temporary(path: &Path, wait: LockWait) -> Result<Self> {
         let old = fs::metadata(path).ok();
         if old.as_ref().is_some_and(|old| !old.is_file()) {
             bail!(InvalidInput, "only a regular file can be replaced, not a folder or a device");
         }
         let target = Self::target_of(path)?;
-        // Better to say so now than after writing it all.
-        drop(exclude_updaters(path)?);
-
-        let mut builder = tempfile::Builder::new();
-        builder.prefix(TEMPORARY_PREFIX).suffix(TEMPORARY_SUFFIX).rand_bytes(12);
-        // Making it ourselves gives a new file the umask's mode, where the default would be 0600.
-        let mut options = File::options();
-        options.read(true).write(true).create_new(true);
-        #[cfg(unix)]
-        if old.is_some() {
-            std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
+        if !wait.waits() {
+            // Better to say so now than after writing it all.
+            LockWait::default().until_unlocked(|| Ok(exclude_updaters(path)))?;
         }
-        let made = builder.make_in(folder_of(&target), |path| options.open(path));
-        let kept = made.and_then(|made| Ok(made.keep()?));
-        let (file, temporary) = kept.while_trying("create a file in that folder")?;
-        let file = DiskFile::created(file, &temporary)?;
-        let new = Self { file, temporary, target, shown: path.to_owned(), installed: false };
-        lock::mark_in_use(new.file.file().handle())?;
-        old.iter().for_each(|old| inherit_access(new.file.file().handle(), old));
-        Ok(new)
+        let temporary = Temporary::create(folder_of(&target), TEMPORARY_SUFFIX, old.is_some())?;
+        attributes::inherit(temporary.file().file().handle(), path);
+        Ok(Self { temporary, target, shown: path.to_owned(), wait })
     }
 
     /// The file that replacing `path` would replace. Fails if that must not be changed.
@@ -86,89 +132,103 @@ impl Replacement {
     }
 
     pub fn file(&self) -> &DiskFile {
-        &self.file
+        self.temporary.file()
     }
 
-    /// Blames the file that the caller named for what befell its temporary stand-in.
+    /// Makes an error name the caller's path, and not the temporary file.
     pub fn blame(&self, error: Error) -> Error {
-        error.instead_of(&self.temporary, &self.shown)
+        error.instead_of(self.temporary.path(), &self.shown)
     }
 
-    pub fn stage(self) -> Result<Staged> {
-        self.file.sync().map_err(|error| self.blame(error))?;
+    pub fn stage(mut self) -> Result<Staged> {
+        self.sync()?;
         Ok(Staged(self))
+    }
+
+    /// Like [`stage`](Self::stage), for a caller that may [`try_install`](Self::try_install) twice.
+    pub fn sync(&mut self) -> Result<()> {
+        self.temporary.sync().map_err(|error| self.blame(error))
+    }
+
+    /// Renames a file that has been synced into place. If that fails, nothing has changed.
+    pub fn try_install(&mut self) -> Result<()> {
+        let folder = folder_of(&self.target).to_owned();
+        self.install_under(&folder, || Ok(()))
+    }
+
+    /// Makes the rename durable.
+    pub fn sync_folder(&self) -> Result<()> {
+        disk::sync_folder(folder_of(&self.target)).map_err(Error::after_commit)
+    }
+
+    /// Keeps a synced file that `error` stopped from being installed, under a name that `repair`
+    /// leaves alone, and adds that name to the error.
+    pub fn set_aside(&mut self, error: Error) -> Error {
+        let Self { temporary, target, .. } = self;
+        let hidden = temporary.path().file_stem().unwrap_or_default().to_string_lossy();
+        let unique = hidden.rsplit('-').next().unwrap_or_default();
+        let mut kept = target.with_added_extension(format!("{unique}.unsaved"));
+        if temporary.rename(&kept).is_err() {
+            kept = temporary.path().to_owned();
+            temporary.release();
+        }
+        let _the_lock_is_the_error_to_report = disk::sync_folder(folder_of(&kept));
+        error.noting(&format!("the new file is complete and was kept as {kept:?}"))
+    }
+
+    fn install_under(
+        &mut self,
+        folder: &Path,
+        mut check: impl FnMut() -> Result<()>,
+    ) -> Result<()> {
+        let (wait, target) = (self.wait.clone(), self.target.clone());
+        let install = |lock: &_| check().and_then(|()| self.install_as(&target, lock));
+        wait.under_folder_lock(folder, install).map_err(|error| self.blame(error))
+    }
+
+    fn install_as(&mut self, target: &Path, _: &FolderLock) -> Result<()> {
+        let old = exclude_updaters(target).map_err(|error| error.in_file(&*self.shown))?;
+        // On FAT and many shares, Windows would refuse the rename for this very handle.
+        let _held_over_the_rename = old.filter(|_| !cfg!(windows));
+        self.temporary.rename(target).map_err(|error| self.blame(error))
     }
 
     /// Whether a file has a name that only our temporary files have.
     pub fn is_temporary(name: &OsStr) -> bool {
-        let name = name.to_str().unwrap_or_default();
-        name.starts_with(TEMPORARY_PREFIX) && name.ends_with(TEMPORARY_SUFFIX)
+        Temporary::is_name(name, TEMPORARY_SUFFIX)
     }
 }
 
 impl Staged {
-    pub fn folder(&self) -> &Path {
-        folder_of(&self.0.target)
-    }
-
-    /// Takes the mode and owner of the file at `path`, which it succeeds under another name.
+    /// Takes the owner, mode and attributes of the file at `path`, which it replaces under another
+    /// name.
     pub fn inherit_access(&self, path: &Path) {
-        if let Some(old) = fs::metadata(path).ok().filter(fs::Metadata::is_file) {
-            inherit_access(self.0.file.file().handle(), &old);
-        }
+        attributes::inherit(self.0.file().file().handle(), path);
     }
 
     /// Renames the file into place and syncs the folder, if `check` passes under the folder's lock.
-    pub fn commit_if(self, check: impl FnOnce() -> Result<()>) -> Result<()> {
-        let folder = self.folder().to_owned();
-        let lock = FolderLock::take(&folder)?;
-        check()?;
-        self.install(&lock)?;
-        drop(lock);
-        disk::sync_folder(&folder).map_err(Error::after_commit)
+    pub fn commit_if(self, check: impl FnMut() -> Result<()>) -> Result<()> {
+        let folder = folder_of(&self.0.target).to_owned();
+        self.commit_under(&folder, check)
+    }
+
+    /// Like [`commit_if`](Self::commit_if), under the lock of a folder that may not be the file's.
+    pub fn commit_under(mut self, folder: &Path, check: impl FnMut() -> Result<()>) -> Result<()> {
+        self.0.install_under(folder, check)?;
+        self.0.sync_folder()
     }
 
     /// Renames the file into place. That is durable only once the folder has been synced.
-    pub fn install(self, lock: &FolderLock) -> Result<()> {
+    pub fn install(&mut self, lock: &FolderLock) -> Result<()> {
         let target = self.0.target.clone();
-        self.install_as(&target, lock)
-    }
-
-    /// Like [`install`](Self::install), under another name in the same folder.
-    pub fn install_as(mut self, target: &Path, _: &FolderLock) -> Result<()> {
-        let new = &mut self.0;
-        new.file.check_usable()?;
-        let old = exclude_updaters(target).map_err(|error| error.in_file(&*new.shown))?;
-        // On FAT and many shares, Windows would refuse the rename for this very handle.
-        let _held_over_the_rename = old.filter(|_| !cfg!(windows));
-        disk::rename(&new.temporary, target).map_err(|error| new.blame(error))?;
-        new.installed = true;
-        Ok(())
+        self.0.install_as(&target, lock)
     }
 }
 
-impl Drop for Replacement {
-    fn drop(&mut self) {
-        if !self.installed && !self.file.is_inherited() {
-            let _left_for_repair = disk::remove(&self.temporary);
-        }
-    }
-}
-
-/// Keeps writers out of the file at `path`, if there is one. Their writes would be lost with it.
-pub(crate) fn exclude_updaters(path: &Path) -> Result<Option<File>> {
-    let old = File::open(path).ok();
-    old.iter().try_for_each(|old| lock::lock(old, Access::Read, Locking::Try).map(drop))?;
-    Ok(old)
-}
-
-/// Gives `new` the mode of `old`, and its owner and group where we are allowed to.
-fn inherit_access(new: &File, old: &fs::Metadata) {
-    #[cfg(unix)]
-    {
-        use std::os::unix::fs::{MetadataExt, fchown};
-        let _may_be_forbidden = fchown(new, Some(old.uid()), Some(old.gid()))
-            .or_else(|_| fchown(new, None, Some(old.gid())));
-    }
-    let _some_file_systems_have_no_modes = new.set_permissions(old.permissions());
+/// Keeps updaters out of the file at `path`, if there is one, since their writes would be lost with
+/// it. Fails at once if one has it open.
+pub(crate) fn exclude_updaters(path: &Path) -> Result<Option<Claim>> {
+    let Ok(old) = File::open(path) else { return Ok(None) };
+    lock::share_now(&old)?;
+    Ok(Some(Claim(old)))
 }

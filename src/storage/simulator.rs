@@ -2,6 +2,7 @@
 //!
 //! The disk that it models keeps nothing for sure until it is synced. Until then each sector of
 //! each write, each change of length and each change to a folder is kept or lost on its own.
+//! Syncing a file that has no name does nothing, as on Btrfs.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -47,6 +48,8 @@ pub(crate) struct History {
     names_at_start: BTreeMap<PathBuf, Option<Inode>>,
     contents_at_start: Vec<Vec<u8>>,
     names: BTreeMap<PathBuf, Option<Inode>>,
+    /// Files that have no name yet, by the one that they will get.
+    unnamed: BTreeMap<PathBuf, Inode>,
     events: Vec<Event>,
     steps: usize,
     faults: Faults,
@@ -190,16 +193,12 @@ impl History {
             && (number == failing || (number > failing && self.faults.stay_failed))
         {
             // A write that fails has often got some of the way.
-            if let (Step::Write { offset, bytes }, true) = (step, number == failing) {
+            if let (Step::Write { file, offset, bytes }, true) = (step, number == failing) {
                 let stop = (offset + bytes.len() as u64 / 2) / SECTOR * SECTOR;
                 let bytes = &bytes[..stop.saturating_sub(offset) as usize];
                 if !bytes.is_empty() {
-                    super::local::file::write_all_at(
-                        &fs::File::options().write(true).open(path)?,
-                        offset,
-                        bytes,
-                    )?;
-                    self.note(path, Step::Write { offset, bytes });
+                    super::local::file::write_all_at(file, offset, bytes)?;
+                    self.note(path, Step::Write { file, offset, bytes });
                 }
             }
             return Err(io::Error::from_raw_os_error(code));
@@ -210,11 +209,19 @@ impl History {
 
     fn note(&mut self, path: &Path, step: Step<'_>) {
         let path = self.relative(path);
-        let known = self.names.get(&path).copied().flatten();
+        let known = self.names.get(&path).copied().flatten().or(self.unnamed.get(&path).copied());
         let inode = || known.unwrap_or_else(|| panic!("{path:?} was made behind the seam's back"));
         let event = match step {
             Step::Reserve => return,
-            Step::Write { offset, bytes } => Event::Write(inode(), offset, bytes.to_vec()),
+            Step::Sync if self.unnamed.contains_key(&path) => return,
+            Step::CreateUnnamed => {
+                let inode = self.new_inode(Vec::new());
+                self.unnamed.insert(path, inode);
+                return;
+            }
+            Step::GiveName => Event::Link { inode: self.unnamed.remove(&path), path, from: None },
+            Step::LinkTo(to) => Event::Link { path: self.relative(to), inode: known, from: None },
+            Step::Write { offset, bytes, .. } => Event::Write(inode(), offset, bytes.to_vec()),
             Step::Copy { offset, source, start, len } => {
                 Event::Write(inode(), offset, source.read_vec(start, len).unwrap())
             }

@@ -6,8 +6,10 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use crate::error::{Result, bail};
+use crate::storage::{LockWait, Locking};
 
-/// A callback that long work calls every few megabytes. The default does nothing.
+/// A callback that long work calls every few megabytes, and while a commit waits for a lock. The
+/// default does nothing.
 #[derive(Clone, Default)]
 pub struct Progress(Option<Arc<Report>>);
 
@@ -42,6 +44,12 @@ pub(crate) struct Meter {
 impl Meter {
     pub fn silent() -> Self {
         Progress::default().start(0)
+    }
+
+    /// A wait that keeps reporting, so that the caller can cancel it.
+    pub fn lock_wait(self: &Arc<Self>, locking: Locking) -> LockWait {
+        let meter = self.clone();
+        LockWait { locking, cancel: Some(Arc::new(move || meter.advance(0))) }
     }
 
     pub fn advance(&self, bytes: u64) -> Result<()> {

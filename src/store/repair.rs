@@ -2,18 +2,19 @@
 
 use std::collections::BTreeSet;
 use std::fmt;
-use std::fs::{self};
+use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::locate;
 use super::recover::{self, Interruption};
-use super::save::commit;
-use crate::error::{IoContext, Result};
+use super::save::commit::{self, list, names};
+use crate::error::{ErrorKind, IoContext, Result};
 use crate::format::{self, Format, Input, Parsed};
 use crate::limits::Limits;
 use crate::storage::{
-    Access, Blob, DiskFile, FolderLock, Locking, OpenFile, Replacement, disk, folder_of, lock,
+    Access, Blob, DiskFile, FolderLock, LockWait, Locking, OpenFile, Replacement, Temporary, disk,
+    folder_of,
 };
 
 /// One thing that a repair did.
@@ -34,6 +35,8 @@ pub enum Repair {
     WroteHeader(PathBuf),
     /// This folder of a dataset has a live appender, and was left alone.
     PassedOver(PathBuf),
+    /// The shard at the first path was given its usual name, the second.
+    RenamedShard(PathBuf, PathBuf),
 }
 
 impl fmt::Display for Repair {
@@ -49,13 +52,15 @@ impl fmt::Display for Repair {
                 write!(f, "cut {bytes} uncommitted bytes from the end of {path:?}")
             }
             Self::WroteHeader(path) => write!(f, "brought the header of {path:?} up to date"),
+            Self::RenamedShard(from, to) => write!(f, "renamed the shard {from:?} to {to:?}"),
             Self::PassedOver(path) => write!(f, "passed over {path:?}, which is being appended to"),
         }
     }
 }
 
 /// Finishes or discards interrupted edits of a file, of an index's shards or of a folder's
-/// safetensors files, and removes what killed writers left beside them.
+/// safetensors files, removes what killed writers left beside them, and gives tagged shards their
+/// usual names.
 ///
 /// It cuts only a tail that is our journal or all zeros, and leaves the files of live writers
 /// alone. A file that needs changing is locked exclusively. This blocks until all is durable.
@@ -73,19 +78,45 @@ fn repair_all(path: &Path) -> Result<Vec<Repair>> {
         files.iter().filter_map(|file| Some(real(file)?.parent()?.to_owned())).collect();
     others.remove(&real(&folder).unwrap_or_default());
 
-    let mut done = clear_leftovers(&folder)?;
-    for folder in others {
-        done.extend(clear_leftovers(&folder)?);
+    let mut done = Vec::new();
+    for folder in [&folder].into_iter().chain(&others) {
+        done.extend(clear_leftovers(folder, &LockWait::default())?);
     }
     // The first save of a file can leave a temporary one and nothing else.
     let (cleared, mut first_failure) = (!done.is_empty(), None);
     for file in files.iter().filter(|file| file.exists() || !cleared) {
         match repair_file(file) {
             Ok(repair) => done.extend(repair),
+            Err(error) if error.kind() == ErrorKind::FileNotFound && !is_missing(file, path)? => {}
             Err(error) => first_failure = first_failure.or(Some(error.in_file(&**file))),
         }
     }
+    let indexes = if path.is_dir() { list::indexes_in(path)? } else { files };
+    for index in indexes.iter().filter(|file| names::is_index(file)) {
+        done.extend(rename_tagged_shards(index)?);
+    }
     first_failure.map_or(Ok(done), Err)
+}
+
+/// Whether the model at `path` lacks `file`, as opposed to a running save having replaced it.
+fn is_missing(file: &Path, path: &Path) -> Result<bool> {
+    let _lock = FolderLock::take(&files_of(path)?.0)?;
+    Ok(!file.exists() && files_of(path)?.1.iter().any(|expected| expected == file))
+}
+
+fn rename_tagged_shards(index: &Path) -> Result<Vec<Repair>> {
+    // An index that cannot be read is for `verify` to report.
+    let shards = commit::shards_of(index).unwrap_or_default();
+    if !names::any_tagged(&shards) {
+        return Ok(Vec::new());
+    }
+    let folder = folder_of(index);
+    let live = shards_of_live_writers(folder, &FolderLock::take(folder)?)?;
+    if live.is_none_or(|live| shards.iter().any(|name| live.contains(name))) {
+        return Ok(Vec::new());
+    }
+    let renamed = commit::rename_shards(index, &LockWait::default());
+    Ok(renamed.into_iter().map(|(from, to)| Repair::RenamedShard(from, to)).collect())
 }
 
 /// The folder that `path` is or is in, and the files that it stands for.
@@ -94,7 +125,7 @@ fn files_of(path: &Path) -> Result<(PathBuf, Vec<PathBuf>)> {
         let is_safetensors = |file: &PathBuf| {
             Format::for_path(file) == Some(Format::Safetensors) && !locate::is_index_name(file)
         };
-        return Ok((path.to_owned(), list(path)?.into_iter().filter(is_safetensors).collect()));
+        return Ok((path.to_owned(), files_in(path)?.into_iter().filter(is_safetensors).collect()));
     }
     let found = locate::file_or_index(path).unwrap_or(path.to_owned());
     let folder = folder_of(&found).to_owned();
@@ -145,33 +176,50 @@ fn diagnose(file: &OpenFile) -> Result<Option<Need>> {
 }
 
 /// Removes the temporary files and lists of shards in `folder` whose writers are gone.
-pub(crate) fn clear_leftovers(folder: &Path) -> Result<Vec<Repair>> {
-    let lock = FolderLock::take(folder)?;
-    let is_abandoned = |path: &Path| lock::claim(path).is_some();
-    let (mut removed, mut dead_lists, mut wanted) = (Vec::new(), Vec::new(), BTreeSet::new());
-    for path in list(folder)? {
+pub(crate) fn clear_leftovers(folder: &Path, wait: &LockWait) -> Result<Vec<Repair>> {
+    let (lock, mut removed) = (wait.lock_folder(folder)?, Vec::new());
+    let live = shards_of_live_writers(folder, &lock)?;
+    for path in files_in(folder)? {
         let name = path.file_name().unwrap_or_default();
-        if Replacement::is_temporary(name) && is_abandoned(&path) {
+        if Replacement::is_temporary(name) && Temporary::remove_if_abandoned(&path)? {
+            removed.push(path);
+        } else if list::is_list(name)
+            && let Some(live) = &live
+            && let Some(claim) = Temporary::claim_abandoned(&path)
+        {
+            // Sync the folder before deleting old shards, or a crash could bring back the index that
+            // names them.
+            disk::sync_folder(folder)?;
+            let mut shards = list::read(claim.file()).map_err(|error| error.in_file(&*path))?;
+            shards.retain(|name| !live.contains(name));
+            removed.extend(list::remove_unused(folder, &shards)?);
             disk::remove(&path)?;
             removed.push(path);
-        } else if commit::is_list(name) && is_abandoned(&path) {
-            dead_lists.push(path);
-        } else if commit::is_list(name) {
-            wanted.extend(commit::read_list(&path)?);
         }
-    }
-    for list in dead_lists {
-        // The index that makes these shards losers must not be able to give way to its forerunner.
-        disk::sync_folder(folder)?;
-        let mut names = commit::read_list(&list)?;
-        names.retain(|name| !wanted.contains(name));
-        removed.extend(commit::sweep(&list, &names, &lock)?);
     }
     Ok(removed.into_iter().map(Repair::RemovedLeftover).collect())
 }
 
+/// The shards that running commits have listed. `None` if a list cannot be read, as where locks are
+/// mandatory.
+fn shards_of_live_writers(folder: &Path, _: &FolderLock) -> Result<Option<BTreeSet<String>>> {
+    let mut shards = BTreeSet::new();
+    for path in files_in(folder)? {
+        let is_list = list::is_list(path.file_name().unwrap_or_default());
+        if is_list && Temporary::claim_abandoned(&path).is_none() {
+            match File::open(&path).while_trying("open the list").and_then(|list| list::read(&list))
+            {
+                Ok(listed) => shards.extend(listed),
+                Err(error) if error.kind() == ErrorKind::FileNotFound => {}
+                Err(_) => return Ok(None),
+            }
+        }
+    }
+    Ok(Some(shards))
+}
+
 /// The regular files in `folder`, in order.
-fn list(folder: &Path) -> Result<Vec<PathBuf>> {
+fn files_in(folder: &Path) -> Result<Vec<PathBuf>> {
     let entries = fs::read_dir(folder).while_trying("list the folder")?.flatten();
     let mut files: Vec<_> =
         entries.map(|entry| entry.path()).filter(|path| path.is_file()).collect();

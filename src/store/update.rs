@@ -209,7 +209,7 @@ impl StoreMut {
         let (mut mappings, mut fallback) = (Vec::new(), None);
         for (number, part) in store.parts.iter().enumerate() {
             let attempt = permit.zip(part.open_file()).map(|(permit, file)| {
-                let could_fault = files.get(number).is_some_and(DiskFile::has_unreservable_holes);
+                let could_fault = files.get(number).is_some_and(DiskFile::could_fault_when_full);
                 permit.map_mut(&file, 0..file.len(), sharing).ok().filter(|_| !could_fault)
             });
             fallback = fallback.or(match attempt {
@@ -298,7 +298,7 @@ impl StoreMut {
         let Some(file) = self.files.get(number) else { return Ok(()) };
         file.check_usable()?;
         if !self.prepared[index] {
-            file.reserve(self.inventory().layout(index)?.span())?;
+            file.reserve_mapped(self.inventory().layout(index)?.span())?;
             if let Some(offset) = catalog.checksum(index).and_then(|checksum| checksum.flag_offset)
             {
                 file.write_at(offset, &[extras::UNKNOWN])?;

@@ -1,10 +1,19 @@
 //! Transactions, through the public API.
 
+#[cfg(target_os = "linux")]
+mod attributes;
 mod changes;
+#[cfg(target_os = "linux")]
+mod full_disk;
+mod leftovers;
 mod model;
+#[cfg(target_os = "linux")]
+mod mounts;
 mod processes;
 mod recovery;
+mod renaming;
 mod shards;
+mod waiting;
 
 use std::collections::BTreeMap;
 use std::fs;

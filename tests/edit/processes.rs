@@ -143,57 +143,39 @@ fn a_killed_writer_leaves_a_whole_version() {
 
 #[cfg(target_os = "linux")]
 #[test]
-#[ignore = "needs root, mkfs.ext4 and a loop device"]
-fn ext4_shut_down_without_a_log_flush_leaves_a_whole_version() {
+#[ignore = "needs root, mkfs and a loop device"]
+fn a_shutdown_without_a_log_flush_leaves_a_whole_version() {
+    let name = "processes::a_shutdown_without_a_log_flush_leaves_a_whole_version";
+    crate::mounts::in_private_namespace(name, || {
+        shut_down_under_writers("ext4", 15);
+        shut_down_under_writers("xfs", 5);
+    });
+}
+
+#[cfg(target_os = "linux")]
+fn shut_down_under_writers(kind: &str, rounds: usize) {
     use std::os::fd::AsRawFd;
 
-    const EXT4_IOC_SHUTDOWN: u32 = 0x8004_587d;
+    // ext4 and XFS use the same numbers.
+    const SHUTDOWN: u32 = 0x8004_587d;
     const NO_LOG_FLUSH: u32 = 2;
 
-    fn run(command: &mut Command) {
-        let output = command.output().unwrap();
-        assert!(
-            output.status.success(),
-            "{command:?}: {}",
-            String::from_utf8_lossy(&output.stderr)
-        );
-    }
-
-    struct Mounted<'p>(&'p Path);
-
-    impl Drop for Mounted<'_> {
-        fn drop(&mut self) {
-            run(Command::new("umount").arg(self.0));
-        }
-    }
-
-    let (folder, image) = scratch("disk.img");
-    let point = folder.path().join("mount");
-    fs::create_dir(&point).unwrap();
-    fs::File::create(&image).unwrap().set_len(64 << 20).unwrap();
-    run(Command::new("mkfs.ext4").arg("-q").arg(&image));
-    let mount = || {
-        run(Command::new("mount").args(["-o", "loop"]).arg(&image).arg(&point));
-        Mounted(&point)
-    };
+    let disk = crate::mounts::LoopDisk::new(kind);
     let shut_down = || {
-        let root = fs::File::open(&point).unwrap();
+        let root = fs::File::open(&disk.root).unwrap();
         // SAFETY: the descriptor is open, and the request reads one `u32` through the pointer.
-        let status =
-            unsafe { libc::ioctl(root.as_raw_fd(), EXT4_IOC_SHUTDOWN as _, &NO_LOG_FLUSH) };
+        let status = unsafe { libc::ioctl(root.as_raw_fd(), SHUTDOWN as _, &NO_LOG_FLUSH) };
         assert_eq!(status, 0);
     };
 
     let random = &mut fastrand::Rng::with_seed(0);
-    let mut mounted = mount();
     for way in WAYS {
-        let path = point.join(format!("{way:?}/model.safetensors"));
+        let path = disk.root.join(format!("{way:?}/model.safetensors"));
         fs::create_dir(path.parent().unwrap()).unwrap();
         create(&path, way);
-        for _ in 0..15 {
+        for _ in 0..rounds {
             let reported = interrupt(&path, way, random, shut_down);
-            drop(mounted);
-            mounted = mount();
+            disk.remount();
             check_and_repair(&path, way, reported);
         }
     }

@@ -48,7 +48,7 @@ fn one_touched_shard_keeps_its_name_and_the_index() {
 }
 
 #[test]
-fn more_touched_shards_get_new_names_and_the_old_go() {
+fn shards_are_numbered_anew_when_one_is_dropped() {
     let folder = sharded();
     let before = file_names(folder.path());
     edit(folder.path(), |edit| {
@@ -57,10 +57,7 @@ fn more_touched_shards_get_new_names_and_the_old_go() {
     })
     .unwrap();
 
-    assert_eq!(
-        gone(&before, folder.path()),
-        ["model-00001-of-00003.safetensors", "model-00003-of-00003.safetensors"]
-    );
+    assert_eq!(gone(&before, folder.path()), before[..3]);
     let index: serde_json::Value =
         serde_json::from_slice(&fs::read(folder.path().join(INDEX)).unwrap()).unwrap();
     assert_eq!(index["metadata"]["total_size"], 36);

@@ -86,6 +86,15 @@ pub(super) fn in_use(access: Access) -> Error {
     Error::new(ErrorKind::Locked, message)
 }
 
+/// Takes a shared lock, and does not wait even an instant.
+pub(crate) fn share_now(file: &File) -> Result<()> {
+    match attempt(file, Access::Read) {
+        Ok(true) => Ok(()),
+        Ok(false) => Err(in_use(Access::Read)),
+        Err(cause) => without_lock(cause).map(drop),
+    }
+}
+
 /// Marks a file that we are making as having a live writer, so that nobody can [`claim`] it.
 pub(crate) fn mark_in_use(file: &File) -> Result<()> {
     // A shared lock lets readers in the moment that the file gets its name.

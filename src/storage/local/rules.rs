@@ -16,6 +16,8 @@ pub(crate) struct Rules {
     pub lock_drops_cache: bool,
     /// Files may share blocks, so overwriting one can need free space.
     pub may_share_blocks: bool,
+    /// Any overwrite can take new blocks, and they cannot be reserved beforehand.
+    pub copies_on_write: bool,
     /// Each page fault waits for a server, and cannot fill a huge page.
     pub has_slow_faults: bool,
 }
@@ -27,6 +29,7 @@ impl Rules {
         folder_lock_binds_all: true,
         lock_drops_cache: false,
         may_share_blocks: false,
+        copies_on_write: false,
         has_slow_faults: false,
     };
 
@@ -61,6 +64,7 @@ mod os {
     use super::{File, Rules};
 
     const SHARING: Rules = Rules { may_share_blocks: true, ..Rules::LOCAL };
+    const COPYING: Rules = Rules { copies_on_write: true, ..SHARING };
 
     /// By the magic number that `statfs` gives.
     const TABLE: &[(u32, Rules)] = &[
@@ -72,9 +76,9 @@ mod os {
         (0x2011_bab0, Rules::LOCAL), // exFAT
         (0x7371_7368, Rules::LOCAL), // SquashFS
         (0x5846_5342, SHARING),      // XFS
-        (0x9123_683e, SHARING),      // Btrfs
-        (0xca45_1a4e, SHARING),      // bcachefs
-        (0x2fc1_2fc1, SHARING),      // ZFS
+        (0x9123_683e, COPYING),      // Btrfs
+        (0xca45_1a4e, COPYING),      // bcachefs
+        (0x2fc1_2fc1, COPYING),      // ZFS
         (0x794c_7630, Rules { mapping_keeps_lock: false, ..SHARING }), // overlayfs
         (0x0000_6969, Rules::NFS),   // NFS
         (0xff53_4d42, Rules::SMB),   // CIFS

@@ -88,31 +88,52 @@ pub(super) fn commit(edit: Edit<'_>, InPlace { file, original }: &InPlace) -> Re
     extents.push(0..data_start);
     let trailer = Trailer::new(old_len, new_len, &extents)?;
     let meter = progress.start(extents.iter().map(|extent| extent.end - extent.start).sum());
-    let journaled = begin(file, &trailer, &extents).and_then(|()| {
+    let journaled = begin(file, &trailer, &extents).and_then(|holds_room| {
         let mut payload = Payload { file, next: trailer.start, hasher: Hasher::new(), meter };
         for (placed, slot) in placed.iter_mut().zip(&mut header.slots) {
             slot.crc32 = placed.write(&source, &mut payload)?;
         }
         payload.push(&header.encode(room).expect("checksums have a fixed width"))?;
-        file.write_at(payload.next, &trailer.seal(payload.hasher, &extents))
+        file.write_at(payload.next, &trailer.seal(payload.hasher, &extents)).map(|()| holds_room)
     });
-    if let Err(error) = journaled {
+    let holds_room = journaled.inspect_err(|_| {
         let _left_for_the_next_writer = recover::cut(file, old_len);
-        return Err(error);
-    }
+    })?;
     // Readers follow a sealed journal, whether or not it is durable yet.
     original.expire();
-    (file.sync().and_then(|()| recover::apply(file, &Journal::new(trailer, extents)?)))
+    let apply = || {
+        file.sync()?;
+        if holds_room {
+            // This frees the blocks past the end, for the writes that follow.
+            file.set_len(trailer.file_len())?;
+        }
+        recover::apply(file, &Journal::new(trailer, extents)?)
+    };
+    apply()
         .map_err(|error| error.committed_as("the change is committed and `repair` will finish it"))
 }
 
 /// Marks the tail as ours before anything else is there, and finds out now if the disk is full.
-fn begin(file: &DiskFile, trailer: &Trailer, extents: &[Range<u64>]) -> Result<()> {
+///
+/// Where overwriting takes new blocks that cannot be reserved, as on Btrfs, as many are held past
+/// the end of the file instead. Says whether any are.
+fn begin(file: &DiskFile, trailer: &Trailer, extents: &[Range<u64>]) -> Result<bool> {
+    const BLOCK: u64 = 4096;
     let (offset, bytes) = trailer.encode();
     file.write_at(offset, &bytes)?;
     file.sync()?;
-    let journal = trailer.start..trailer.file_len();
-    extents.iter().chain([&journal]).try_for_each(|range| file.reserve(range.clone()).map(drop))
+    let end = trailer.file_len();
+    file.reserve(trailer.start..end)?;
+
+    // Cutting the journal off clears the rest of the last block.
+    let last_block = trailer.new_len..trailer.new_len.next_multiple_of(BLOCK);
+    let mut room = 0;
+    for range in extents.iter().chain([&last_block]) {
+        if !file.reserve_overwrite(range.clone())? {
+            room += range.end - range.start + 2 * BLOCK;
+        }
+    }
+    Ok(room > 0 && file.reserve(end..end + room)?)
 }
 
 /// The journal's payload as it is written.

@@ -20,7 +20,7 @@ use crate::error::{Error, Quoted, Result, bail, error};
 use crate::format::safetensors::extras;
 use crate::format::shard_index::TOTAL_SIZE;
 use crate::format::{Format, Metadata, TensorSpec, Value};
-use crate::storage::{Access, OpenFile, disk};
+use crate::storage::{Access, Locking, OpenFile, disk};
 use crate::tensor::TensorRef;
 use crate::tree::renamed::renamed;
 
@@ -67,6 +67,7 @@ pub struct Edit<'a> {
     tree: Option<String>,
     adds_checksums: bool,
     progress: Progress,
+    locking: Locking,
 }
 
 impl OpenOptions {
@@ -294,6 +295,7 @@ impl<'a> Edit<'a> {
             tree: source.catalog().tree.clone(),
             adds_checksums: false,
             progress: Progress::default(),
+            locking: options.locking,
             source,
         })
     }

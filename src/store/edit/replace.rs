@@ -16,8 +16,8 @@ use crate::store::{Fallback, SaveOptions, Store};
 /// Commits to `path`, or else over the source.
 pub(super) fn commit(edit: Edit<'_>, path: Option<&Path>) -> Result<()> {
     let (omits_checksums, touched) = (!edit.keeps_checksums(), edit.touched_files());
-    let Edit { source, tensors, metadata, tree, progress, .. } = edit;
-    let mut options = SaveOptions { tree, omits_checksums, ..SaveOptions::new() };
+    let Edit { source, tensors, metadata, tree, progress, locking, .. } = edit;
+    let mut options = SaveOptions { tree, omits_checksums, locking, ..SaveOptions::new() };
     (options.metadata, options.progress) = (metadata, progress);
     let target = match path {
         Some(path) => Target::choose(path, Caller::Edit, Some(&source), &options, &mut Warn::Log)?,

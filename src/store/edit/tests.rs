@@ -74,9 +74,16 @@ const REPLACEMENT: Scenario = Scenario {
 
 const MANY_SHARDS: Scenario = Scenario { before: in_shards, ..REPLACEMENT };
 
+/// Runs `work` where there are neither hard links nor files without names.
+fn without_links<T>(work: impl FnOnce() -> T) -> T {
+    #[cfg(unix)]
+    let work = || crate::storage::injection::on(crate::storage::injection::Mount::Smb, work);
+    work()
+}
+
 macro_rules! scenarios {
     ($($name:ident: $scenario:expr,)+) => {
-        const SCENARIOS: usize = [$(stringify!($name)),+].len();
+        const ALL: &[Scenario] = &[$($scenario),+];
         $(mod $name {
             use super::*;
 
@@ -119,6 +126,14 @@ scenarios! {
         ..MANY_SHARDS
     },
     replacing_many_shards: MANY_SHARDS,
+    dropping_a_shard: Scenario {
+        commit: |path| edit(Edit::open(path)?, |edit| edit.remove("a")),
+        ..MANY_SHARDS
+    },
+    copying_shards_to_their_usual_names: Scenario {
+        commit: |path| without_links(|| (MANY_SHARDS.commit)(path)),
+        ..MANY_SHARDS
+    },
     saving_anew: Scenario { target: SAFETENSORS, before: |_| Ok(()), commit: one_file },
     saving_shards_over_a_file: Scenario {
         target: SAFETENSORS,
@@ -144,7 +159,7 @@ scenarios! {
     },
 }
 
-const _: () = assert!(SCENARIOS * STATES_PER_SCENARIO >= 10_000);
+const _: () = assert!(ALL.len() * STATES_PER_SCENARIO >= 10_000);
 
 /// The search has teeth: without any one of these syncs, it finds a state that breaks a promise.
 #[test]
@@ -160,7 +175,11 @@ fn every_sync_that_the_protocols_need_is_missed_when_left_out() {
     assert_eq!(needed_syncs(&REPLACEMENT), [true; 2]);
     // The list and its folder; three shards and the index; the folder before the index is renamed,
     // after that, and after the old shards are removed.
-    assert_eq!(needed_syncs(&MANY_SHARDS), [true; 9]);
+    let many_shards = needed_syncs(&MANY_SHARDS);
+    assert_eq!(many_shards[..8], [true; 8]);
+    // That last one is needed only if no renaming follows. The renaming syncs its own list and its
+    // folder, the index, and the folder at the same three points.
+    assert_eq!(many_shards[9..], [true; 6]);
 }
 
 #[test]
@@ -350,12 +369,103 @@ fn read_with_stock_library(path: &Path) -> Option<BTreeMap<String, Vec<u8>>> {
     Some(file.iter().map(|(name, tensor)| (name.to_owned(), tensor.data().to_vec())).collect())
 }
 
-/// The files beside `path` that are hidden, or are shards that its index does not name.
+/// The files beside `path` that are hidden, or are shards that are tagged or not in its index.
 fn leftovers(path: &Path) -> Vec<String> {
     let index = fs::read_to_string(index_of(path)).unwrap_or_default();
+    let is_stray = |shard: &String| shard.matches('.').count() > 1 || !index.contains(shard);
     let names = fs::read_dir(path.parent().unwrap()).unwrap();
     let names = names.map(|entry| entry.unwrap().file_name().into_string().unwrap());
     names
-        .filter(|name| name.starts_with('.') || (name.contains("-of-") && !index.contains(name)))
+        .filter(|name| name.starts_with('.') || (name.contains("-of-") && is_stray(name)))
         .collect()
+}
+
+/// Writers under the locking rules of network mounts, where each thread is a machine of its own.
+#[cfg(unix)]
+mod network {
+    use std::sync::Barrier;
+    use std::sync::atomic::{AtomicBool, Ordering};
+    use std::thread;
+
+    use super::*;
+    use crate::storage::Replacement;
+    use crate::storage::injection::{Mount, on};
+
+    #[test]
+    fn every_kind_of_commit_works() {
+        for mount in [Mount::Smb, Mount::Nfs] {
+            for scenario in ALL {
+                let folder = scratch();
+                let path = &folder.path().join(scenario.target);
+                on(mount, || (scenario.before)(path).and_then(|()| (scenario.commit)(path)))
+                    .unwrap();
+                assert!(read(path).unwrap() == Run::of(scenario).new);
+                assert_eq!(leftovers(path), [""; 0]);
+            }
+        }
+    }
+
+    #[test]
+    fn repair_clears_leftovers_and_spares_a_live_writers() {
+        for mount in [Mount::Smb, Mount::Nfs] {
+            let folder = scratch();
+            let (path, dead) = (folder.path().join(SAFETENSORS), ".tensorfile-0123456789ab");
+            let orphan = "model-00001-of-00002.safetensors";
+            let list = serde_json::json!({"version": 1, "files": [orphan]}).to_string();
+            for name in [format!("{dead}.tmp"), format!("{dead}.shards"), orphan.to_owned()] {
+                fs::write(folder.path().join(name), &list).unwrap();
+            }
+            on(mount, || {
+                let live = crate::Writer::create(&path, []).unwrap();
+                assert_eq!(repair(folder.path()).unwrap().len(), 3);
+                live.finish().unwrap();
+            });
+            assert_eq!(leftovers(&path), [""; 0]);
+        }
+    }
+
+    #[test]
+    fn repair_never_removes_a_file_that_is_about_to_be_locked() {
+        let (folder, done) = (scratch(), AtomicBool::new(false));
+        let path = folder.path().join("file");
+        let replace = |_| Replacement::begin(&path)?.stage()?.commit_if(|| Ok(()));
+        thread::scope(|scope| {
+            scope.spawn(|| {
+                while !done.load(Ordering::Relaxed) {
+                    let files = fs::read_dir(&folder).unwrap().map(|entry| entry.unwrap());
+                    for file in files.filter(|file| Replacement::is_temporary(&file.file_name())) {
+                        crate::storage::Temporary::remove_if_abandoned(&file.path()).unwrap();
+                    }
+                }
+            });
+            let replaced = on(Mount::Nfs, || (0..3000).try_for_each(replace));
+            done.store(true, Ordering::Relaxed);
+            replaced.unwrap();
+        });
+    }
+
+    #[test]
+    fn of_two_racing_edits_one_commits_and_the_model_stays_whole() {
+        let folder = scratch();
+        let (path, both_open) = (&folder.path().join(SAFETENSORS), &Barrier::new(2));
+        in_shards(path).unwrap();
+        for round in 1..100 {
+            let race = move |name| {
+                edit(Edit::open(path)?, |edit| {
+                    edit.set(name, noise(0, &[round]));
+                    both_open.wait();
+                    Ok(())
+                })
+            };
+            let outcomes = thread::scope(|scope| {
+                let start = |name| scope.spawn(move || on(Mount::Nfs, || race(name)));
+                ["a", "b"].map(start).map(|editor| editor.join().unwrap())
+            });
+            let (tensors, _) = read(path).unwrap().unwrap();
+            let is_new = ["a", "b"].map(|name| tensors[name].1 == [round]);
+            assert_eq!(outcomes.each_ref().map(Result::is_ok), is_new);
+            assert!(is_new[0] != is_new[1], "{outcomes:?}");
+            assert_eq!(leftovers(path), [""; 0]);
+        }
+    }
 }

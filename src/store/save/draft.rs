@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use super::{SaveOptions, Writer};
-use crate::error::Result;
+use crate::error::{Error, Result, error};
 use crate::format::{Catalog, Entry, TensorSpec};
 use crate::limits::Limits;
 use crate::storage::{Access, Buffer, MapPermit, OpenFile};
@@ -32,7 +32,8 @@ use crate::tensor::{TensorMut, TensorRef};
 /// ```
 #[derive(Debug)]
 pub struct Draft {
-    store: StoreMut,
+    /// `None` once the file has been completed.
+    store: Option<StoreMut>,
     writer: Writer,
 }
 
@@ -62,17 +63,18 @@ impl Draft {
 
     /// Like [`StoreMut::tensor`].
     pub fn tensor(&self, name: &str) -> Result<TensorRef<'_>> {
-        self.store.tensor(name).map_err(|error| self.writer.out.blame(error))
+        let store = self.store.as_ref().ok_or_else(completed);
+        store.and_then(|store| store.tensor(name)).map_err(|error| self.writer.out.blame(error))
     }
 
     /// Like [`StoreMut::tensor_mut`].
     pub fn tensor_mut(&mut self, name: &str) -> Result<TensorMut<'_>> {
-        self.store.tensor_mut(name).map_err(|error| self.writer.out.blame(error))
+        self.change(|store| store.tensor_mut(name))
     }
 
     /// Like [`StoreMut::disjoint_mut`].
     pub fn disjoint_mut<const N: usize>(&mut self, names: [&str; N]) -> Result<[TensorMut<'_>; N]> {
-        self.store.disjoint_mut(names).map_err(|error| self.writer.out.blame(error))
+        self.change(|store| store.disjoint_mut(names))
     }
 
     /// Like [`StoreMut::tensors_mut`].
@@ -80,31 +82,44 @@ impl Draft {
         &mut self,
         names: impl IntoIterator<Item: AsRef<str>>,
     ) -> Result<Vec<TensorMut<'_>>> {
-        self.store.tensors_mut(names).map_err(|error| self.writer.out.blame(error))
+        self.change(|store| store.tensors_mut(names))
     }
 
     /// Why the draft is not mapped.
     pub fn fallback(&self) -> Option<Fallback> {
-        self.store.fallback()
+        self.store.as_ref()?.fallback()
     }
 
     /// Writes out what has been filled so far, which frees an unmapped draft's memory.
     pub fn flush(&mut self) -> Result<()> {
-        self.store.flush().map_err(|error| self.writer.out.blame(error))
+        self.change(StoreMut::flush)
     }
 
     /// Reads the tensors back for their checksums, then syncs the file and renames it into place.
+    /// If the target is locked, the file is kept, as by [`Writer::finish`].
     pub fn finish(mut self) -> Result<()> {
-        self.flush()?;
-        let Self { store, writer } = self;
-        let checksum = |spec: &TensorSpec| match writer.plan.needs_checksums {
-            true => crc32_of(&store.tensor(&spec.name)?, &writer.meter),
-            false => Ok(0),
-        };
-        let checksums = writer.specs.iter().map(checksum).collect::<Result<Vec<_>>>();
-        let checksums = checksums.map_err(|error| writer.out.blame(error))?;
-        drop(store);
-        writer.stage_with(&checksums)?.commit_if(|| Ok(()))
+        self.try_finish().map_err(|error| self.writer.keep_if_locked(error))
+    }
+
+    /// Like [`Writer::try_finish`]. The tensors can no longer be viewed once it has synced them.
+    pub fn try_finish(&mut self) -> Result<()> {
+        if self.store.is_some() {
+            self.flush()?;
+            let checksum = |spec: &TensorSpec| match self.writer.plan.needs_checksums {
+                true => crc32_of(&self.tensor(&spec.name)?, &self.writer.meter),
+                false => Ok(0),
+            };
+            let checksums = self.writer.specs.iter().map(checksum).collect::<Result<Vec<_>>>();
+            let checksums = checksums.map_err(|error| self.writer.out.blame(error))?;
+            self.store = None;
+            self.writer.sync(&checksums)?;
+        }
+        self.writer.try_finish()
+    }
+
+    fn change<'s, T>(&'s mut self, act: impl FnOnce(&'s mut StoreMut) -> Result<T>) -> Result<T> {
+        let store = self.store.as_mut().ok_or_else(completed);
+        store.and_then(act).map_err(|error| self.writer.out.blame(error))
     }
 
     pub(super) fn new(writer: Writer, permit: Option<MapPermit>) -> Result<Self> {
@@ -119,6 +134,10 @@ impl Draft {
         catalog.format = crate::Format::Headerless;
         let part = Part { buffer: Buffer::File(file.into()), fallback: Some(Fallback::Requested) };
         let store = Store::new(Inventory::new(catalog, vec![None]), vec![part], false);
-        Ok(Self { store: StoreMut::new(store, Access::Update, permit)?, writer })
+        Ok(Self { store: Some(StoreMut::new(store, Access::Update, permit)?), writer })
     }
+}
+
+fn completed() -> Error {
+    error!(ReadOnly, "the file has been completed")
 }

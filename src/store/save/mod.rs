@@ -11,6 +11,7 @@ mod writer;
 use std::borrow::Borrow;
 use std::collections::HashSet;
 use std::path::Path;
+use std::time::Duration;
 
 pub use draft::Draft;
 pub use writer::Writer;
@@ -25,7 +26,7 @@ use crate::error::{Quoted, Result, bail, error};
 use crate::format::safetensors::extras;
 use crate::format::{Contents, Format, Metadata, Plan, TensorSpec};
 use crate::limits::{Limits, within};
-use crate::storage::MapPermit;
+use crate::storage::{Locking, MapPermit};
 use crate::tensor::TensorRef;
 
 /// Saves named tensors in the format that the extension names: `.npy`, `.npz`, `.gguf`, or
@@ -63,6 +64,7 @@ pub struct SaveOptions {
     pub(crate) max_shard_size: Option<u64>,
     pub(crate) duplicate_tied: bool,
     pub(crate) progress: Progress,
+    pub(crate) locking: Locking,
     /// The shape of the tree that the tensors came from.
     pub(crate) tree: Option<String>,
     /// Whether tensors that come from a store go unchecked against their checksums.
@@ -110,6 +112,18 @@ impl SaveOptions {
         Self { duplicate_tied, ..self }
     }
 
+    /// Blocks at the commit until the old file is no longer open for update, where by default that
+    /// is an error. [`progress`](Self::progress) can cancel the wait.
+    pub fn wait_for_lock(self, wait: bool) -> Self {
+        Self { locking: if wait { Locking::Wait(Duration::MAX) } else { Locking::Try }, ..self }
+    }
+
+    /// Like [`wait_for_lock`](Self::wait_for_lock), but fails with
+    /// [`Locked`](crate::ErrorKind::Locked) once a wait has lasted for `timeout`.
+    pub fn lock_timeout(self, timeout: Duration) -> Self {
+        Self { locking: Locking::Wait(timeout), ..self }
+    }
+
     /// Reports the bytes written.
     pub fn progress(self, progress: Progress) -> Self {
         Self { progress, ..self }
@@ -141,7 +155,7 @@ impl SaveOptions {
                 bail!(Unsupported, "a writer makes one file; only `save` makes shards");
             }
             let (plan, total) = (self.plan(format, &specs, &[])?, total_len(&specs)?);
-            Writer::new(path, format, specs, plan, self.progress.start(total).into())
+            Writer::new(path, format, specs, plan, self.progress.start(total).into(), self.locking)
         };
         let target = Target::choose(path, Caller::Save, None, self, &mut Warn::Log);
         target.and_then(create).map_err(|error| error.in_file(path))

@@ -4,14 +4,14 @@ use std::collections::HashSet;
 use std::path::Path;
 use std::sync::Arc;
 
-use super::commit::ShardCommit;
+use super::commit::{ShardCommit, names, rename_shards, shards_of};
 use super::pending::{Pending, merge_tied};
 use super::target::Target;
 use super::{SaveOptions, Writer, check_specs};
-use crate::error::{Error, Result, bail};
+use crate::error::{Result, bail};
 use crate::format::{Format, Plan, ShardIndex, TensorSpec};
 use crate::kernel::pool;
-use crate::storage::{FolderLock, Replacement, Staged, disk, folder_of};
+use crate::storage::{Locking, Replacement, Staged, disk, folder_of};
 use crate::store::{Meter, Store};
 
 /// Everything that a write will do. Making it refuses whatever cannot be written, and changes
@@ -78,19 +78,21 @@ impl<'p, 'a> WritePlan<'p, 'a> {
         if let Some(index) = self.index.take() {
             return self.commit_shards(index, meter);
         }
-        let staged = self.files.remove(0).write(&target.file, target, meter)?;
+        let locking = self.options.locking;
+        let staged = self.files.remove(0).write(&target.file, target, meter, locking)?;
         if !target.is_index {
             return staged.commit_if(|| target.check());
         }
         // A shard may lie in another folder than its index, whose lock is the one that counts.
-        let (lock, folder) = (FolderLock::take(folder)?, staged.folder().to_owned());
-        target.check()?;
-        staged.install(&lock)?;
-        disk::sync_folder(&folder).map_err(Error::after_commit)
+        staged.commit_under(folder, || target.check())?;
+        if shards_of(&target.index).is_ok_and(|shards| names::any_tagged(&shards)) {
+            rename_shards(&target.index, &meter.lock_wait(locking));
+        }
+        Ok(())
     }
 
     fn commit_shards(self, mut index: ShardIndex, meter: &Arc<Meter>) -> Result<()> {
-        let Self { target, files, supersedes, .. } = self;
+        let Self { target, files, supersedes, options: &SaveOptions { locking, .. }, .. } = self;
         let superseded = supersedes.then_some(&*target.file);
         superseded.map(Replacement::target_of).transpose()?;
         index.total_size = Some(data_len(files.iter().flat_map(|file| &file.tensors)));
@@ -98,7 +100,8 @@ impl<'p, 'a> WritePlan<'p, 'a> {
         let files = Vec::from_iter((0..).zip(files).filter(|(_, file)| !file.tensors.is_empty()));
         let new =
             files.iter().filter(|(_, file)| file.kept_as.is_none()).map(|&(number, _)| number);
-        let mut commit = ShardCommit::begin(&target.index, new.collect(), count)?;
+        let mut commit =
+            ShardCommit::begin(&target.index, new.collect(), count, meter.lock_wait(locking))?;
         index.weight_map.clear();
         for (number, file) in files {
             let name = file.kept_as.clone().unwrap_or_else(|| commit.name(number).to_owned());
@@ -106,8 +109,8 @@ impl<'p, 'a> WritePlan<'p, 'a> {
                 .weight_map
                 .extend(file.specs.iter().map(|spec| (spec.name.clone(), name.clone())));
             if file.kept_as.is_none() {
-                commit
-                    .add(number, file.write(&target.index.with_file_name(name), &target, meter)?)?;
+                let path = target.index.with_file_name(name);
+                commit.add(number, file.write(&path, &target, meter, locking)?)?;
             }
         }
         commit.finish(&index.to_json()?, superseded, || target.check())
@@ -199,11 +202,18 @@ impl<'a> FilePlan<'a> {
         Ok(Self { layout: options.plan(format, &specs, &aliases)?, tensors, kept_as: None, specs })
     }
 
-    fn write(self, path: &Path, target: &Target<'_>, meter: &Arc<Meter>) -> Result<Staged> {
+    fn write(
+        self,
+        path: &Path,
+        target: &Target<'_>,
+        meter: &Arc<Meter>,
+        locking: Locking,
+    ) -> Result<Staged> {
         let mut tensors: Vec<_> = self.tensors.into_iter().enumerate().collect();
         tensors.sort_by_key(|&(index, _)| self.layout.offsets[index]);
         let mut checksums = vec![0; tensors.len()];
-        let mut writer = Writer::new(path, target.format, self.specs, self.layout, meter.clone())?;
+        let mut writer =
+            Writer::new(path, target.format, self.specs, self.layout, meter.clone(), locking)?;
         // Each is dropped once written, which frees whatever had to be inflated for it.
         for (index, mut tensor) in tensors {
             let written = tensor.write(target.source, &mut writer, index);

@@ -10,17 +10,17 @@ use crc32fast::Hasher;
 
 use super::SaveOptions;
 use crate::dtype::ByteOrder;
-use crate::error::{Error, Result, bail};
+use crate::error::{Error, ErrorKind, Result, bail};
 use crate::format::{Format, Plan, TensorSpec};
 use crate::kernel;
-use crate::storage::{DiskFile, Replacement, Staged};
+use crate::storage::{DiskFile, Locking, Replacement, Staged};
 use crate::store::{Meter, Part};
 use crate::tensor::TensorRef;
 
 /// Writes smaller than this are gathered before they go to the file.
 const GATHER_BYTES: usize = 256 << 10;
 
-/// The disk is set going each time this much has been written.
+/// Write-back to the disk is started each time this much has been written.
 const WRITE_BEHIND_BYTES: u64 = 8 << 20;
 
 /// Writes a file larger than memory: declare its tensors, then append to each in any order.
@@ -53,8 +53,17 @@ pub struct Writer {
     /// For each tensor: the bytes written so far, and their checksum.
     written: Vec<(u64, Hasher)>,
     gathered: Gathered,
+    state: State,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum State {
+    Open,
     /// Set while a write is under way, and so for good if one fails.
-    broken: bool,
+    Broken,
+    /// The file is complete and on the disk. Only the rename remains.
+    Synced,
+    Finished,
 }
 
 impl Writer {
@@ -82,8 +91,24 @@ impl Writer {
     }
 
     /// Checks that every tensor is complete, then syncs the file and renames it into place.
-    pub fn finish(self) -> Result<()> {
-        self.stage()?.commit_if(|| Ok(()))
+    ///
+    /// If the target is [`Locked`](ErrorKind::Locked), the new file is kept beside it as
+    /// `NAME.*.unsaved`, and the error names it. See also [`SaveOptions::wait_for_lock`].
+    pub fn finish(mut self) -> Result<()> {
+        self.try_finish().map_err(|error| self.keep_if_locked(error))
+    }
+
+    /// Like [`finish`](Self::finish), but can be called again if a tensor was incomplete, the
+    /// target was locked, or a wait was cancelled. Until it succeeds, dropping discards the file.
+    pub fn try_finish(&mut self) -> Result<()> {
+        if self.state != State::Synced {
+            self.check_complete().map_err(|error| self.out.blame(error))?;
+            let checksums = self.written.iter().map(|(_, hasher)| hasher.clone().finalize());
+            self.sync(&checksums.collect::<Vec<_>>())?;
+        }
+        self.out.try_install()?;
+        self.state = State::Finished;
+        self.out.sync_folder()
     }
 
     pub(crate) fn new(
@@ -92,8 +117,9 @@ impl Writer {
         specs: Vec<TensorSpec>,
         plan: Plan,
         meter: Arc<Meter>,
+        locking: Locking,
     ) -> Result<Self> {
-        let out = Replacement::begin(path)?;
+        let out = Replacement::begin_waiting(path, meter.lock_wait(locking))?;
         let sized =
             out.file().reserve(0..plan.file_len).and_then(|_| out.file().set_len(plan.file_len));
         sized.map_err(|error| out.blame(error))?;
@@ -108,7 +134,7 @@ impl Writer {
             by_name,
             written,
             gathered: Gathered::default(),
-            broken: false,
+            state: State::Open,
         })
     }
 
@@ -116,7 +142,7 @@ impl Writer {
     pub(crate) fn append(&mut self, index: usize, part: &TensorRef<'_>) -> Result<u32> {
         let dtype = self.specs[index].dtype;
         let appended = self.check_fits(index, part).and_then(|()| {
-            self.broken = true;
+            self.state = State::Broken;
             part.for_each_chunk(dtype, |chunk| {
                 self.put(index, self.written[index].0, chunk)?;
                 let (written, hasher) = &mut self.written[index];
@@ -126,13 +152,13 @@ impl Writer {
                 }
                 Ok(())
             })?;
-            self.broken = false;
+            self.state = State::Open;
             Ok(self.written[index].1.clone().finalize())
         });
         appended.map_err(|error| self.out.blame(error.in_tensor(&self.specs[index].name)))
     }
 
-    /// Writes bytes at an offset of a tensor, for a caller that keeps its own account.
+    /// Writes bytes at an offset of a tensor, for a caller that tracks lengths and checksums itself.
     pub(crate) fn put(&mut self, index: usize, offset: u64, bytes: &[u8]) -> Result<()> {
         let written =
             self.gathered.write(self.out.file(), self.plan.offsets[index] + offset, bytes);
@@ -165,25 +191,36 @@ impl Writer {
         })
     }
 
-    /// Completes and syncs the file, leaving only the rename.
-    pub(crate) fn stage(mut self) -> Result<Staged> {
-        self.check_complete().map_err(|error| self.out.blame(error))?;
-        let checksums: Vec<u32> =
-            self.written.drain(..).map(|(_, hasher)| hasher.finalize()).collect();
-        self.stage_with(&checksums)
+    /// Completes and syncs the file, leaving only the rename. The caller vouches for the tensors.
+    pub(crate) fn stage_with(mut self, checksums: &[u32]) -> Result<Staged> {
+        self.write_frame(checksums)?;
+        self.out.stage()
     }
 
-    /// Like [`stage`](Self::stage), when the tensors reached the file some other way.
-    pub(crate) fn stage_with(mut self, checksums: &[u32]) -> Result<Staged> {
+    /// Like [`stage_with`](Self::stage_with), for [`try_finish`](Self::try_finish) to go on from.
+    pub(super) fn sync(&mut self, checksums: &[u32]) -> Result<()> {
+        self.state = State::Broken;
+        self.write_frame(checksums)?;
+        self.out.sync()?;
+        self.state = State::Synced;
+        Ok(())
+    }
+
+    pub(super) fn keep_if_locked(&mut self, error: Error) -> Error {
+        let is_complete = self.state == State::Synced && error.kind() == ErrorKind::Locked;
+        if is_complete { self.out.set_aside(error) } else { error }
+    }
+
+    fn write_frame(&mut self, checksums: &[u32]) -> Result<()> {
         self.gathered.flush(self.out.file()).map_err(|error| self.out.blame(error))?;
         for (offset, bytes) in (self.plan.frame)(checksums) {
             self.out.file().write_at(offset, &bytes).map_err(|error| self.out.blame(error))?;
         }
-        self.out.stage()
+        Ok(())
     }
 
     fn check_fits(&self, index: usize, part: &TensorRef<'_>) -> Result<()> {
-        self.check_unbroken()?;
+        self.check_open()?;
         let spec = &self.specs[index];
         part.conversion(spec.dtype, ByteOrder::Little)?;
         let len = spec.dtype.byte_len(part.len())?;
@@ -200,7 +237,7 @@ impl Writer {
     }
 
     fn check_complete(&self) -> Result<()> {
-        self.check_unbroken()?;
+        self.check_open()?;
         for (spec, &(written, _)) in self.specs.iter().zip(&self.written) {
             let (had, needed) = (elements_in(spec, written), elements_in(spec, spec.byte_len()?));
             if had < needed {
@@ -214,11 +251,12 @@ impl Writer {
         Ok(())
     }
 
-    fn check_unbroken(&self) -> Result<()> {
-        if self.broken {
-            bail!(Io, "an earlier write failed, so this file cannot be finished");
+    fn check_open(&self) -> Result<()> {
+        match self.state {
+            State::Open => Ok(()),
+            State::Broken => bail!(Io, "an earlier write failed, so this file cannot be finished"),
+            State::Synced | State::Finished => bail!(ReadOnly, "the file has been completed"),
         }
-        Ok(())
     }
 }
 
