@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from . import _native
+from ._copies import Copies
 from ._native import Tensor, as_tensor
 from ._order import axes, natural
 from ._renaming import Prefixes, Replacements, renaming
@@ -48,6 +49,7 @@ class Edit(MutableMapping[str, Any]):
         # Where each name's values are to be had: under a name in the file, in an array that was
         # given, or, if only the commit will work them out, nowhere.
         self._sources: dict[str, object] = {name: name for name in edit.names()}
+        self._copies = Copies()
 
     @property
     def metadata(self) -> MutableMapping[str, Any]:
@@ -55,11 +57,16 @@ class Edit(MutableMapping[str, Any]):
         return _Metadata(self._edit)
 
     def __getitem__(self, name: str) -> Tensor:
-        """The array that was set, or else a writable copy of the file's tensor."""
+        """The array that was set, or else a writable copy of the file's tensor.
+
+        A change to that copy counts once it is assigned. If it never is, the commit warns.
+        """
         source = self._sources[name]
         if source is None:
             raise ValueError(f"{name!r} has changes that are not worked out until the commit")
-        return self._edit.original(source) if isinstance(source, str) else as_tensor(source)
+        if isinstance(source, str):
+            return self._copies.watch(name, self._edit.original(source))
+        return as_tensor(source)
 
     def __setitem__(self, name: str, array: Any) -> None:
         """Adds a tensor, or replaces the one of that name whatever its dtype and shape."""
@@ -67,10 +74,13 @@ class Edit(MutableMapping[str, Any]):
             raise TypeError(f"{name!r} must be set to an array; text goes in .metadata")
         self._edit.set(name, array)
         self._sources[name] = array
+        self._copies.forget(name)
+        self._copies.given(array)
 
     def __delitem__(self, name: str) -> None:
         self._edit.remove(name)
         self._sources.pop(name, None)
+        self._copies.forget(name)
 
     def __contains__(self, name: object) -> bool:
         return name in self._sources
@@ -85,6 +95,7 @@ class Edit(MutableMapping[str, Any]):
         """Gives a tensor a name that no other has."""
         self._edit.rename(old, new)
         self._sources[new] = self._sources.pop(old)
+        self._copies.rename({old: new})
 
     def rename_all(
         self, *, strip_prefix: Prefixes = None, rename_regex: Replacements = None
@@ -102,6 +113,7 @@ class Edit(MutableMapping[str, Any]):
         self._edit.rename_all(renaming(strip_prefix, rename_regex))
         new_names = dict(zip(old_names, self._edit.names(), strict=True))
         self._sources = {new_names[name]: source for name, source in self._sources.items()}
+        self._copies.rename(new_names)
 
     def overwrite(self, name: str, corner: int | Sequence[int], values: Any) -> None:
         """Overwrites the slice that has the shape of `values` and its first element at `corner`.
@@ -110,11 +122,13 @@ class Edit(MutableMapping[str, Any]):
         """
         positions = [natural("corner", position) for position in axes(np.atleast_1d(corner))]
         self._edit.overwrite(name, positions, values)
+        self._copies.given(values)
         self._sources[name] = None
 
     def append(self, name: str, rows: Any) -> None:
         """Adds rows, converted to the tensor's dtype, to the end of its first axis."""
         self._edit.append(name, rows)
+        self._copies.given(rows)
         self._sources[name] = None
 
     def map(self, name: str, function: Callable[[int, NDArray[Any]], Any]) -> None:
@@ -128,10 +142,17 @@ class Edit(MutableMapping[str, Any]):
 
     def commit(self) -> None:
         """Makes every change, and blocks until they are durable."""
+        try:
+            self._copies.warn_of_lost_changes()
+        except BaseException:  # The warning may have been made an error.
+            self.abort()
+            raise
+        self._copies.clear()
         self._edit.commit(self._output, self._progress)
 
     def abort(self) -> None:
         """Gives up every change."""
+        self._copies.clear()
         self._edit.abort()
 
     def __enter__(self) -> Self:
