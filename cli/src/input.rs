@@ -3,6 +3,7 @@
 use std::ffi::OsString;
 use std::io::{self, IsTerminal};
 use std::path::Path;
+use std::time::Duration;
 
 use clap::Args;
 use tensorfile::{
@@ -23,8 +24,11 @@ pub struct Access {
     /// Wait for a file that is locked, instead of failing
     #[arg(long)]
     wait: bool,
+    /// Wait for a file that is locked, and fail after this long
+    #[arg(long, value_name = "SECONDS", value_parser = parse::seconds)]
+    lock_timeout: Option<Duration>,
     /// Take no lock on what is read, and heed none
-    #[arg(long, conflicts_with = "wait")]
+    #[arg(long, conflicts_with_all = ["wait", "lock_timeout"])]
     no_lock: bool,
 }
 
@@ -34,10 +38,16 @@ impl Access {
         Ok(if in_place { options.edit_in_place(path)? } else { options.edit(path)? })
     }
 
+    /// How long to wait for a lock, if at all.
+    pub fn lock_timeout(&self) -> Option<Duration> {
+        self.lock_timeout.or(self.wait.then_some(Duration::MAX))
+    }
+
     fn options(&self) -> OpenOptions {
         let mut limits = Limits::default();
         self.limit.iter().for_each(|limit| limit.apply(&mut limits));
-        let options = OpenOptions::new().limits(limits).wait_for_lock(self.wait);
+        let options = OpenOptions::new().limits(limits);
+        let options = self.lock_timeout().into_iter().fold(options, OpenOptions::lock_timeout);
         // SAFETY: the manual asks whoever passes the flag to keep all writers away.
         if self.no_lock { unsafe { options.without_locks() } } else { options }
     }

@@ -1,5 +1,7 @@
 //! The values of flags.
 
+use std::time::Duration;
+
 use tensorfile::{ByteOrder, Limits};
 
 /// Reads a number of bytes such as `4096`, `5GB`, `1.5g` or `500MiB`. Units with an `i` are powers
@@ -22,6 +24,11 @@ pub fn size(text: &str) -> Result<u64, String> {
         u64::try_from(digits.checked_mul(base.pow(power as u32))? / divisor).ok()
     };
     parsed().ok_or_else(|| "a size is like 4096, 5GB or 500MiB".to_owned())
+}
+
+pub fn seconds(text: &str) -> Result<Duration, &'static str> {
+    let seconds = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    seconds.ok_or("a time is a number of seconds, such as 30 or 0.5")
 }
 
 #[derive(Clone)]

@@ -54,6 +54,9 @@ impl Convert {
             .progress(progress::writing_bar("converting"));
         options = self.only.into_iter().fold(options, ConvertOptions::only);
         options = self.exclude.into_iter().fold(options, ConvertOptions::exclude);
+        if let Some(timeout) = self.opening.access.lock_timeout() {
+            options = options.lock_timeout(timeout);
+        }
         if let Some(dtype) = self.dtype {
             options = options.float_dtype(dtype);
         }

@@ -1,4 +1,4 @@
-//! Signals that arrive while the command writes.
+//! Signals that arrive while the command writes, and locks in its way.
 
 use std::fs::{self, File};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
@@ -64,4 +64,33 @@ fn a_signal_that_is_ignored_stays_ignored() {
     let shell = Shell::new();
     assert!(interrupt(&shell, libc::SIGHUP, libc::SIG_IGN).wait().unwrap().success());
     assert_eq!(shell.open("out").len(), SHARDS);
+}
+
+#[test]
+fn a_write_waits_for_its_target_until_the_timeout_or_a_signal() {
+    let shell = Shell::new();
+    fs::create_dir(shell.path("out")).unwrap();
+    for write in ["convert model.safetensors", "edit model.safetensors --output"] {
+        shell.save("out/m.safetensors", [("old", vector([1u8]))]);
+        let updater = tensorfile::StoreMut::open_unmapped(shell.path("out/m.safetensors")).unwrap();
+        let line = format!("{write} out/m.safetensors");
+        crate::assert_has(&shell.error(&format!("{line} --lock-timeout 0.2")), "open for update");
+        let start_waiting = || {
+            let mut child = shell.command(&format!("{line} --wait")).spawn().unwrap();
+            while names(&shell).len() < 2 {
+                assert!(child.try_wait().unwrap().is_none());
+            }
+            child
+        };
+
+        let mut child = start_waiting();
+        send(&child, libc::SIGTERM);
+        assert_eq!(child.wait().unwrap().signal(), Some(libc::SIGTERM));
+        assert_eq!(names(&shell), ["m.safetensors"]);
+
+        let mut child = start_waiting();
+        drop(updater);
+        assert!(child.wait().unwrap().success());
+        assert!(shell.open("out/m.safetensors").contains("weight"));
+    }
 }
