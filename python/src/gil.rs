@@ -20,6 +20,9 @@ use crate::warnings::Warnings;
 /// How often a waiting thread looks for signals and reports progress.
 pub(crate) const POLL: Duration = Duration::from_millis(50);
 
+/// About how much is copied between two looks for a signal.
+pub(crate) const CHUNK_BYTES: usize = 128 << 20;
+
 /// Work on fewer bytes than this is over sooner than a contended GIL could be won back.
 const BRIEF_BYTES: usize = 64 << 10;
 

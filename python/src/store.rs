@@ -1,6 +1,6 @@
 //! Open files. `tensorfile.Store` adds the mapping's methods to the class here.
 
-use std::collections::HashMap;
+use std::collections::hash_map::{Entry, HashMap};
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
@@ -9,10 +9,10 @@ use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyList, PyString};
 use tensorfile::dataset::is_dataset;
 use tensorfile::tree::Tree;
-use tensorfile::{Headerless, OpenOptions, Source, StoreMut, Tensor};
+use tensorfile::{Headerless, OpenOptions, Progress, Source, StoreMut, Tensor};
 
 use crate::buffer::LentBytes;
-use crate::dtype::{self, DTypeArg};
+use crate::dtype::{self, DTypeArg, PyDType};
 use crate::error::{OrRaise, raise};
 use crate::gil::lock;
 use crate::imports::from_attributes;
@@ -151,48 +151,48 @@ impl PyStore {
         let opened = self.opened()?;
         let store = opened.read_only()?;
         let tree = gil::released(py, || store.tree())?;
-        let mut named = tree.named_tensors().or_raise()?.into_iter();
-        let mut leaf = |leaf: &Tree<'static>| match leaf {
-            Tree::Tensor(_) => {
-                let (name, tensor) = named.next().expect("both walks meet the same tensors");
-                PyTensor::stored(opened.clone(), &name, tensor.clone())
-                    .into_bound_py_any(py)
-                    .map(Some)
-            }
-            _ => Ok(None),
-        };
-        crate::tree::to_python(py, &tree, &mut leaf)
+        with_leaves(py, &tree, |name, tensor| {
+            PyTensor::stored(opened.clone(), name, tensor.clone()).into_bound_py_any(py)
+        })
     }
 
-    /// Like `tree`, with other leaves. `convert` takes a list of the tensors, in which tied ones
-    /// stand once, and gives a list of what to put for them.
-    fn _converted_tree<'py>(&self, convert: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
-        let (py, opened) = (convert.py(), self.opened()?);
+    /// Like `tree`, through the library's loader. `dtype_of` gives the dtype to copy a stored one as,
+    /// or None to leave it. `finish` makes each leaf, once for all the tensors that are tied.
+    fn _load<'py>(
+        &self,
+        dtype_of: &Bound<'py, PyAny>,
+        finish: &Bound<'py, PyAny>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let (py, opened) = (finish.py(), self.opened()?);
         let store = opened.read_only()?;
-        let tree = gil::released(py, || store.tree())?;
         let listed = tensorfile::ops::list(store).or_raise()?;
-        let firsts: HashMap<_, _> =
-            listed.iter().filter_map(|tensor| Some((tensor.name, tensor.tied_to?))).collect();
-
-        let (named, mut distinct) = (tree.named_tensors().or_raise()?, Vec::new());
-        let mut of_first = HashMap::new();
-        let positions = named.iter().map(|(name, tensor)| {
-            let mut add = || {
-                distinct.push(PyTensor::stored(opened.clone(), name, Tensor::clone(tensor)));
-                distinct.len() - 1
-            };
-            match firsts.is_empty() {
-                true => add(),
-                false => {
-                    *of_first.entry(*firsts.get(&**name).unwrap_or(&&**name)).or_insert_with(add)
-                }
+        let mut copied_as = HashMap::new();
+        for tensor in &listed {
+            if let Entry::Vacant(slot) = copied_as.entry(tensor.dtype) {
+                let wanted = dtype_of.call1((PyDType::from(tensor.dtype),))?;
+                slot.insert(wanted.extract::<Option<DTypeArg>>()?.map(|it| it.element.dtype));
             }
-        });
-        let mut positions = positions.collect::<Vec<_>>().into_iter();
-        let converted = convert.call1((distinct,))?;
-        crate::tree::to_python(py, &tree, &mut |leaf| match leaf {
-            Tree::Tensor(_) => converted.get_item(positions.next()).map(Some),
-            _ => Ok(None),
+        }
+        let load = |progress| store.load_tree_with(|stored| copied_as[&stored], &progress);
+        let copied = listed.iter().filter(|tensor| copied_as[&tensor.dtype].is_some());
+        let tree = match copied.map(|tensor| tensor.byte_len).sum::<u64>() > gil::CHUNK_BYTES as u64
+        {
+            true => gil::interruptible(py, None, load)?,
+            false => gil::released(py, || load(Progress::default()))?,
+        };
+        let listed: HashMap<_, _> = listed.iter().map(|tensor| (tensor.name, tensor)).collect();
+        let mut leaves = HashMap::<_, Bound<'py, PyAny>>::new();
+        with_leaves(py, &tree, |name, tensor| {
+            let stored = listed[name];
+            let slot = match leaves.entry(stored.tied_to.unwrap_or(stored.name)) {
+                Entry::Occupied(tied) => return Ok(tied.get().clone()),
+                Entry::Vacant(slot) => slot,
+            };
+            let tensor = match copied_as[&stored.dtype] {
+                Some(_) => PyTensor::lent(tensor.clone(), true),
+                None => PyTensor::stored(opened.clone(), name, tensor.clone()),
+            };
+            Ok(slot.insert(finish.call1((tensor,))?).clone())
         })
     }
 
@@ -281,6 +281,19 @@ impl PyStore {
         let opened = lock(&self.opened).take();
         gil::released(py, move || opened.map_or(Ok(()), |opened| flush(&opened)))
     }
+}
+
+/// `tree` as Python's values, with what `leaf` makes of each tensor and its name.
+fn with_leaves<'py>(
+    py: Python<'py>,
+    tree: &Tree<'static>,
+    mut leaf: impl FnMut(&str, &Tensor) -> PyResult<Bound<'py, PyAny>>,
+) -> PyResult<Bound<'py, PyAny>> {
+    let mut named = tree.named_tensors().or_raise()?.into_iter();
+    crate::tree::to_python(py, tree, &mut |node| {
+        let tensor = matches!(node, Tree::Tensor(_)).then(|| named.next()).flatten();
+        tensor.map(|(name, tensor)| leaf(&name, tensor)).transpose()
+    })
 }
 
 fn flush(opened: &Opened) -> tensorfile::Result<()> {

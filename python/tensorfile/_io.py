@@ -1,7 +1,7 @@
 """Loading and saving whole files."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, Self, TypeAlias
 
 from . import _native
@@ -12,6 +12,12 @@ from ._types import Device, DTypeLike, Framework, Limits, Progress, StrPath, Tre
 from ._warnings import LossWarning, warn
 
 Format: TypeAlias = Literal["safetensors", "npy", "npz", "gguf"]
+
+_AS_FRAMEWORK: dict[str, Callable[[Tensor], Any]] = {
+    "numpy": Tensor.numpy,
+    "torch": Tensor.torch,
+    "tensorfile": _native.as_tensor,
+}
 
 
 def load(
@@ -38,53 +44,38 @@ def load(
         verify: Check the tensors against their checksums.
         limits: As in `open`.
     """
-    if framework not in ("numpy", "torch", "tensorfile"):
+    if framework not in _AS_FRAMEWORK:
         raise ValueError(f"framework must be 'numpy', 'torch' or 'tensorfile', not {framework!r}")
     if framework == "numpy" and device is not None and str(device) != "cpu":
         raise ValueError(f"NumPy arrays cannot be on {device!r}; use framework='torch'")
     float_dtype = None if dtype is None else DType(dtype)
+
+    def copied_as(stored: DType) -> DType | None:
+        is_torch_f4 = framework == "torch" and stored == "f4"
+        if float_dtype is not None and stored.kind in ("float", "quantized"):
+            target = float_dtype
+        elif stored.itemsize is None and framework != "tensorfile" and not is_torch_f4:
+            target = DType("f32")
+        else:
+            target = stored
+        return None if mmap and target == stored else target
+
+    def to_device(tensor: Tensor) -> Any:
+        """One at a time, so that a model on its way to a GPU need not fit in the host's memory."""
+        assert device is not None
+        if (target := copied_as(tensor.dtype)) is not None:
+            tensor = tensor.to(target)
+        return tensor.torch().to(device) if framework == "torch" else tensor.to_device(device)
+
     with open(path, mmap=mmap, verify=verify, limits=limits) as store:
         for why in store.unreadable.values():
             warn(f"left out: {why}", LossWarning)
         is_on_host = device is None or str(device) == "cpu"
-        outlives_store = mmap and is_on_host and framework != "tensorfile"
-        if outlives_store or _native.threads() > 1:
+        if mmap or (not is_on_host and _native.threads() > 1):
             store.prefetch()
-
-        def load_together(tensors: list[Tensor]) -> list[Any]:
-            wanted = {}
-            for position, tensor in enumerate(tensors):
-                stored = tensor.dtype
-                target = _target_dtype(stored, float_dtype, framework)
-                if not mmap or target != stored:
-                    wanted[position] = (tensor, target)
-            for position, copy in zip(wanted, _native.copies(list(wanted.values())), strict=True):
-                tensors[position] = copy
-            return [_as_framework(tensor, framework, device) for tensor in tensors]
-
-        def load_singly(tensors: list[Tensor]) -> list[Any]:
-            """A model on its way to a GPU need not fit in the host's memory."""
-            return [load_together([tensor])[0] for tensor in tensors]
-
-        return store._converted_tree(load_together if is_on_host else load_singly)
-
-
-def _target_dtype(stored: DType, float_dtype: DType | None, framework: Framework) -> DType:
-    if float_dtype is not None and stored.kind in ("float", "quantized"):
-        return float_dtype
-    has_array_type = stored.itemsize is not None or (framework, stored.short_name) == (
-        "torch",
-        "f4",
-    )
-    return stored if has_array_type or framework == "tensorfile" else DType("f32")
-
-
-def _as_framework(tensor: Tensor, framework: Framework, device: "Device | None") -> Any:
-    if framework == "numpy":
-        return tensor.numpy()
-    if framework == "tensorfile":
-        return tensor if device is None else tensor.to_device(device)
-    return tensor.torch() if device is None else tensor.torch().to(device)
+        if not is_on_host:
+            return store._load(lambda _: None, to_device)
+        return store._load(copied_as, _AS_FRAMEWORK[framework])
 
 
 class Settings(NamedTuple):

@@ -131,22 +131,7 @@ impl Store {
     /// Floating-point and quantized tensors become `float_dtype` if one is given. Tied tensors
     /// share their copy.
     pub fn load(&self, float_dtype: Option<DType>) -> Result<Vec<(&str, Tensor)>> {
-        self.prefetch_for_copying();
-        let (tensors, mut budget) = (self.tensors()?, AllocBudget::default());
-        // Each is listed as a source, as a job, as a copy and as a result.
-        budget.claim(tensors.len().saturating_mul(4 * size_of::<Tensor>()))?;
-        let firsts = first_of_each(tensors.iter().map(|(_, tensor)| tensor.tie_key()));
-        let (mut sources, mut named) = (Vec::new(), Vec::<(&str, usize)>::new());
-        for ((name, tensor), first) in tensors.into_iter().zip(firsts) {
-            let copy = named.get(first).map_or(sources.len(), |&(_, copy)| copy);
-            if copy == sources.len() {
-                let dtype = converted_dtype(tensor.dtype(), float_dtype);
-                sources.push((tensor, dtype));
-            }
-            named.push((name, copy));
-        }
-        let copies = Tensor::copies_of(&sources)?;
-        Ok(named.into_iter().map(|(name, copy)| (name, copies[copy].clone())).collect())
+        self.load_with(|stored| Some(converted_dtype(stored, float_dtype)), &Progress::default())
     }
 
     /// Why the store, or a shard of it, is not mapped. `None` if views can alias its bytes.

@@ -2,11 +2,11 @@
 
 use std::path::Path;
 
-use super::{SaveOptions, Store};
+use super::{Progress, SaveOptions, Store, first_of_each};
 use crate::dtype::DType;
 use crate::error::Result;
 use crate::format::Format;
-use crate::limits::expect_room;
+use crate::limits::{AllocBudget, expect_room};
 use crate::tensor::Tensor;
 use crate::tree::{Key, Tree, saved};
 
@@ -46,6 +46,46 @@ impl Store {
     /// Like [`tree`](Self::tree), with the tensors copied as [`load`](Self::load) copies them.
     pub fn load_tree(&self, float_dtype: Option<DType>) -> Result<Tree<'static>> {
         self.arrange(self.load(float_dtype)?)
+    }
+
+    /// Like [`load_tree`](Self::load_tree), with more control. `dtype_of` gives the dtype to copy a
+    /// stored one as, or `None` to leave such tensors where they are.
+    pub fn load_tree_with(
+        &self,
+        dtype_of: impl Fn(DType) -> Option<DType>,
+        progress: &Progress,
+    ) -> Result<Tree<'static>> {
+        self.arrange(self.load_with(dtype_of, progress)?)
+    }
+
+    /// The one loader. Tied tensors share their copy.
+    pub(super) fn load_with(
+        &self,
+        dtype_of: impl Fn(DType) -> Option<DType>,
+        progress: &Progress,
+    ) -> Result<Vec<(&str, Tensor)>> {
+        let mut tensors = self.tensors()?;
+        // Each is listed as a source, as a job, as a copy and as a result.
+        AllocBudget::default().claim(tensors.len().saturating_mul(4 * size_of::<Tensor>()))?;
+        let firsts = first_of_each(tensors.iter().map(|(_, tensor)| tensor.tie_key()));
+        let (mut sources, mut copy_of) = (Vec::new(), Vec::new());
+        for ((_, tensor), first) in tensors.iter().zip(firsts) {
+            copy_of.push(copy_of.get(first).copied().unwrap_or_else(|| {
+                sources.push((tensor.clone(), dtype_of(tensor.dtype())?));
+                Some(sources.len() - 1)
+            }));
+        }
+        if !sources.is_empty() {
+            self.prefetch_for_copying();
+        }
+        let meter = progress.start(sources.iter().map(|(it, _)| it.byte_len() as u64).sum());
+        let copies = Tensor::copies_of(&sources, &|bytes| meter.advance(bytes))?;
+        for ((_, tensor), copy) in tensors.iter_mut().zip(copy_of) {
+            if let Some(copy) = copy {
+                *tensor = copies[copy].clone();
+            }
+        }
+        Ok(tensors)
     }
 
     fn arrange(&self, tensors: Vec<(&str, Tensor)>) -> Result<Tree<'static>> {

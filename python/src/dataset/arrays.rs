@@ -11,12 +11,9 @@ use tensorfile::{DType, DTypeKind, Tensor};
 use crate::buffer::Loan;
 use crate::dtype::PyDType;
 use crate::error::{OrRaise, raise};
-use crate::gil;
+use crate::gil::{self, CHUNK_BYTES};
 use crate::imports::{cached, lookup};
 use crate::tensor::to_numpy;
-
-/// About how much is copied between two looks for a signal.
-const CHUNK_BYTES: usize = 128 << 20;
 
 /// Each row may wait for the disk, so it counts as a page at least.
 const PAGE_BYTES: usize = 4096;

@@ -8,11 +8,8 @@ use tensorfile::{ByteOrder, DType, RawTensor, Tensor, TensorRef};
 use super::PyTensor;
 use crate::dtype::{DTypeArg, PyDType};
 use crate::error::{OrRaise, raise};
-use crate::gil;
+use crate::gil::{self, CHUNK_BYTES};
 use crate::memory::{ReadGuard, address, refuse_overlap, span, with_dtype_details};
-
-/// About how much is copied between two looks for a signal.
-const CHUNK_BYTES: usize = 128 << 20;
 
 /// Copies `tensor` into new, writable, row-major memory, without the GIL and answering Ctrl-C.
 pub(crate) fn copy_of(py: Python<'_>, tensor: &Tensor, dtype: DType) -> PyResult<Tensor> {

@@ -251,20 +251,29 @@ impl Tensor {
 /// A thread takes neighbours up to about this size, so that threads seldom share a huge page.
 const RUN_BYTES: usize = 8 << 20;
 
+/// The most that is copied between two chances to cancel.
+const STEP_BYTES: usize = 128 << 20;
+
 impl RawTensor {
     /// Copies each tensor, as the dtype beside it, into writable row-major memory of its own.
     ///
     /// This is how [`Store::load`](crate::Store::load) copies. It blocks on the disk, and uses
     /// several threads however small each tensor is.
     pub fn copies_of(sources: &[(TensorRef<'_>, DType)]) -> Result<Vec<Self>> {
-        copy_all(sources, |mut memory, layout, origin| Self::new(memory.share(), layout, origin))
+        copy_all(sources, &|_| Ok(()), |mut memory, layout, origin| {
+            Self::new(memory.share(), layout, origin)
+        })
     }
 }
 
 impl Tensor {
-    /// Like [`to_dtype`](Self::to_dtype) for each tensor.
-    pub(crate) fn copies_of(sources: &[(Self, DType)]) -> Result<Vec<Self>> {
-        copy_all(sources, |memory, layout, origin| {
+    /// Like [`to_dtype`](Self::to_dtype) for each tensor. `advance` is told of the bytes read, and
+    /// stops the work if it fails.
+    pub(crate) fn copies_of(
+        sources: &[(Self, DType)],
+        advance: &(dyn Fn(u64) -> Result<()> + Sync),
+    ) -> Result<Vec<Self>> {
+        copy_all(sources, advance, |memory, layout, origin| {
             Self::new(Buffer::Memory(memory.freeze()), layout, origin)
         })
     }
@@ -272,6 +281,7 @@ impl Tensor {
 
 fn copy_all<T>(
     sources: &[(TensorRef<'_>, DType)],
+    advance: &(dyn Fn(u64) -> Result<()> + Sync),
     finish: impl Fn(MemoryMut, Layout, Provenance) -> T,
 ) -> Result<Vec<T>> {
     let layout_of = |(tensor, dtype): &(TensorRef<'_>, DType)| {
@@ -294,9 +304,15 @@ fn copy_all<T>(
         (!run.is_empty()).then_some(run)
     });
     pool::try_for_each(lens.iter().map(|&len| len as u64).sum(), runs, |run| {
-        run.into_iter().try_for_each(|((tensor, dtype), out)| {
-            read_ahead::read_in_with_neighbours(&tensor.buffer, &tensor.layout.grid());
-            tensor.read_bytes_into(*dtype, out)
+        run.into_iter().try_for_each(|((tensor, dtype), mut out)| {
+            let conversion = tensor.conversion(*dtype, ByteOrder::NATIVE)?;
+            let block_bytes = tensor.dtype().block_bytes();
+            tensor.layout.grid().pieces(STEP_BYTES / block_bytes.max(1)).try_for_each(|piece| {
+                let filled = out.split_off_mut(..piece.blocks() * conversion.output_block_bytes());
+                read_ahead::read_in_with_neighbours(&tensor.buffer, &piece);
+                tensor.read_grid(&piece, conversion, filled.expect("the pieces make the whole"))?;
+                advance((piece.blocks() * block_bytes) as u64)
+            })
         })
     })?;
 
