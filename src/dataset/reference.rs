@@ -13,8 +13,8 @@ use super::table::{Selection, Windows};
 use crate::error::{Result, bail, error};
 use crate::format::Format;
 use crate::format::json::expect_room_to_parse;
-use crate::storage::MapPermit;
-use crate::store::OpenOptions;
+use crate::storage::{Locking, MapPermit};
+use crate::store::{OpenOptions, Store};
 
 const VERSION: u64 = 1;
 
@@ -32,6 +32,7 @@ pub struct Reference {
 /// How a source stood.
 #[derive(Clone, Debug, PartialEq, Eq)]
 struct Pin {
+    /// A store's is followed by `@` and its version, by which another machine knows its own copy.
     id: String,
     /// Of the identity and the length of each group that has rows.
     digest: u64,
@@ -100,7 +101,7 @@ impl Reference {
                 "this dataset was made from a store that a path alone does not open; pass the \
                  store itself to the other process"
             ),
-            (Some(path), _) => Ok((path.to_owned(), Some(Pin::of(source)))),
+            (Some(path), _) => Ok((path.to_owned(), Some(Pin::portable(source, path)))),
         };
         let sources = sources.iter().map(pinned).collect::<Result<_>>()?;
         Ok(Self { sources, selection: selection.clone() })
@@ -114,7 +115,7 @@ impl Reference {
         let open = |(path, pin): &(PathBuf, Option<Pin>)| {
             let source = RowSource::open(path, options, permit)?;
             match pin {
-                Some(pin) => pin.rewind(source).map_err(|error| error.in_file(&**path)),
+                Some(pin) => pin.rewind(source, options).map_err(|error| error.in_file(&**path)),
                 None => Ok(source),
             }
         };
@@ -133,9 +134,23 @@ impl Pin {
         }
     }
 
+    fn portable(source: &RowSource, path: &Path) -> Self {
+        let pin = Self::of(source);
+        match store_of(source, path, &OpenOptions::new()).and_then(|store| store.version().ok()) {
+            Some(version) => Self { id: format!("{}@{version}", pin.id), ..pin },
+            None => pin,
+        }
+    }
+
     /// Leaves out the rows that have been committed since.
-    fn rewind(&self, mut source: RowSource) -> Result<RowSource> {
+    fn rewind(&self, mut source: RowSource, options: &OpenOptions) -> Result<RowSource> {
         let path = source.path().unwrap_or(Path::new("")).to_owned();
+        if let Some((id, version)) = self.id.split_once('@') {
+            let has_version = |store: Store| store.has_version(&version.parse()?);
+            let is_same = id == id_text(source.id)
+                || store_of(&source, &path, options).map_or(Ok(false), has_version)?;
+            return if is_same { Ok(source) } else { Err(folder::replaced(&path)) };
+        }
         if id_text(source.id) != self.id {
             return Err(folder::replaced(&path));
         }
@@ -153,6 +168,14 @@ impl Pin {
         }
         Ok(source)
     }
+}
+
+/// The store that `source` was made from, opened again, if `path` still leads to it.
+fn store_of(source: &RowSource, path: &Path, options: &OpenOptions) -> Option<Store> {
+    let SourceKind::Store(_) = source.kind else { return None };
+    let mut options = options.clone();
+    options.locking = Locking::Skip;
+    options.open_unmapped(path).ok().filter(|store| u128::from(store.fingerprint()) == source.id)
 }
 
 /// Tells a group from the others, and from any that may take its place.
