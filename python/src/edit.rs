@@ -68,7 +68,7 @@ impl Edit {
 #[pymethods]
 impl Edit {
     #[new]
-    fn new(py: Python<'_>, path: PathBuf, in_place: bool, wait: bool) -> PyResult<Self> {
+    fn new(py: Python<'_>, path: PathBuf, in_place: bool, wait: f64) -> PyResult<Self> {
         let edit = gil::until_unlocked(py, wait, || match in_place {
             true => tensorfile::Edit::open_in_place(&path),
             false => tensorfile::Edit::open(&path),

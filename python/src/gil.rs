@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, TryLockError, mpsc};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
@@ -43,15 +43,16 @@ pub(crate) fn released_if_large<T: Send>(
     if bytes < BRIEF_BYTES { conclude(py, contained(work)) } else { released(py, work) }
 }
 
-/// Runs `open` without the GIL and, if asked to `wait`, again until it finds no lock in its way.
+/// Runs `open` without the GIL and again while it finds a lock in its way, for `wait` seconds.
 /// The system's own wait would not answer Ctrl-C.
 pub(crate) fn until_unlocked<T: Send>(
     py: Python<'_>,
-    wait: bool,
+    wait: f64,
     open: impl Fn() -> tensorfile::Result<T> + Sync,
 ) -> PyResult<T> {
+    let start = Instant::now();
     let attempt = || match open() {
-        Err(error) if wait && error.kind() == ErrorKind::Locked => {
+        Err(error) if error.kind() == ErrorKind::Locked && start.elapsed().as_secs_f64() < wait => {
             thread::sleep(POLL);
             Ok(None)
         }

@@ -47,7 +47,7 @@ from_attributes! {
     struct Options {
         mode: String,
         lock: bool,
-        wait: bool,
+        wait: f64,
         verify: bool,
         mmap: bool,
         dtype: Option<DTypeArg>,
@@ -55,6 +55,7 @@ from_attributes! {
         offset: u64,
         byte_order: String,
         limits: limits::Changes,
+        detect_changes: bool,
     }
 }
 
@@ -62,6 +63,9 @@ impl Options {
     fn for_library(&self) -> PyResult<OpenOptions> {
         let mut options = OpenOptions::new().verify(self.verify).copy_on_write(self.mode == "c");
         options = options.prepare_private(true).limits(limits::defaults_with(&self.limits)?);
+        if self.detect_changes {
+            options = options.detect_changes(true);
+        }
         if !self.lock {
             // SAFETY: by the user's promise (see the crate's docs), nothing changes bytes in use.
             options = unsafe { options.without_locks() };
@@ -226,12 +230,21 @@ impl PyStore {
         either!(self.opened()?, store => metadata::to_dict(py, store.metadata()))
     }
 
-    /// `None` unless the store is read-only.
-    fn _fingerprint(&self) -> PyResult<Option<u64>> {
-        Ok(match &*self.opened()? {
-            Opened::Read(store) => Some(store.fingerprint()),
-            Opened::Write(_) => None,
-        })
+    /// Names the version of the files, in a way that holds on other machines.
+    fn _version(&self, py: Python<'_>) -> PyResult<String> {
+        let opened = self.opened()?;
+        let store = opened.read_only()?;
+        gil::released(py, || Ok(store.version()?.to_string()))
+    }
+
+    /// Takes what `_version` gave, or a fingerprint.
+    fn _has_version(&self, version: &Bound<'_, PyAny>) -> PyResult<bool> {
+        let opened = self.opened()?;
+        let store = opened.read_only()?;
+        match version.extract::<&str>() {
+            Ok(text) => gil::released(version.py(), || store.has_version(&text.parse()?)),
+            Err(_) => Ok(version.extract::<u64>()? == store.fingerprint()),
+        }
     }
 
     /// The format's name, such as "safetensors".

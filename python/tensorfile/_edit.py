@@ -12,6 +12,7 @@ from ._copies import Copies
 from ._native import Tensor, as_tensor
 from ._order import axes, natural
 from ._renaming import Prefixes, Replacements, renaming
+from ._store import absolute, wait_seconds
 from ._types import Progress, StrPath
 
 
@@ -172,7 +173,7 @@ def edit(
     output: StrPath | None = None,
     strip_prefix: Prefixes = None,
     rename_regex: Replacements = None,
-    wait: bool = False,
+    wait: bool | float = False,
     progress: Progress | None = None,
 ) -> Edit:
     """Begins a transaction, which commits when the `with` block ends without an exception.
@@ -185,13 +186,16 @@ def edit(
             that took no lock see their arrays change, and crash if the file shrinks under them.
         output: Save the result here, and leave `path` alone.
         strip_prefix, rename_regex: Begin with `Edit.rename_all`.
-        wait: Wait for a lock that someone else holds, rather than raise `BlockingIOError`.
+        wait: Wait for a lock that someone else holds, forever or for so many seconds, before
+            raising `BlockingIOError`.
         progress: Called during the commit with the bytes done and the bytes in all.
     """
     if in_place and output is not None:
         raise ValueError("an edit is either in place or saved to an output, not both")
-    target = None if output is None else os.fspath(output)
-    transaction = Edit(_native.Edit(os.fspath(path), in_place, wait), target, progress)
+    target = None if output is None else absolute(os.fsdecode(output))
+    transaction = Edit(
+        _native.Edit(os.fspath(path), in_place, wait_seconds(wait)), target, progress
+    )
     if strip_prefix is not None or rename_regex is not None:
         try:
             transaction.rename_all(strip_prefix=strip_prefix, rename_regex=rename_regex)

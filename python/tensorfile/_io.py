@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple, Self, TypeAlias
 from . import _native
 from ._files import Readable
 from ._native import DType, Tensor
-from ._store import natural_shape, open
+from ._store import Options, Store, as_source, limit_changes, natural_shape, wait_seconds
 from ._types import Device, DTypeLike, Framework, Limits, Progress, StrPath, Tree
 from ._warnings import LossWarning, warn
 
@@ -28,6 +28,8 @@ def load(
     *,
     device: "Device | None" = None,
     verify: bool = False,
+    lock: bool = False,
+    wait: bool | float = False,
     limits: Limits | None = None,
 ) -> Tree:
     """The tree that `save` was given, or for any other file a dict of its tensors.
@@ -42,6 +44,9 @@ def load(
             The file is read in the background for as long as any of them lives.
         device: Where PyTorch should put the tensors.
         verify: Check the tensors against their checksums.
+        lock: Keep this library's writers out while the file is read. Without it, a change in
+            place meanwhile raises `OSError`, and arrays that are mapped see later changes.
+        wait: As in `open`. It implies `lock`.
         limits: As in `open`.
     """
     if framework not in _AS_FRAMEWORK:
@@ -67,10 +72,20 @@ def load(
             tensor = tensor.to(target)
         return tensor.torch().to(device) if framework == "torch" else tensor.to_device(device)
 
-    with open(path, mmap=mmap, verify=verify, limits=limits) as store:
+    is_on_host, seconds = device is None or str(device) == "cpu", wait_seconds(wait)
+    # The loader notices a change by itself, but does not read what goes to a device.
+    options = Options(
+        "r",
+        lock or seconds > 0,
+        seconds,
+        verify,
+        mmap,
+        limits=limit_changes(limits),
+        detect_changes=not is_on_host,
+    )
+    with Store(as_source(path), options) as store:
         for why in store.unreadable.values():
             warn(f"left out: {why}", LossWarning)
-        is_on_host = device is None or str(device) == "cpu"
         if mmap or (not is_on_host and _native.threads() > 1):
             store.prefetch()
         if not is_on_host:

@@ -1,9 +1,12 @@
 """Opening files."""
 
 import errno
+import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, Self
+
+import numpy as np
 
 from . import _native
 from ._files import Readable
@@ -13,16 +16,19 @@ from ._types import ByteOrder, DTypeLike, Limits, StrPath
 
 
 class Options(NamedTuple):
+    """Pickles hold these by position, so new ones go last and have defaults."""
+
     mode: str
     lock: bool
-    wait: bool
+    wait: float
     verify: bool
     mmap: bool
-    dtype: DType | None
-    shape: tuple[int, ...] | None
-    offset: int
-    byte_order: str
-    limits: dict[str, int]
+    dtype: DType | None = None
+    shape: tuple[int, ...] | None = None
+    offset: int = 0
+    byte_order: str = "little"
+    limits: dict[str, int] = {}  # noqa: RUF012 (never changed)
+    detect_changes: bool = False
 
 
 class Store(_native.Store, Mapping[str, Tensor]):
@@ -31,8 +37,7 @@ class Store(_native.Store, Mapping[str, Tensor]):
     def __init__(self, source: str | bytes, options: Options) -> None:
         self._options = options
         self._metadata_copy: dict[str, Any] | None = None
-        # Not `abspath`, which would resolve ".." across symbolic links.
-        self._path = os.path.join(_folder_for(source), source) if isinstance(source, str) else None
+        self._path = absolute(source) if isinstance(source, str) else None
 
     @property
     def path(self) -> str | None:
@@ -76,22 +81,24 @@ class Store(_native.Store, Mapping[str, Tensor]):
         return f"<tensorfile.Store {self.path!r}, mode {self.mode!r}, {contents}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        fingerprint = self._fingerprint()
-        if fingerprint is None or self.path is None:
+        if self.mode != "r" or self.path is None:
             raise TypeError("only a store opened from a path in mode 'r' can be pickled")
-        return _reopen, (self.path, tuple(self._options), fingerprint)
+        return _reopen, (self.path, tuple(self._options), self._version())
 
 
 Store.__module__ = "tensorfile"
 
 
-def _folder_for(path: str) -> str:
-    return "" if os.path.isabs(path) else os.getcwd()
+def absolute(path: str) -> str:
+    """Unlike `abspath`, it does not resolve ".." across symbolic links."""
+    return path if os.path.isabs(path) else os.path.join(os.getcwd(), path)
 
 
-def _reopen(path: str, options: tuple[Any, ...], fingerprint: int) -> Store:
-    store = Store(path, Options(*options))
-    if store._fingerprint() != fingerprint:
+def _reopen(path: str, options: tuple[Any, ...], version: str | int) -> Store:
+    """The first release gave a fingerprint for `version`, and a bool for `wait`."""
+    stored = Options(*options)
+    store = Store(path, stored._replace(wait=wait_seconds(stored.wait)))
+    if not store._has_version(version):
         raise OSError(
             errno.ESTALE, "the file was replaced or changed after this store was opened", path
         )
@@ -103,7 +110,7 @@ def open(
     mode: Literal["r", "r+", "c"] = "r",
     *,
     lock: bool | None = None,
-    wait: bool = False,
+    wait: bool | float = False,
     verify: bool = False,
     mmap: bool = True,
     dtype: "DTypeLike | None" = None,
@@ -118,7 +125,8 @@ def open(
         path: Or a file's contents as `bytes`, or a binary file object, which is read to its end.
         mode: "r" reads. In "r+" writes reach the file, and in "c" they stay in memory.
         lock: Whether to lock the file against writers, as by default only "r+" does.
-        wait: Wait for a lock that someone else holds, rather than raise `BlockingIOError`.
+        wait: Wait for a lock that someone else holds, forever or for so many seconds, before
+            raising `BlockingIOError`.
         verify: Check each tensor against its checksum when it is first asked for.
         mmap: If false, nothing is mapped, and just the bytes that are needed are read.
         dtype: Takes the file to be bare elements, with `shape`, `offset` and `byte_order`. Its one
@@ -131,8 +139,8 @@ def open(
         raise ValueError("shape, offset and byte_order describe bare elements, and need a dtype")
     options = Options(
         mode,
-        lock=(mode == "r+" or wait) if lock is None else lock,
-        wait=wait,
+        lock=(mode == "r+" or wait_seconds(wait) > 0) if lock is None else lock,
+        wait=wait_seconds(wait),
         verify=verify,
         mmap=mmap,
         dtype=None if dtype is None else DType(dtype),
@@ -141,7 +149,16 @@ def open(
         byte_order="big" if str(dtype).startswith(">") else byte_order,
         limits=limit_changes(limits),
     )
-    return Store(_source(path), options)
+    return Store(as_source(path), options)
+
+
+def wait_seconds(wait: bool | float) -> float:
+    """How long to wait for a lock."""
+    if isinstance(wait, bool | np.bool_):
+        return math.inf if wait else 0.0
+    if not wait >= 0:
+        raise ValueError(f"wait must be True, False or a number of seconds, not {wait}")
+    return float(wait)
 
 
 def natural_shape(shape: Sequence[int]) -> tuple[int, ...]:
@@ -152,7 +169,7 @@ def limit_changes(limits: Limits | None) -> dict[str, int]:
     return {name: natural(name, value) for name, value in (limits or {}).items()}
 
 
-def _source(path: Any) -> str | bytes:
+def as_source(path: Any) -> str | bytes:
     if isinstance(path, bytes | bytearray | memoryview):
         return bytes(path)
     if hasattr(path, "read"):

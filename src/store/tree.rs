@@ -1,12 +1,14 @@
 //! Saving and loading trees.
 
+use std::cell::Cell;
 use std::path::Path;
 
 use super::{Progress, SaveOptions, Store, first_of_each};
 use crate::dtype::DType;
-use crate::error::Result;
+use crate::error::{Result, error};
 use crate::format::Format;
 use crate::limits::{AllocBudget, expect_room};
+use crate::storage::Origin;
 use crate::tensor::Tensor;
 use crate::tree::{Key, Tree, saved};
 
@@ -50,12 +52,27 @@ impl Store {
 
     /// Like [`load_tree`](Self::load_tree), with more control. `dtype_of` gives the dtype to copy a
     /// stored one as, or `None` to leave such tensors where they are.
+    ///
+    /// # Errors
+    ///
+    /// [`Conflict`](crate::ErrorKind::Conflict) if anything was copied and a file has been written in
+    /// place since the store was opened, which only a writer that no lock holds back can do.
     pub fn load_tree_with(
         &self,
         dtype_of: impl Fn(DType) -> Option<DType>,
         progress: &Progress,
     ) -> Result<Tree<'static>> {
-        self.arrange(self.load_with(dtype_of, progress)?)
+        let copies = Cell::new(false);
+        let dtype_of = |stored| dtype_of(stored).inspect(|_| copies.set(true));
+        let tensors = self.load_with(dtype_of, progress)?;
+        let is_written = |file: &&Origin| file.is_stale() && !file.is_replaced();
+        if copies.get()
+            && let Some(file) = self.inventory.all_origins().find(is_written)
+        {
+            let error = error!(Conflict, "the file was changed while it was being loaded");
+            return Err(error.in_file(file.path()));
+        }
+        self.arrange(tensors)
     }
 
     /// The one loader. Tied tensors share their copy.
