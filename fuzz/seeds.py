@@ -5,6 +5,7 @@ import collections
 import gzip
 import io
 import json
+import pickle
 import struct
 import tempfile
 import zipfile
@@ -13,6 +14,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import dill
 import gguf
 import numpy as np
 import safetensors.torch
@@ -55,6 +57,9 @@ def checkpoints(**options: Any) -> Seeds:
         {"f8": matrix.to(torch.float8_e4m3fn), 3: [torch.nn.Parameter(matrix), pair.conj().imag]},
         torch.nn.Sequential(torch.nn.Linear(2, 1)),
         collections.OrderedDict(array=MATRIX.T, scalar=np.float64(1), text=np.str_("é")),
+        [matrix.to_sparse(), matrix.to_sparse_csc(), matrix.to_sparse_bsr((2, 1))],
+        torch.quantize_per_tensor(matrix, 0.5, 1, torch.qint8),
+        torch.quantize_per_channel(matrix, torch.ones(2), torch.ones(2), 0, torch.quint4x2),
         argparse.Namespace(a={1}, b=b"\xff", c=(2**70, -1.5, None), d=torch.Size([2]), e=cycle),
     ]:
         yield written(lambda file, value=value: torch.save(value, file, **options))
@@ -80,7 +85,28 @@ def pickles() -> Seeds:
             yield zipfile.ZipFile(io.BytesIO(archive)).read("archive/data.pkl")
 
 
+def bare_pickles() -> Seeds:
+    matrix = torch.from_numpy(MATRIX)
+    for protocol in range(6):
+        yield dill.dumps(MATRIX, protocol)
+        for value in ([matrix.T, MATRIX], matrix.to_sparse_csr(), np.array({"a": MATRIX})):
+            yield pickle.dumps(value, protocol)
+
+
+def tars() -> Seeds:
+    def records(*values: object) -> bytes:
+        return b"".join(v if isinstance(v, bytes) else pickle.dumps(v, 2) for v in values)
+
+    elements = struct.pack("<q", 6) + MATRIX.tobytes()
+    yield join(
+        b"}Vw\nV3\nQs.",
+        records(1, (3, 2, torch.FloatTensor), struct.pack("<6q", 2, 2, 2, 2, 1, 0)),
+        records(1, (1, "cpu", torch.FloatStorage), elements, [(2, 1, 1, 5)]),
+    )
+
+
 def npy_files() -> Seeds:
+    yield written(np.save, MATRIX) + written(np.save, MATRIX.T)
     for array in ARRAYS:
         yield written(np.lib.format.write_array, array, (3, 0) if array.dtype.names else (1, 0))
 
@@ -198,6 +224,7 @@ def shard_indexes() -> Seeds:
 def main() -> None:
     checksums = "".join(f"={zlib.crc32(bytes([1] * size)):08x}" for size in (8, 4)) + "?00000000"
     targets = {
+        "bare_pickle": bare_pickles(),
         "dataset_files": dataset_files(),
         "extras": [join(checksums.encode(), b'{"tied":"a","b.2":"b.0"}', b"1")],
         "gguf": gguf_files(),
@@ -211,6 +238,7 @@ def main() -> None:
         "shard_index": shard_indexes(),
         "slice": [b"0,2:10:2,...", b"None,::-1,-1", b"[..., 32:]", b"-9223372036854775808:"],
         "torch": torch_files(),
+        "torch_tar": tars(),
         "zip": zips(),
     }
     for target, seeds in targets.items():

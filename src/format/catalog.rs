@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use hashbrown::{DefaultHashBuilder, HashTable, hash_table};
 
-use super::{Format, Input, Metadata, TensorSpec};
+use super::{Computed, Format, Input, Metadata, Operand, TensorSpec};
 use crate::dtype::{ByteOrder, DType, element_count};
 use crate::error::{Error, ErrorKind, Result, bail, error};
 use crate::limits::{AllocBudget, Limits, within};
@@ -34,7 +34,7 @@ impl Entry<'_> {
 }
 
 /// How elements lie in their stored bytes, for files that do more than list them in order.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Placement {
     pub byte_order: ByteOrder,
     /// Bytes from the start of the stored bytes, once inflated or extracted, to the first element.
@@ -45,6 +45,8 @@ pub(crate) struct Placement {
     pub deflated: Option<Deflated>,
     /// Present when the elements are in these bytes, which the parser made from those stored.
     pub extracted: Option<Extracted>,
+    /// Present when the elements are computed, and the stored bytes are only one of the operands.
+    pub computed: Option<Arc<Computed>>,
     /// The stored values must be conjugated to give the true ones.
     pub conjugated: bool,
     /// The stored values must be negated to give the true ones.
@@ -56,7 +58,11 @@ pub(crate) struct Placement {
 impl Placement {
     /// Whether the true elements are anywhere but in the file's own bytes.
     pub fn needs_decoding(&self) -> bool {
-        self.deflated.is_some() || self.extracted.is_some() || self.conjugated || self.negated
+        self.deflated.is_some()
+            || self.extracted.is_some()
+            || self.computed.is_some()
+            || self.conjugated
+            || self.negated
     }
 }
 
@@ -68,6 +74,7 @@ impl Default for Placement {
             strides: None,
             deflated: None,
             extracted: None,
+            computed: None,
             conjugated: false,
             negated: false,
             numpy_descr: None,
@@ -367,7 +374,7 @@ impl Catalog {
         self.checksums.get(index).copied().flatten()
     }
 
-    pub fn unreadable(&self) -> impl ExactSizeIterator<Item = (&str, Error)> {
+    pub fn unreadable(&self) -> impl ExactSizeIterator<Item = (&str, Error)> + DoubleEndedIterator {
         let rebuilt = |name, kind, why| Error::new(kind, why).in_tensor(name);
         self.unreadable.iter().map(move |(name, kind, why)| (&**name, rebuilt(name, *kind, why)))
     }
@@ -390,6 +397,10 @@ impl Catalog {
         let mut available = end - start;
         let mut needed = 0..i128::from(dense_len);
         if let Some(placement) = entry.placement {
+            if let Some(computed) = &placement.computed {
+                let check = |operand: &Operand| self.validate(&operand.entry(entry.name));
+                return computed.operands.iter().try_for_each(check);
+            }
             if let Some(deflated) = placement.deflated {
                 within!(limits.inflated_bytes, deflated.len, "inflated bytes")?;
                 // Deflate cannot shrink anything by more, so the claim is false: allocate nothing.

@@ -66,6 +66,13 @@ impl<'a> Probe<'a> {
             && !safetensors::is_likely(&self.head)
     }
 
+    /// A tar has its magic number after a name, where a small file of another format has data.
+    pub fn is_tar(&self) -> bool {
+        self.head.get(257..262) == Some(b"ustar")
+            && !self.is_zip()
+            && !safetensors::is_likely(&self.head)
+    }
+
     /// The zip's directory, which is read once for all the formats that ask.
     pub fn zip(&self) -> Result<&Archive> {
         match self.zip.get() {
@@ -102,7 +109,7 @@ pub(crate) fn parse(input: &Input<'_>) -> Result<Parsed> {
         },
         None => None,
     };
-    match (other_file_type(head), weak_failure) {
+    match (other_file_type(&file), weak_failure) {
         _ if head.starts_with(&[0x1f, 0x8b, 8]) => Ok(Parsed::Gzip),
         (Some(what), _) => bail!(UnknownFormat, "this is {what}"),
         (_, Some(failure)) => Err(failure),
@@ -119,14 +126,27 @@ pub(crate) fn check_container(input: &Input<'_>) -> Result<()> {
 }
 
 /// Names the things that turn up where tensors were expected.
-fn other_file_type(head: &[u8]) -> Option<&'static str> {
+fn other_file_type(file: &Probe<'_>) -> Option<&'static str> {
+    let head = &file.head[..];
     let text = head.strip_prefix(b"\xef\xbb\xbf").unwrap_or(head).trim_ascii_start();
     let starts =
         |prefix: &[u8]| text.get(..prefix.len()).is_some_and(|s| s.eq_ignore_ascii_case(prefix));
-    let is_tar = head.get(257..262) == Some(b"ustar");
     Some(match head {
         _ if starts(b"version https://git-lfs") => {
             "a Git LFS pointer, not the data that it points to; run `git lfs pull`"
+        }
+        _ if starts(b"# xet version") => {
+            "a Xet pointer, not the data that it points to; download it"
+        }
+        _ if starts(b"/annex/objects/") => {
+            "a git-annex pointer, not the data that it points to; run `git annex get`"
+        }
+        _ if starts(b"outs:") && text.windows(4).any(|bytes| bytes == b"md5:") => {
+            "a DVC pointer, not the data that it points to; run `dvc pull`"
+        }
+        _ if head.starts_with(b"XSym\n") || head.starts_with(b"!<symlink>") || is_path(head) => {
+            "a symbolic link that was saved as text, not the file that it points to; copy that \
+             file, or check it out again with `core.symlinks` on"
         }
         _ if [&b"<!doctype html"[..], b"<html", b"<head", b"<body"].into_iter().any(starts) => {
             "an HTML page, not tensors; a download may have saved a login or error page"
@@ -135,13 +155,28 @@ fn other_file_type(head: &[u8]) -> Option<&'static str> {
         [0x89, b'H', b'D', b'F', ..] => "an HDF5 file, which cannot be read",
         [0x28, 0xb5, 0x2f, 0xfd, ..] => "compressed with zstd; decompress it first",
         [0xfd, b'7', b'z', b'X', b'Z', 0, ..] => "compressed with xz; decompress it first",
-        _ if is_tar && head.chunks(512).any(|block| block.starts_with(b"sys_info\0")) => {
-            "a checkpoint in the tar form of the earliest PyTorch releases, which cannot be read; \
-             load it in PyTorch and save it again"
+        [b'B', b'Z', b'h', b'1'..=b'9', 0x31 | 0x17, ..] => {
+            "compressed with bzip2; decompress it first"
         }
-        _ if is_tar => "a tar archive; unpack it first",
+        [0x04, 0x22, 0x4d, 0x18, ..] => "compressed with LZ4; decompress it first",
+        [b'7', b'z', 0xbc, 0xaf, 0x27, 0x1c, ..] => "a 7z archive; unpack it first",
+        [b'R', b'a', b'r', b'!', 0x1a, 7, ..] => "a RAR archive; unpack it first",
+        [b'P', b'A', b'R', b'1' | b'E', ..] => {
+            "a Parquet file, which cannot be read; load it with pyarrow, and give its batches to \
+             `Dataset.from_batches`"
+        }
+        _ if file.is_tar() => "a tar archive; unpack it first",
         _ => return None,
     })
+}
+
+/// Whether a whole file is one line that spells a path, which is how Git checks out a link where it
+/// may not make one.
+fn is_path(head: &[u8]) -> bool {
+    let Ok(text) = str::from_utf8(head.trim_ascii_end()) else { return false };
+    let names_a_file = text.contains('/') || Format::named_by(Path::new(text)).is_some();
+    let is_stray = |c: char| c.is_control() || "\"<>{}".contains(c);
+    head.len() < 1024 && names_a_file && !text.contains(is_stray) && !text.contains(": ")
 }
 
 fn unknown(input: &Input<'_>, head: &[u8]) -> Error {

@@ -1,6 +1,7 @@
 //! File formats: header bytes to a checked catalog, and back. Nothing here opens a file.
 
 mod catalog;
+mod computed;
 pub(crate) mod dataset_files;
 mod detect;
 pub(crate) mod gguf;
@@ -24,6 +25,7 @@ pub use catalog::Unread;
 pub(crate) use catalog::{
     Catalog, Checksum, Companions, Deflated, Entry, External, Extracted, Placement,
 };
+pub(crate) use computed::{Computed, Formula, Operand};
 pub(crate) use detect::{Parsed, check_container, parse};
 pub use metadata::{Array, Metadata, Value, ValueKind};
 pub(crate) use shard_index::{INDEX_SUFFIX, ShardIndex};

@@ -2,8 +2,10 @@
 
 use std::collections::HashSet;
 use std::io::Read;
+use std::path::Path;
 
-use super::npy::{self, Header};
+use super::npy::{self, Header, Start};
+use super::torch::ZippedObjects;
 use super::zip::{Archive, Layout, Member};
 use super::{Catalog, Checksum, Contents, Entry, Format, Input, Placement, Plan};
 use crate::error::{ErrorKind, Quoted, Result, bail};
@@ -16,10 +18,17 @@ pub(crate) fn parse(input: &Input<'_>, archive: &Archive) -> Result<Catalog> {
     let mut catalog = Catalog::new(Format::Npz, input);
     catalog.reserve(members.len())?;
     let (mut inflated, mut skipped) = (0, HashSet::new());
+    let mut objects = ZippedObjects::new(input);
     for member in members {
         let name = array_name(member, archive);
-        let pushed = read_header(input, member, &mut inflated)
-            .and_then(|header| push(&mut catalog, name, member, header));
+        let pushed = read_header(input, member, &mut inflated).and_then(|start| match start {
+            Start::Elements(header) => push(&mut catalog, name, member, header),
+            Start::Objects { len } if objects.add_to(&mut catalog, name, member, len)? => {
+                let what = format!("in the pickle {}, apart from its arrays", Quoted(&member.name));
+                catalog.push_unread(member.stored()?, &what)
+            }
+            Start::Objects { .. } => Err(npy::holds_objects()),
+        });
         within!(limits.header_bytes, inflated, "bytes of inflated headers")?;
         let Err(error) = pushed else { continue };
         match error.kind() {
@@ -36,6 +45,19 @@ pub(crate) fn parse(input: &Input<'_>, archive: &Archive) -> Result<Catalog> {
     if let ([first, ..], 0) = (members, catalog.len())
         && !members.iter().any(|member| member.name.ends_with(SUFFIX))
     {
+        let holds_tensors = |member: &&Member| Format::named_by(Path::new(&member.name)).is_some();
+        let inner: Vec<_> = members.iter().filter(holds_tensors).collect();
+        if !inner.is_empty() {
+            const SHOWN: usize = 8;
+            let names: Vec<_> =
+                inner.iter().take(SHOWN).map(|it| Quoted(&it.name).to_string()).collect();
+            let more = if inner.len() > SHOWN { " and more" } else { "" };
+            bail!(
+                UnknownFormat,
+                "it is a zip that holds {}{more}; unzip it first",
+                names.join(", ")
+            );
+        }
         bail!(
             UnknownFormat,
             "it is a zip of neither NumPy arrays nor a PyTorch checkpoint; its first member is {}",
@@ -53,12 +75,12 @@ fn array_name<'a>(member: &'a Member, archive: &Archive) -> &'a str {
 }
 
 /// Adds to `inflated` what had to be inflated, whether or not it was a header.
-fn read_header(input: &Input<'_>, member: &Member, inflated: &mut u64) -> Result<Header> {
+fn read_header(input: &Input<'_>, member: &Member, inflated: &mut u64) -> Result<Start> {
     if member.len < npy::MAGIC.len() as u64 {
         bail!(UnknownFormat, "it is not a NumPy array: it has only {} bytes", member.len);
     }
     let mut contents = member.reader(input)?.take(member.len);
-    let header = Header::read(&mut contents, member.len, input.limits);
+    let header = Start::read(&mut contents, member.len, input.limits);
     if member.deflated.is_some() {
         *inflated += member.len - contents.limit();
     }

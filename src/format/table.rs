@@ -103,7 +103,7 @@ formats! {
         holds_metadata: true,
         update: Ok(()),
     }
-    /// A PyTorch checkpoint: zip, legacy or TorchScript.
+    /// A PyTorch checkpoint: zip, legacy, tar or TorchScript.
     Torch {
         name: "torch",
         extensions: &["pt", "pth", "ckpt", "bin"],
@@ -166,6 +166,13 @@ formats! {
     Headerless { name: "headerless", update: Ok(()) }
     /// The columns of an append-only dataset.
     Dataset { name: "dataset" }
+    /// A pickle of arrays or tensors: a `.pkl`, or an `.npy` of Python objects.
+    Pickle {
+        name: "pickle",
+        extensions: &["pkl", "pickle"],
+        detect: torch::detect_pickle,
+        parse: torch::parse_pickle,
+    }
 }
 
 impl Format {

@@ -49,7 +49,9 @@ pub fn list(store: &Store) -> Result<Vec<TensorInfo<'_>>> {
         let placement = entry.placement.cloned().unwrap_or_default();
         let (file, byte_len, offset) = (catalog.file(index), layout.byte_len(), layout.offset());
         let (byte_order, contiguous) = (layout.byte_order(), layout.grid().is_contiguous());
-        let identity = (file, entry.stored, layout, placement.conjugated, placement.negated);
+        let decoding = entry.placement.filter(|placement| placement.needs_decoding());
+        let decoding = decoding.map(|it| (&it.extracted, &it.computed, it.conjugated, it.negated));
+        let identity = (file, entry.stored, layout, decoding);
         let first = if byte_len > 0 { *firsts.entry(identity).or_insert(index) } else { index };
         let is_indirect = matches!(
             store.parts()[file].fallback,

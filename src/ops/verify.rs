@@ -259,7 +259,7 @@ fn check_file(store: &Store, file: usize, found: &mut Verification) -> Result<()
     let tail = source.len() - ends.fold(safetensors::data_start(source)?, u64::max);
     let fault = match part.fallback == Some(Fallback::InterruptedEdit) {
         true => Some(error!(Damaged, "an edit was interrupted; {UNTIL_REPAIRED}")),
-        false => (tail > 0)
+        false => (tail > 0 && all.unread().all(|(unread, ..)| unread != file))
             .then(|| error!(Damaged, "{tail} zero bytes follow the tensors; {UNTIL_REPAIRED}")),
     };
     found.faults.extend(fault.map(|fault| fault.in_file(path)));
@@ -319,6 +319,10 @@ impl Group {
         };
         let check = |&index: &usize| {
             let part = &store.parts()[store.catalog().file(index)];
+            let verified = match &verified {
+                Ok(found) => check_operands(store, index).map(|()| *found),
+                Err(error) => Err(anonymous(error)),
+            };
             let integrity = match &verified {
                 Ok(true) => Integrity::Sound,
                 // Opening checked gzip's own checksum.
@@ -335,6 +339,15 @@ impl Group {
         };
         self.entries.iter().map(check).collect()
     }
+}
+
+/// Computing one element checks all of a tensor's scales or sparse indices.
+fn check_operands(store: &Store, index: usize) -> Result<()> {
+    if store.catalog().entry(index).placement.is_none_or(|it| it.computed.is_none()) {
+        return Ok(());
+    }
+    let tensor = store.tensor_at(index)?;
+    window(&tensor, 0..tensor.len().min(1))?.to_dtype(tensor.dtype()).map(drop)
 }
 
 /// A copy of an error that names no tensor yet.

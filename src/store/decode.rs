@@ -1,4 +1,7 @@
-//! Entries whose stored bytes are not their elements: deflated, held as text, or sign-flipped.
+//! Entries whose stored bytes are not their elements: deflated, held as text, sign-flipped,
+//! quantized or sparse.
+
+mod computed;
 
 use std::collections::HashMap;
 use std::io::Read;
@@ -7,11 +10,11 @@ use std::sync::{Arc, Weak};
 
 use crate::dtype::{ByteOrder, DType};
 use crate::error::{Error, ErrorKind, Result, bail, error};
-use crate::format::{Catalog, Deflated, Extracted};
+use crate::format::{Catalog, Computed, Deflated, Extracted};
 use crate::kernel;
 use crate::storage::fork::Mutex;
 use crate::storage::{Blob, Buffer, Deferred, Memory, MemoryMut, addressable, inflate};
-use crate::tensor::CopyReason;
+use crate::tensor::{CopyReason, Tensor};
 
 /// How to turn stored bytes into true ones. Entries with equal recipes share the result.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -21,6 +24,8 @@ pub(super) struct Recipe {
     deflated: Option<Deflated>,
     extracted: Option<Extracted>,
     flips: Option<Flips>,
+    /// With the dtype and shape of the result.
+    computed: Option<(Arc<Computed>, DType, Vec<usize>)>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -46,11 +51,12 @@ impl Recipe {
             deflated: placement.deflated,
             extracted: placement.extracted.clone(),
             flips,
+            computed: placement.computed.clone().map(|it| (it, entry.dtype, entry.shape.to_vec())),
         })
     }
 
     pub fn inflate_only(self) -> Option<Self> {
-        self.deflated.map(|_| Self { extracted: None, flips: None, ..self })
+        self.deflated.map(|_| Self { extracted: None, flips: None, computed: None, ..self })
     }
 
     /// The length of the stored bytes, once inflated.
@@ -60,13 +66,27 @@ impl Recipe {
 
     pub fn copy_reason(&self) -> CopyReason {
         match (&self.extracted, self.deflated) {
+            _ if self.computed.is_some() => CopyReason::Computed,
             (Some(_), _) => CopyReason::Encoded,
             (_, Some(_)) => CopyReason::Compressed,
             _ => CopyReason::SignFlipped,
         }
     }
 
-    pub fn decode(&self, file: &dyn Blob) -> Result<MemoryMut> {
+    /// The elements of a computed entry, which are made as they are read.
+    fn compute(&self, file: &Buffer<'static>) -> Option<Buffer<'static>> {
+        let (computed, dtype, shape) = self.computed.as_ref()?;
+        let evaluator = computed::Evaluator::new(computed.clone(), shape.clone(), file.clone());
+        let tensor = Tensor::computed(*dtype, shape, 1, evaluator);
+        Some(tensor.expect("the catalog has checked the shape").buffer().clone())
+    }
+
+    pub fn decode(&self, file: &Buffer<'static>) -> Result<MemoryMut> {
+        if let Some(computed) = self.compute(file) {
+            let elements = computed.reader()?;
+            return MemoryMut::copied(elements, 0..elements.len());
+        }
+        let file = file.reader()?;
         let mut memory = match (self.extracted.as_ref().map(Extracted::as_ref), self.deflated) {
             (Some(bytes), _) => MemoryMut::copied(&bytes, 0..bytes.len() as u64)?,
             (None, Some(deflated)) => inflate_exactly(file, self.stored.clone(), deflated)?,
@@ -104,19 +124,27 @@ pub(super) fn damaged_stream(cause: std::io::Error) -> Error {
 
 /// Lets live tensors share decoded bytes, which are freed with the last of them.
 #[derive(Default)]
-pub(super) struct Cache(Mutex<HashMap<Recipe, Weak<Deferred>>>);
+pub(super) struct Cache {
+    deferred: Mutex<HashMap<Recipe, Weak<Deferred>>>,
+    computed: Mutex<HashMap<Recipe, Weak<dyn Blob>>>,
+}
 
 impl Cache {
     pub fn get(&self, recipe: Recipe, file: &Buffer<'static>) -> Buffer<'static> {
         if let Recipe { extracted: Some(bytes), flips: None, .. } = recipe {
             return Buffer::Memory(Memory::from_owner(bytes));
         }
-        let mut live = self.0.lock();
+        if let Some(Buffer::Assembled(new)) = recipe.compute(file) {
+            let mut live = self.computed.lock();
+            let elements = live.get(&recipe).and_then(Weak::upgrade).unwrap_or(new);
+            live.insert(recipe, Arc::downgrade(&elements));
+            return Buffer::Assembled(elements);
+        }
+        let mut live = self.deferred.lock();
         let slot = live.entry(recipe.clone()).or_default();
         Buffer::Deferred(slot.upgrade().unwrap_or_else(|| {
             let file = file.clone();
-            let deferred =
-                Arc::new(Deferred::new(move || Ok(recipe.decode(file.reader()?)?.freeze())));
+            let deferred = Arc::new(Deferred::new(move || Ok(recipe.decode(&file)?.freeze())));
             *slot = Arc::downgrade(&deferred);
             deferred
         }))

@@ -79,10 +79,10 @@ impl Regions {
     /// Reads the region in, unless that has been done.
     pub fn load(&mut self, store: &Store, index: usize, key: &Key) -> Result<&mut Region> {
         if !self.loaded.contains_key(key) {
-            let source = store.parts[store.catalog().file(index)].buffer.reader()?;
+            let source = &store.parts[store.catalog().file(index)].buffer;
             let memory = match key {
                 Key::Mapped { .. } => unreachable!("mappings are made at opening, and kept"),
-                Key::Copied { range, .. } => MemoryMut::copied(source, range.clone())?,
+                Key::Copied { range, .. } => MemoryMut::copied(source.reader()?, range.clone())?,
                 Key::Decoded(recipe) => recipe.decode(source)?,
             };
             self.loaded.insert(key.clone(), Region { memory, dirty: false });

@@ -35,6 +35,8 @@ pub enum CopyReason {
     ReadOnly,
     /// Others may write the memory at any time.
     Shared,
+    /// The elements are computed from others, as those of a sparse tensor are.
+    Computed,
 }
 
 impl fmt::Display for CopyReason {
@@ -48,6 +50,7 @@ impl fmt::Display for CopyReason {
             Self::SignFlipped => "the elements are stored negated or conjugated",
             Self::Unmapped => "the file is unmapped",
             Self::ReadOnly => "the file is read-only",
+            Self::Computed => "the elements are computed",
             Self::Shared => "the memory is shared with other writers",
         })
     }

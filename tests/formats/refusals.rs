@@ -18,6 +18,38 @@ fn pytorchs_tar_form_is_told_from_other_tars() {
 }
 
 #[test]
+fn other_kinds_of_file_are_named_for_what_they_are() {
+    for (file, what) in [
+        (&b"PAR1\x15\x04\x15\x10PAR1"[..], "Parquet"),
+        (b"BZh91AY&SY\x19\x93\x9b\x6b", "bzip2"),
+        (b"../../blobs/5af5a1b7c2", "symbolic link"),
+        (b"model-v2.safetensors\n", "symbolic link"),
+        (b"XSym\n0009\n", "symbolic link"),
+        (b"/annex/objects/SHA256E-s9--0a.npy\n", "git-annex"),
+        (b"outs:\n- md5: 0a\n  path: a.npy\n", "DVC"),
+        (b"# xet version 0\nfilesize = 9\n", "Xet"),
+        (b"\x80\x02cjoblib.numpy_pickle\nNumpyArrayWrapper\n)\x81}b\x0f\xff", "joblib"),
+        (b"\x80\x02]Va\na.", "a pickle with no arrays"),
+    ] {
+        let message = Store::from_bytes(file).unwrap_err().to_string();
+        assert!(message.contains(what) && !message.contains("dtype"), "{message}");
+    }
+}
+
+#[test]
+fn a_zip_names_the_checkpoints_in_it() -> Outcome {
+    let mut zip = rawzip::ZipArchiveWriter::new(Vec::new());
+    for name in ["data", "policy.pth", "a/b.safetensors"] {
+        let (mut member, config) = zip.new_file(name).start()?;
+        let (_, descriptor) = config.wrap(&mut member).finish()?;
+        member.finish(descriptor)?;
+    }
+    let message = Store::from_bytes(zip.finish()?).unwrap_err().to_string();
+    assert!(message.contains(r#"holds "policy.pth", "a/b.safetensors"; unzip"#), "{message}");
+    Ok(())
+}
+
+#[test]
 fn an_alignment_cannot_make_a_small_gguf_huge() -> Outcome {
     let folder = tempfile::tempdir()?;
     let path = folder.path().join("a.gguf");

@@ -322,9 +322,6 @@ def test_numpy_arrays(cli, path, is_zip, protocol):
 def test_what_cannot_be_read_says_why_and_spoils_nothing(cli, path, is_zip):
     weight = torch.randn(2, 2)
     reasons = {
-        "quantized": torch.quantize_per_tensor(weight, 0.1, 0, torch.qint8),
-        "sparse": weight.to_sparse(),
-        "to_dense": weight.to_sparse_csr(),
         "nested": torch.nested.nested_tensor([torch.ones(1), torch.ones(2)]),
         "meta device": weight.to("meta"),
         "not a number": np.array(["text"]),

@@ -33,6 +33,21 @@ pub const SAMPLES: &[Sample] = &[
     of_tensors("npz: tensors", |path, count| save(path, Format::Npz, count)),
     of_tensors("PyTorch: tensors", write_checkpoint),
     of_tensors("legacy PyTorch: tensors", write_legacy_checkpoint),
+    of_tensors("PyTorch's tar form: tensors", write_tar_checkpoint),
+    of_tensors("pickle: arrays", |path, count| Ok(fs::write(path, pickled_arrays(count))?)),
+    of_tensors("npy: arrays", |path, count| {
+        save(path, Format::Npy, 1)?;
+        Ok(fs::write(path, fs::read(path)?.repeat(count))?)
+    }),
+    Sample {
+        name: "sparse PyTorch tensor: entries",
+        usual: 100_000,
+        write: write_sparse_checkpoint,
+        parse: |path, limits| {
+            let elements = open(path, limits)?.tensor("data")?.to_vec::<f32>()?;
+            Ok(elements.iter().sum::<f32>() as usize)
+        },
+    },
     Sample {
         name: "shard index: shards of 200 tensors",
         usual: 500,
@@ -201,14 +216,71 @@ fn write_checkpoint(path: &Path, count: usize) -> Written {
     Ok(fs::write(path, zip.finish()?)?)
 }
 
+const LEGACY_START: &[u8] =
+    b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19.M\xe9\x03.}.";
+
 fn write_legacy_checkpoint(path: &Path, count: usize) -> Written {
-    let start = b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19.M\xe9\x03.}.";
     let keys: Vec<u8> = (0..count).flat_map(|number| pickled_text(&number.to_string())).collect();
     let storages = [&1u64.to_le_bytes()[..], &[0; 4]].concat().repeat(count);
     Ok(fs::write(
         path,
-        [&start[..], &pickled_tensors(count), b"(", &keys, b"l.", &storages].concat(),
+        [LEGACY_START, &pickled_tensors(count), b"(", &keys, b"l.", &storages].concat(),
     )?)
+}
+
+/// A vector of ones, whose indices go down.
+fn write_sparse_checkpoint(path: &Path, count: usize) -> Written {
+    let tensor = |class, key, shape: &str, strides| {
+        format!(
+            "ctorch._utils\n_rebuild_tensor_v2\n((Vstorage\nctorch\n{class}Storage\nV{key}\nVcpu\n\
+             I{count}\ntQI0\n({shape}I{count}\nt({strides}ttR"
+        )
+    };
+    let (indices, values) = (tensor("Long", 0, "I1\n", "I1\nI1\n"), tensor("Float", 1, "", "I1\n"));
+    let pickles = format!(
+        "ctorch._utils\n_rebuild_sparse_tensor\n(ctorch.serialization\n_get_layout\n\
+         (Vtorch.sparse_coo\ntR({indices}{values}(I{count}\ntttR.(V0\nV1\nl."
+    );
+    let len = (count as u64).to_le_bytes();
+    let indices: Vec<u8> = (0..count as u64).rev().flat_map(u64::to_le_bytes).collect();
+    let values = 1f32.to_le_bytes().repeat(count);
+    Ok(fs::write(path, [LEGACY_START, pickles.as_bytes(), &len, &indices, &len, &values].concat())?)
+}
+
+fn write_tar_checkpoint(path: &Path, count: usize) -> Written {
+    let (mut pickle, mut tensors) = (b"}".to_vec(), format!("I{count}\n.").into_bytes());
+    let mut storages = tensors.clone();
+    for number in 0..count {
+        let key = count + number;
+        pickle.extend(format!("V{}\nV{key}\nQs", name(number)).bytes());
+        tensors.extend(format!("(I{key}\nI{number}\nctorch\nFloatTensor\nt.").bytes());
+        tensors.extend([2u64, 1, 1, 1, 1, 0].into_iter().flat_map(u64::to_le_bytes));
+        storages.extend(format!("(I{number}\nVcpu\nctorch\nFloatStorage\nt.").bytes());
+        storages.extend(1u64.to_le_bytes().into_iter().chain([0; 4]));
+    }
+    pickle.push(b'.');
+    storages.extend(b"].");
+    let members = [b"}.".to_vec(), pickle, tensors, storages];
+    let mut tar = Vec::new();
+    for (name, bytes) in ["sys_info", "pickle", "tensors", "storages"].into_iter().zip(members) {
+        tar.extend(format!("{name:\0<124}{:\0<133o}{:\0<255}", bytes.len(), "ustar").bytes());
+        tar.extend(bytes);
+        tar.resize(tar.len().next_multiple_of(512), 0);
+    }
+    Ok(fs::write(path, tar)?)
+}
+
+/// A dict of NumPy arrays, which share their dtype.
+fn pickled_arrays(count: usize) -> Vec<u8> {
+    let mut pickle = b"\x80\x03cnumpy._core.multiarray\n_reconstruct\nq\x000\
+        cnumpy\ndtype\nVf4\n\x85RK\x03V<\n\x86bq\x010}"
+        .to_vec();
+    for number in 0..count {
+        pickle.extend(pickled_text(&name(number)));
+        pickle.extend(b"h\x00)R(K\x01K\x01\x85h\x01\x89C\x04\0\0\0\0tbs");
+    }
+    pickle.push(b'.');
+    pickle
 }
 
 fn write_record(path: &Path, count: usize) -> Written {

@@ -87,8 +87,8 @@ refusals! {
         => Malformed ["\"b\"", "overlaps"];
     a_hole: file_of(&[["a", "U8", "[2]", "[1,3]"]], 3) => Malformed ["\"a\"", "hole"];
     trailing_bytes: file_of(&[["a", "U8", "[2]", "[0,2]"]], 5) => Malformed ["3 bytes"];
-    metadata_that_is_not_text: safetensors_file(r#"{"__metadata__":{"k":1}}"#, &[])
-        => Malformed ["expected a string"];
+    metadata_that_is_no_object: safetensors_file(r#"{"__metadata__":["k"]}"#, &[])
+        => Malformed ["expected an object"];
     metadata_given_twice: safetensors_file(r#"{"__metadata__":{},"__metadata__":{}}"#, &[])
         => Malformed ["__metadata__"];
     an_unclosed_tower_of_lists: safetensors_file(&(r#"{"a":{"x":"#.to_owned() + &"[".repeat(200_000)), &[])

@@ -2,7 +2,7 @@
 
 use super::literal::Literal;
 use crate::dtype::{ByteOrder, DType, DTypeKind};
-use crate::error::{Error, Quoted, Result, bail, error};
+use crate::error::{Error, Quoted, Result, error};
 
 /// Each dtype that NumPy can load: its kind and size, then the other spellings that it accepts.
 const SPELLINGS: &[(DType, &str, &[&str])] = &[
@@ -40,11 +40,7 @@ pub(crate) fn parse_type_string(text: &str) -> Result<(DType, ByteOrder)> {
         // This is how ml_dtypes saves these two. True void has no byte order.
         ("V2", _) if order.is_some() => DType::BF16,
         ("f1", _) => DType::F8E5M2,
-        ("O" | "O4" | "O8" | "object", _) => bail!(
-            Unsupported,
-            "the array holds Python objects, which NumPy saves as a pickle; save it with a \
-             numeric or fixed-size dtype instead"
-        ),
+        ("O" | "O4" | "O8" | "object", _) => return Err(holds_objects()),
         _ => DType::Opaque(opaque_size(code).ok_or_else(|| unknown(text))?),
     };
     let order = order.unwrap_or(ByteOrder::NATIVE);
@@ -64,6 +60,15 @@ pub(crate) fn type_string(dtype: DType, order: ByteOrder) -> Option<String> {
         ByteOrder::Big => '>',
     };
     Some(format!("{order}{code}"))
+}
+
+/// Refuses an array of Python objects that has no arrays of numbers among them.
+pub(crate) fn holds_objects() -> Error {
+    error!(
+        Unsupported,
+        "the array holds Python objects, which NumPy saves as a pickle, and no arrays of numbers \
+         can be read from them; save it with a numeric or fixed-size dtype instead"
+    )
 }
 
 /// Reports a dtype that has no [`type_string`].

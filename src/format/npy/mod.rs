@@ -7,10 +7,11 @@ mod tests;
 
 use std::io::Read;
 
+pub(super) use descr::holds_objects;
 pub(crate) use descr::{parse_type_string, type_string};
 use literal::Literal;
 
-use super::{Catalog, Contents, Entry, Format, Input, Placement, Plan, TensorSpec, UNNAMED};
+use super::{Catalog, Contents, Entry, Format, Input, Placement, Plan, TensorSpec, UNNAMED, torch};
 use crate::dtype::{ByteOrder, DType, DTypeKind, element_count};
 use crate::error::{Error, ErrorKind, IoContext, Quoted, Result, bail, error};
 use crate::limits::{Limits, expect_room, within};
@@ -23,19 +24,42 @@ pub(super) const ALIGNMENT: usize = 64;
 /// The digits that NumPy leaves room for in the first axis, so that a file can grow in place.
 const GROWTH_DIGITS: usize = 21;
 
+/// Reads every array of the file, since `numpy.save` is often called more than once on a handle.
 pub(crate) fn parse(input: &Input<'_>) -> Result<Catalog> {
     let file_len = input.source.len();
-    let header = Header::read(input.source.reader(0..file_len), file_len, input.limits)?;
+    let read = |at| Start::read(input.source.reader(at..file_len), file_len - at, input.limits);
+    let first = match read(0)? {
+        Start::Elements(header) => header,
+        Start::Objects { len } => {
+            return torch::parse_objects(input, len)?.ok_or_else(descr::holds_objects);
+        }
+    };
     let mut catalog = Catalog::new(Format::Npy, input);
-    catalog.push(Entry {
-        name: UNNAMED,
-        dtype: header.dtype,
-        shape: &header.shape,
-        stored: header.len..header.len.saturating_add(header.data_len),
-        placement: Some(&header.placement),
-    })?;
-    catalog.push_unread(header.len + header.data_len..file_len, "after the last array")?;
+    let (limits, mut header_bytes) = (input.limits, first.len);
+    let mut end = push(&mut catalog, UNNAMED, first, 0)?;
+    while end < file_len {
+        let header = match read(end).and_then(Start::elements) {
+            Ok(header) if header.data_len <= file_len - end - header.len => header,
+            Err(error) if matches!(error.kind(), ErrorKind::Io | ErrorKind::OutOfMemory) => {
+                return Err(error);
+            }
+            _ => break,
+        };
+        header_bytes += header.len;
+        within!(limits.header_bytes, header_bytes, "bytes of headers")?;
+        let name = format!("{UNNAMED}#{}", catalog.len() + 1);
+        end = push(&mut catalog, &name, header, end)?;
+    }
+    catalog.push_unread(end..file_len, "after the last array")?;
     Ok(catalog)
+}
+
+/// Adds the array whose header is at `offset`, and gives its end.
+fn push(catalog: &mut Catalog, name: &str, header: Header, offset: u64) -> Result<u64> {
+    let Header { len, data_len, dtype, shape, placement } = header;
+    let (start, placement) = (offset + len, Some(&placement));
+    let end = start.saturating_add(data_len);
+    catalog.push(Entry { name, dtype, shape: &shape, stored: start..end, placement }).map(|_| end)
 }
 
 pub(crate) fn plan(contents: &Contents<'_>) -> Result<Plan> {
@@ -57,6 +81,14 @@ pub(crate) fn plan(contents: &Contents<'_>) -> Result<Plan> {
 }
 
 /// What the start of an npy file says.
+pub(super) enum Start {
+    Elements(Header),
+    /// A pickle follows these bytes.
+    Objects {
+        len: u64,
+    },
+}
+
 #[derive(Debug)]
 pub(super) struct Header {
     /// Bytes before the first element.
@@ -68,7 +100,11 @@ pub(super) struct Header {
     pub placement: Placement,
 }
 
-impl Header {
+impl Start {
+    fn elements(self) -> Result<Header> {
+        if let Self::Elements(header) = self { Ok(header) } else { Err(descr::holds_objects()) }
+    }
+
     /// Reads the header from the start of a file of `file_len` bytes.
     pub fn read(mut file: impl Read, file_len: u64, limits: &Limits) -> Result<Self> {
         let mut position = 0;
@@ -125,6 +161,9 @@ impl Header {
                 Quoted(&dict.to_string())
             );
         };
+        if matches!(descr.text(), Some("|O" | "|O4" | "|O8")) {
+            return Ok(Self::Objects { len });
+        }
         let (dtype, byte_order) = descr::parse_descr(descr)?;
         within!(limits.rank, shape.len(), "axes")?;
         let malformed = |error: Error| Error::new(ErrorKind::Malformed, error.message());
@@ -143,7 +182,7 @@ impl Header {
             numpy_descr: (dtype.kind() == DTypeKind::Opaque).then(|| descr.to_string().into()),
             ..Placement::default()
         };
-        Ok(Self { len, data_len, dtype, shape, placement })
+        Ok(Self::Elements(Header { len, data_len, dtype, shape, placement }))
     }
 }
 
@@ -178,7 +217,7 @@ pub(crate) fn header_for(tensor: &TensorSpec) -> Result<Vec<u8>> {
     };
     // An opaque type may be too deeply nested, or have too many elements of no size.
     let readable =
-        |header: Vec<u8>| Header::read(&header[..], u64::MAX, &Limits::default()).map(|_| header);
+        |header: Vec<u8>| Start::read(&header[..], u64::MAX, &Limits::default()).map(|_| header);
     match (dtype, numpy_descr) {
         (DType::Opaque(_), Some(text)) => described(text).and_then(readable),
         (DType::Opaque(_), None) => header(*dtype, shape).and_then(readable),

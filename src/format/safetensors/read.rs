@@ -24,6 +24,20 @@ pub(crate) fn is_likely(head: &[u8]) -> bool {
 }
 
 pub(crate) fn parse(input: &Input<'_>) -> Result<Catalog> {
+    let catalog = salvage(input)?;
+    if let Some((_, tail, _)) = catalog.unread().next() {
+        bail!(
+            Malformed,
+            "{} bytes that belong to no tensor follow the last one; `tensorfile convert \
+             --no-verify` can salvage the tensors",
+            tail.end - tail.start
+        );
+    }
+    Ok(catalog)
+}
+
+/// Like [`parse`], but bytes after the last tensor are only noted as unread.
+pub(crate) fn salvage(input: &Input<'_>) -> Result<Catalog> {
     let Input { source, limits, .. } = *input;
     let header_len = u64::from_le_bytes(source.read_array(0)?);
     within!(limits.header_bytes, header_len, "bytes of header")?;
@@ -51,7 +65,7 @@ pub(crate) fn parse(input: &Input<'_>) -> Result<Catalog> {
 
 struct Reader<'h> {
     catalog: Catalog,
-    metadata: Option<Pairs<Text<'h>, Text<'h>>>,
+    metadata: Option<Pairs<Text<'h>, AnyText<'h>>>,
     limits: Limits,
     file_len: u64,
     data_start: u64,
@@ -149,11 +163,14 @@ impl<'h> Reader<'h> {
         if !self.in_order {
             check_tiling(&self.catalog, self.data_start)?;
         }
-        check_tail(source, self.data_end..self.file_len)?;
+        // Zeros are what an in-place edit leaves if the power fails just as it starts.
+        if !is_zeros(source, self.data_end..self.file_len)? {
+            self.catalog.push_unread(self.data_end..self.file_len, "after the last tensor")?;
+        }
 
         let metadata = self.metadata.map_or(Ok(Vec::new()), |Pairs(pairs)| pairs)?;
         let (mut found, mut budget) = (Vec::new(), AllocBudget::default());
-        for (Text(key), Text(value)) in &metadata {
+        for (Text(key), AnyText(value)) in &metadata {
             budget.claim(AllocBudget::ITEM + key.len() + value.len())?;
             if key.starts_with(extras::PREFIX) {
                 let place = || PREFIX_LEN + (value.as_ptr().addr() - header.as_ptr().addr()) as u64;
@@ -200,19 +217,14 @@ fn check_tiling(catalog: &Catalog, data_start: u64) -> Result<()> {
     Ok(())
 }
 
-/// Zeros are what an in-place edit leaves if the power fails just as it starts.
-fn check_tail(source: &dyn Blob, tail: Range<u64>) -> Result<()> {
+fn is_zeros(source: &dyn Blob, tail: Range<u64>) -> Result<bool> {
     const CHUNK: u64 = 1 << 20;
     for start in tail.clone().step_by(CHUNK as usize) {
         if source.read_vec(start, CHUNK.min(tail.end - start))?.iter().any(|&byte| byte != 0) {
-            bail!(
-                Malformed,
-                "{} bytes that belong to no tensor follow the last one",
-                tail.end - tail.start
-            );
+            return Ok(false);
         }
     }
-    Ok(())
+    Ok(true)
 }
 
 impl<'h> Visitor<'h> for &mut Reader<'h> {
@@ -292,6 +304,22 @@ impl<'h> Visitor<'h> for Fields {
 #[derive(Deserialize)]
 #[serde(transparent)]
 struct Text<'h>(#[serde(borrow)] Cow<'h, str>);
+
+/// A value of the metadata. It should be a string, but some writers put numbers and lists there,
+/// which are taken as their JSON.
+struct AnyText<'h>(Cow<'h, str>);
+
+impl<'h> Deserialize<'h> for AnyText<'h> {
+    fn deserialize<D: Deserializer<'h>>(input: D) -> Result<Self, D::Error> {
+        let json = <&RawValue>::deserialize(input)?.get();
+        match json.starts_with('"') {
+            true => {
+                serde_json::from_str(json).map(|Text(text)| Self(text)).map_err(de::Error::custom)
+            }
+            false => Ok(Self(json.into())),
+        }
+    }
+}
 
 #[cfg(test)]
 mod tests {

@@ -3,15 +3,16 @@
 
 use hashbrown::{HashMap, HashSet};
 
-use super::numpy;
+use super::inline::Inline;
 use super::pickle::{self, Graph, Kind, Reader};
 use super::storage::{Container, Location, StorageId};
+use super::tar;
 use super::walk::Listing;
 use crate::dtype::ByteOrder;
 use crate::error::{Quoted, Result, bail, error};
 use crate::format::detect::{Evidence, Probe};
 use crate::format::zip::{Archive, Member};
-use crate::format::{Catalog, Input};
+use crate::format::{Catalog, Format, Input};
 use crate::limits::AllocBudget;
 
 const LEGACY_VERSION: i64 = 1001;
@@ -29,13 +30,18 @@ const BOOKKEEPING: [&str; 6] = [
 pub(in crate::format) fn detect(file: &Probe<'_>) -> Option<Evidence> {
     let is_checkpoint = |archive| folders(archive).next().is_some();
     let is_zip = file.is_zip() && file.zip().is_ok_and(is_checkpoint);
-    (is_zip || is_legacy(&file.head)).then_some(Evidence::Magic)
+    let is_tar = file.is_tar() && tar::is_checkpoint(&file.head);
+    let has_magic = is_zip || is_legacy(&file.head);
+    has_magic.then_some(Evidence::Magic).or(is_tar.then_some(Evidence::Container))
 }
 
 pub(in crate::format) fn parse(file: &Probe<'_>) -> Result<Catalog> {
-    match is_legacy(&file.head) {
-        true => parse_legacy(file.input),
-        false => parse_zip(file.input, file.zip()?),
+    if is_legacy(&file.head) {
+        parse_legacy(file.input)
+    } else if file.is_tar() {
+        tar::parse(file.input)
+    } else {
+        parse_zip(file.input, file.zip()?)
     }
 }
 
@@ -53,22 +59,20 @@ fn parse_zip(input: &Input<'_>, archive: &Archive) -> Result<Catalog> {
     let find = |name: &str| archive.find(&format!("{folder}{name}"));
     let byte_order = find("byteorder").map_or(Ok(ByteOrder::Little), |it| byte_order(input, it))?;
 
-    let mut listing = Listing::new(input);
+    let mut listing = Listing::new(Format::Torch, input);
     let mut used: HashSet<String> = BOOKKEEPING.map(String::from).into();
     // TorchScript keeps the tensors of frozen and traced code in a second pickle.
     for (stem, prefix) in [("data", None), ("constants", Some("constants"))] {
         let Some(member) = find(&format!("{stem}.pkl")) else { continue };
-        let graph = {
-            let bytes = member.read(input)?;
-            pickle::load(&mut Reader::new(&mut &bytes[..], member.len, input.limits))?
-        };
+        let bytes = &member.read(input)?[..];
+        let graph = pickle::load(&mut Reader::new(&bytes, 0..member.len, input.limits))?;
         let storage = |key: &str| match find(&format!("{stem}/{key}")) {
-            Some(member) => location(member),
+            Some(member) => Location::of(member),
             None => bail!(Malformed, "its storage, {}, is not in the zip", Quoted(key)),
         };
-        let (pickle, arrays) = (location(member)?, numpy::arrays_in_text(&graph)?);
-        let container = Container { pickle, arrays, storage: &storage, byte_order };
-        listing.add(&graph, &container, prefix)?;
+        let inline = Inline::new(&graph, &bytes, Location::of(member)?)?;
+        let container = Container { storage: &storage, byte_order, ..Container::new(inline) };
+        listing.add(&graph, graph.root(), &container, prefix)?;
         let storages = graph.persistent_ids().filter_map(|id| StorageId::parse(id).ok()?);
         let members = storages.map(|storage| format!("{stem}/{}", storage.key));
         used.extend(members.filter(|name| find(name).is_some()).chain([format!("{stem}.pkl")]));
@@ -103,10 +107,6 @@ fn byte_order(input: &Input<'_>, member: &Member) -> Result<ByteOrder> {
     }
 }
 
-fn location(member: &Member) -> Result<Location> {
-    Ok(Location { stored: member.stored()?, deflated: member.deflated, crc32: member.crc32 })
-}
-
 /// Whether `head`, the first 24 bytes of a file or more, begins with the pickled magic number.
 pub(super) fn is_legacy(head: &[u8]) -> bool {
     const BINARY: &[u8] = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19.";
@@ -122,10 +122,27 @@ pub(super) fn is_legacy(head: &[u8]) -> bool {
 
 fn parse_legacy(input: &Input<'_>) -> Result<Catalog> {
     let len = input.source.len();
-    let mut stream = input.source.reader(0..len);
-    let mut reader = Reader::new(&mut stream, len, input.limits);
-    let _magic = pickle::load(&mut reader)?;
-    match pickle::load(&mut reader)?.root().kind() {
+    let mut reader = Reader::new(input.source, 0..len, input.limits);
+    let [graph, keys] = load_legacy(&mut reader)?;
+    let storages = locate_storages(input, &graph, &keys, reader.position())?;
+    let storage = |key: &str| {
+        let missing = || error!(Malformed, "its storage, {}, is not in the file", Quoted(key));
+        storages.get(key).cloned().ok_or_else(missing)
+    };
+    let inline = Inline::new(&graph, input.source, Location::plain(0..reader.position()))?;
+    let container = Container { storage: &storage, ..Container::new(inline) };
+    let mut listing = Listing::new(Format::Torch, input);
+    listing.add(&graph, graph.root(), &container, None)?;
+    let mut catalog = listing.finish();
+    let end = storages.values().map(|it| it.stored.end).fold(reader.position(), u64::max);
+    catalog.push_unread(end..len, "after the checkpoint")?;
+    Ok(catalog)
+}
+
+/// Reads the five pickles of the legacy form. Gives the object, and the keys of its storages.
+pub(super) fn load_legacy(reader: &mut Reader<'_>) -> Result<[Graph; 2]> {
+    let _magic = pickle::load(reader)?;
+    match pickle::load(reader)?.root().kind() {
         Kind::Int(LEGACY_VERSION) => {}
         Kind::Int(other) => {
             bail!(Unsupported, "its version is {other}; only {LEGACY_VERSION} is known")
@@ -133,23 +150,8 @@ fn parse_legacy(input: &Input<'_>) -> Result<Catalog> {
         _ => bail!(Malformed, "no version follows the magic number"),
     }
     // This tells of the machine that saved it, which wrote little-endian storages whatever it was.
-    let _system = pickle::load(&mut reader)?;
-    let graph = pickle::load(&mut reader)?;
-    let keys = pickle::load(&mut reader)?;
-
-    let storages = locate_storages(input, &graph, &keys, reader.position())?;
-    let storage = |key: &str| {
-        let missing = || error!(Malformed, "its storage, {}, is not in the file", Quoted(key));
-        storages.get(key).cloned().ok_or_else(missing)
-    };
-    let (pickle, arrays) = (Location::plain(0..reader.position()), numpy::arrays_in_text(&graph)?);
-    let container = Container { pickle, arrays, storage: &storage, byte_order: ByteOrder::Little };
-    let mut listing = Listing::new(input);
-    listing.add(&graph, &container, None)?;
-    let mut catalog = listing.finish();
-    let end = storages.values().map(|it| it.stored.end).fold(reader.position(), u64::max);
-    catalog.push_unread(end..len, "after the checkpoint")?;
-    Ok(catalog)
+    let _system = pickle::load(reader)?;
+    Ok([pickle::load(reader)?, pickle::load(reader)?])
 }
 
 /// Storages follow each other in the order of `keys`, each after a count of its elements. Only the

@@ -40,7 +40,9 @@ pub fn members(object: Object<'_>) -> Option<Members<'_>> {
 
 /// The attributes that were set on a tensor, which is otherwise a leaf.
 pub fn of_tensor(object: Object<'_>) -> Option<Members<'_>> {
-    Some(attributes(rebuild::wrapping(object.record()?)?.state?, false))
+    let record = object.record()?;
+    let state = numpy::attributes(record).or_else(|| rebuild::wrapping(record)?.state)?;
+    Some(attributes(state, false))
 }
 
 fn of_record(record: Record<'_>) -> Option<Members<'_>> {
@@ -68,6 +70,11 @@ fn of_record(record: Record<'_>) -> Option<Members<'_>> {
         // A traced module is its attributes, and the imports that its code needs.
         ("torch.fx.graph_module", "reduce_graph_module") if args.len() == 2 => {
             attributes(args.get(0)?, false)
+        }
+        // `torch.compile` wraps a module, and the compiler's settings are of no interest.
+        ("torch._dynamo.eval_frame", "OptimizedModule") if !args.is_empty() => {
+            let keys = [Key::Registered("_orig_mod"), Key::Private("dynamo_ctx")];
+            Box::new(keys.into_iter().zip(args.iter()))
         }
         // Sets, `torch.Size`, counters, enums and TorchScript's lists all wrap their one argument.
         _ if args.len() == 1 => Box::new(same(args.get(0))),

@@ -1,18 +1,22 @@
-//! PyTorch checkpoints: the zip form, TorchScript, and the legacy form.
+//! Pickles of tensors and arrays: PyTorch's checkpoints in all their forms, and bare pickles.
 //!
-//! Each is a pickle and some storages. [`pickle`] turns the pickle into inert objects, [`walk`]
-//! names what they hold, and [`rebuild`] recognises the tensors among them.
+//! A checkpoint is a pickle and some storages. [`pickle`] turns the pickle into inert objects,
+//! [`walk`] names what they hold, and [`rebuild`] recognises the tensors among them.
 
+mod bare;
+mod computed;
 mod container;
-mod latin1;
+mod inline;
 mod members;
 mod numpy;
 mod pickle;
 mod plain;
 mod rebuild;
 mod storage;
+mod tar;
 #[cfg(test)]
 mod tests;
 mod walk;
 
+pub(super) use bare::{ZippedObjects, detect_pickle, parse_objects, parse_pickle};
 pub(super) use container::{detect, parse};

@@ -1,50 +1,99 @@
 //! NumPy arrays and scalars, which lie in the pickle itself.
 
-use std::borrow::Cow;
-
 use half::f16;
 
-use super::latin1::{self, Pool};
-use super::pickle::{Graph, Object, Record};
-use super::storage::{Container, View, axes};
+use super::inline::{self, Inline, short_bytes};
+use super::pickle::{Items, Kind, Object, Record};
+use super::storage::{View, axes};
 use crate::dtype::{ByteOrder, DType, DTypeKind, element_count};
 use crate::error::{Quoted, Result, bail, error};
 use crate::format::Value;
 use crate::format::npy::parse_type_string;
 use crate::limits::Limits;
 
-/// The most bytes of a scalar that are decoded. Only text comes near it.
-const LONGEST_SCALAR: usize = 1024;
-
 /// Reads `record` as an array, or gives `None` if it is something else or holds Python objects.
-pub fn array(
-    record: Record<'_>,
-    container: &Container<'_>,
-    limits: &Limits,
-) -> Option<Result<View>> {
-    let read = |parts: Option<Parts<'_>>| match parts {
-        Some(parts) => parts.view(container, limits),
-        None => bail!(Unsupported, "it is a NumPy array that is pickled in an unknown way"),
+pub fn array(record: Record<'_>, inline: &Inline<'_>, limits: &Limits) -> Option<Result<View>> {
+    let parts = match function(record) {
+        _ if objects(record).is_some() => return None,
+        _ if is_array(record) => Parts::from_state(record),
+        Some("_frombuffer") => Parts::from_buffer(record),
+        Some("_mareconstruct") => {
+            return Some(Err(error!(Unsupported, "masked NumPy arrays cannot be read")));
+        }
+        _ => return None,
     };
-    match function(record)? {
-        "_reconstruct" if objects(record).is_some() => None,
-        "_reconstruct" => Some(read(Parts::from_state(record))),
-        "_frombuffer" => Some(read(Parts::from_buffer(record))),
-        "_mareconstruct" => Some(Err(error!(Unsupported, "masked NumPy arrays cannot be read"))),
-        _ => None,
-    }
+    let unknown = || error!(Unsupported, "it is a NumPy array that is pickled in an unknown way");
+    Some(parts.ok_or_else(unknown).and_then(|parts| parts.view(inline, limits)))
 }
 
-/// Decodes the elements of the arrays that a pickle of protocol 0 to 2 holds as text.
-pub fn arrays_in_text(graph: &Graph) -> Result<Pool> {
-    let arrays = graph.records().filter(|&record| function(record) == Some("_reconstruct"));
-    Pool::of(arrays.filter_map(Parts::from_state).map(|parts| parts.data))
+/// Whether `record` makes an empty array and gives it a state. dill and JAX have a function of their
+/// own do that, and pass it NumPy's function, the arguments for it, and the state.
+pub fn is_array(record: Record<'_>) -> bool {
+    let is_it = |object| in_numpy(object) == Some("_reconstruct");
+    is_it(record.callee) || record.args.get(0).is_some_and(is_it)
+}
+
+/// The attributes that were set on an array, which dill keeps.
+pub fn attributes(record: Record<'_>) -> Option<Object<'_>> {
+    let is_dill = record.callee.global()?.1 == "_create_array" && is_array(record);
+    record.args.get(3).filter(|_| is_dill)
+}
+
+/// What stands for an array's elements.
+pub fn data(record: Record<'_>) -> Option<Object<'_>> {
+    Parts::from_state(record).map(|parts| parts.data)
 }
 
 /// The flat list of what an array of Python objects holds.
 pub fn objects(record: Record<'_>) -> Option<Object<'_>> {
-    let data = Parts::from_state(record)?.data;
-    (function(record)? == "_reconstruct" && data.sequence().is_some()).then_some(data)
+    data(record).filter(|data| data.sequence().is_some())
+}
+
+/// What an array of objects with no axes holds. `numpy.save` makes one around a dict.
+pub fn lone_object(array: Object<'_>) -> Option<Object<'_>> {
+    let Parts { shape, data, .. } = Parts::from_state(array.record()?)?;
+    data.sequence()?.get(0).filter(|_| shape.sequence().is_some_and(Items::is_empty))
+}
+
+/// Whether a record that is no array of ours seems to be one of some other library: it holds bytes,
+/// and either a dtype or a telling name. Looks at a bounded number of objects.
+pub fn is_foreign_array(record: Record<'_>) -> bool {
+    const MOST_OBJECTS: usize = 64;
+    fn parts(object: Object<'_>) -> impl Iterator<Item = Object<'_>> {
+        let items = match object.kind() {
+            Kind::Sequence(items) | Kind::Dict(items) => Some(items),
+            // A buffer is a call with bytes, but so is a date.
+            Kind::Record(Record { callee, args, .. }) if args.len() == 1 => {
+                callee.global().filter(|(module, _)| *module != "datetime").map(|_| args)
+            }
+            _ => None,
+        };
+        items.into_iter().flat_map(Items::iter)
+    }
+    let class = match record.callee.global() {
+        Some(("copyreg" | "copy_reg", _)) => record.args.get(0).and_then(Object::global),
+        class => class,
+    };
+    let (module, name) = class.unwrap_or_default();
+    if matches!(module, "builtins" | "__builtin__") || function(record) == Some("scalar") {
+        return false;
+    }
+    let endings = ["Array", "array", "array_reconstructor", "Tensor", "tensor", "frombuffer"];
+    let is_named = endings.iter().any(|it| name.ends_with(it)) || module.starts_with("PIL.");
+    let own = || {
+        let state = record.state.into_iter().flat_map(|state| parts(state).chain([state]));
+        record.args.iter().chain(state).take(MOST_OBJECTS)
+    };
+    let is_dtype = |it: Object<'_>| it.record().and_then(function) == Some("dtype");
+    if !is_named && !own().any(is_dtype) {
+        return false;
+    }
+    let (mut found, mut next): (Vec<_>, _) = (own().collect(), 0);
+    while let Some(&object) = found.get(next) {
+        found.extend(parts(object).take(MOST_OBJECTS - found.len()));
+        next += 1;
+    }
+    found.into_iter().any(inline::is_bytes)
 }
 
 /// The value of a scalar that is a real number, a boolean or text.
@@ -88,7 +137,11 @@ pub fn dtype_name(descr: Record<'_>) -> Option<String> {
 
 /// The name of what made `record`, if that is in NumPy, whose inner modules have moved about.
 pub fn function(record: Record<'_>) -> Option<&str> {
-    let (module, name) = record.callee.global()?;
+    in_numpy(record.callee)
+}
+
+fn in_numpy(object: Object<'_>) -> Option<&str> {
+    let (module, name) = object.global()?;
     (module == "numpy" || module.starts_with("numpy.")).then_some(name)
 }
 
@@ -108,7 +161,9 @@ enum Order<'g> {
 
 impl<'g> Parts<'g> {
     fn from_state(record: Record<'g>) -> Option<Self> {
-        let [_version, shape, descr, is_fortran, data] = record.state?.sequence()?.first()?;
+        let state = if function(record).is_some() { record.state } else { record.args.get(2) };
+        let state = state.filter(|_| is_array(record))?;
+        let [_version, shape, descr, is_fortran, data] = state.sequence()?.first()?;
         let order = if is_fortran.is_true() { Order::ColumnMajor } else { Order::RowMajor };
         Some(Self { shape, descr, data, order })
     }
@@ -125,20 +180,18 @@ impl<'g> Parts<'g> {
         Some(Self { shape, descr, data, order })
     }
 
-    fn view(self, container: &Container<'_>, limits: &Limits) -> Result<View> {
+    fn view(self, inline: &Inline<'_>, limits: &Limits) -> Result<View> {
         let (code, byte_order) = code_and_order(self.descr).unwrap_or(("", ByteOrder::Little));
         let Some(dtype) = dtype(code) else {
             bail!(Unsupported, "it is a NumPy array of {}, which is not a number", Quoted(code));
         };
-        let ((skip, len), extracted) = match (self.data.bytes(), container.arrays.find(self.data)) {
-            (Some((bytes, offset)), _) => ((offset, bytes.len()), None),
-            (_, Some(place)) => (place, Some(container.arrays.bytes.clone())),
-            _ if latin1::is_empty(self.data) => ((0, 0), None),
-            _ => bail!(Unsupported, "it is a NumPy array whose elements are not given as bytes"),
+        let Some(bytes) = inline.find(self.data) else {
+            bail!(Unsupported, "it is a NumPy array whose elements are not given as bytes");
         };
+        let len = bytes.range.end - bytes.range.start;
         let mut shape = axes(self.shape, limits)?;
         let needed = element_count(&shape).and_then(|elements| dtype.byte_len(elements));
-        if needed.ok() != Some(len as u64) {
+        if needed.ok() != Some(len) {
             bail!(Malformed, "{dtype} {shape:?} is given {len} bytes");
         }
 
@@ -156,10 +209,10 @@ impl<'g> Parts<'g> {
         if sorted != stored_axes {
             bail!(Malformed, "{shape:?} cannot be transposed by {transposition:?}");
         }
-        let stored = View::new(container.pickle.clone(), dtype, shape);
+        let stored = inline.view(bytes, dtype, shape);
         let transposed = |axes: &[usize]| transposition.iter().map(|&axis| axes[axis]).collect();
         let (shape, strides) = (transposed(&stored.shape), transposed(&stored.strides));
-        Ok(View { byte_order, skip, shape, strides, extracted, ..stored })
+        Ok(View { byte_order, shape, strides, ..stored })
     }
 }
 
@@ -167,17 +220,15 @@ impl<'g> Parts<'g> {
 fn code_and_order(descr: Object<'_>) -> Option<(&str, ByteOrder)> {
     let descr = descr.record()?;
     let is_big = descr.state?.sequence()?.get(1)?.text()? == ">";
-    Some((descr.args.get(0)?.text()?, if is_big { ByteOrder::Big } else { ByteOrder::Little }))
+    // The types of ml_dtypes, such as bfloat16, are given as their classes.
+    let code = descr.args.get(0)?;
+    let class = || code.global().filter(|(module, _)| module.starts_with("ml_dtypes"));
+    Some((
+        code.text().or_else(|| Some(class()?.1))?,
+        if is_big { ByteOrder::Big } else { ByteOrder::Little },
+    ))
 }
 
 fn dtype(code: &str) -> Option<DType> {
     parse_type_string(code).ok().map(|it| it.0).filter(|dtype| dtype.kind() != DTypeKind::Opaque)
-}
-
-fn short_bytes(object: Object<'_>) -> Option<Cow<'_, [u8]>> {
-    if let Some((bytes, _)) = object.bytes() {
-        return (bytes.len() <= LONGEST_SCALAR).then_some(bytes.into());
-    }
-    let text = latin1::text(object)?.text().filter(|text| text.len() <= LONGEST_SCALAR)?;
-    latin1::bytes(text)
 }

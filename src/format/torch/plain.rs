@@ -201,5 +201,6 @@ fn is_plain(record: Record<'_>) -> bool {
             .iter()
             .any(|m| module.starts_with(m))
     };
-    record.state.is_none() && !record.callee.global().is_some_and(rebuilds)
+    let is_array = numpy::is_array(record) || record.callee.global().is_some_and(rebuilds);
+    record.state.is_none() && !is_array
 }

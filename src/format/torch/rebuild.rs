@@ -1,10 +1,12 @@
 //! Tensors, from the records of the calls with which PyTorch would rebuild them.
 
-use super::numpy;
-use super::pickle::{Items, Kind, Object, Record};
+use super::computed::or_unreadable;
+use super::container::load_legacy;
+use super::pickle::{Items, Kind, Object, Reader, Record};
 use super::storage::{self, Container, StorageId, View, axes, too_large};
+use super::{numpy, tar};
 use crate::dtype::DType;
-use crate::error::{Quoted, Result, bail, error};
+use crate::error::{Error, ErrorKind, Quoted, Result, bail, error};
 use crate::limits::Limits;
 
 /// Reads `object` as a tensor, or gives `None` if it is something else.
@@ -16,14 +18,26 @@ pub fn tensor(
     limits: &Limits,
 ) -> Option<Result<View>> {
     let rebuilder = Rebuilder { container, limits };
-    match object.kind() {
-        Kind::Persistent(id) if storage::tag(id) == Some("module") => None,
-        Kind::Persistent(_) => Some(rebuilder.whole_storage(object)),
-        Kind::Record(record) => {
-            rebuilder.record(record).or_else(|| numpy::array(record, container, limits))
+    match (object.kind(), container.saved) {
+        (Kind::Persistent(id), Some(saved)) => tar::lookup(saved, id),
+        (Kind::Persistent(id), _) if storage::tag(id) == Some("module") => None,
+        (Kind::Persistent(_), _) => Some(rebuilder.whole_storage(object)),
+        (Kind::Record(record), _) if pickled_storage(record).is_some() => {
+            Some(rebuilder.whole_storage(object))
+        }
+        (Kind::Record(record), _) => {
+            rebuilder.record(record).or_else(|| numpy::array(record, &container.inline, limits))
         }
         _ => None,
     }
+}
+
+/// The bytes of a storage that `pickle` met, and not `torch.save`: a legacy checkpoint of it.
+pub fn pickled_storage(record: Record<'_>) -> Option<Object<'_>> {
+    record
+        .args
+        .get(0)
+        .filter(|_| record.callee.global() == Some(("torch.storage", "_load_from_bytes")))
 }
 
 /// How a record stands for a tensor, apart from the elements.
@@ -59,9 +73,12 @@ pub fn wrapping(record: Record<'_>) -> Option<Wrapping<'_>> {
     Some(Wrapping { inner, state })
 }
 
-struct Rebuilder<'a> {
+/// Says as what a storage's elements are to be read.
+type DTypeOf<'f> = &'f mut dyn FnMut(&StorageId<'_>) -> Result<DType>;
+
+pub struct Rebuilder<'a> {
     container: &'a Container<'a>,
-    limits: &'a Limits,
+    pub limits: &'a Limits,
 }
 
 impl Rebuilder<'_> {
@@ -72,10 +89,6 @@ impl Rebuilder<'_> {
             (("torch._utils", function), _) if function.starts_with("_rebuild_") => {
                 Some(self.call(function, record.args))
             }
-            (("torch.storage", "_load_from_bytes"), _) => Some(Err(error!(
-                Unsupported,
-                "it was pickled with `pickle`, not with `torch.save`, into a checkpoint of its own"
-            ))),
             (("torch.nn.parameter", "UninitializedParameter" | "UninitializedBuffer"), _) => {
                 Some(Err(error!(Unsupported, "its lazy module had not run, so it has no elements")))
             }
@@ -95,17 +108,18 @@ impl Rebuilder<'_> {
         }
     }
 
-    fn call(&self, function: &str, args: Items<'_>) -> Result<View> {
-        let (what, remedy) = match function {
-            "_rebuild_tensor" | "_rebuild_tensor_v2" => {
-                return self.strided(args, None, args.get(6));
+    pub(super) fn call(&self, function: &str, args: Items<'_>) -> Result<View> {
+        match function {
+            "_rebuild_tensor" | "_rebuild_tensor_v2" => self.strided(args, None, args.get(6)),
+            "_rebuild_tensor_v3" => self.strided(args, Some(dtype(args.get(6))?), args.get(7)),
+            "_rebuild_qtensor" => or_unreadable("quantized", self.quantized(args)),
+            "_rebuild_sparse_tensor" | "_rebuild_sparse_csr_tensor" => {
+                or_unreadable("sparse", self.sparse(args))
             }
-            "_rebuild_tensor_v3" => {
-                return self.strided(args, Some(dtype(args.get(6))?), args.get(7));
-            }
-            "_rebuild_qtensor" => ("quantized", "`.dequantize()` or `.int_repr()`"),
-            "_rebuild_sparse_tensor" | "_rebuild_sparse_csr_tensor" => ("sparse", "`.to_dense()`"),
-            "_rebuild_nested_tensor" => ("nested", "`.unbind()`"),
+            "_rebuild_nested_tensor" => bail!(
+                Unsupported,
+                "PyTorch's nested tensors cannot be read; save its `.unbind()` instead"
+            ),
             "_rebuild_meta_tensor_no_storage" => {
                 bail!(Unsupported, "it was saved from the meta device, and so has no elements")
             }
@@ -115,8 +129,7 @@ impl Rebuilder<'_> {
                  listed under its name"
             ),
             _ => bail!(Unsupported, "it is rebuilt by {}, which is not known", Quoted(function)),
-        };
-        bail!(Unsupported, "PyTorch's {what} tensors cannot be read; save its {remedy} instead")
+        }
     }
 
     fn strided(
@@ -125,20 +138,9 @@ impl Rebuilder<'_> {
         dtype: Option<DType>,
         flags: Option<Object<'_>>,
     ) -> Result<View> {
-        let Some([storage, offset, shape, strides]) = args.first() else {
-            bail!(Malformed, "it lacks a storage, an offset, a shape or strides");
-        };
-        let mut view = self.whole_storage(storage)?;
-        view.dtype = dtype.unwrap_or(view.dtype);
-        (view.shape, view.strides) = (axes(shape, self.limits)?, axes(strides, self.limits)?);
-        if view.shape.len() != view.strides.len() {
-            bail!(Malformed, "the shape {:?} has the strides {:?}", view.shape, view.strides);
-        }
-        let Some(offset) = offset.count() else {
-            bail!(Malformed, "its offset is not a whole number");
-        };
-        let skip = offset.checked_mul(view.dtype.block_bytes() as u64);
-        view.skip = skip.and_then(|skip| skip.checked_add(view.skip)).ok_or_else(too_large)?;
+        let storage = self.whole_storage(args.get(0).ok_or_else(lacks_arguments)?)?;
+        let mut view =
+            self.view_of(View { dtype: dtype.unwrap_or(storage.dtype), ..storage }, args)?;
 
         let flags = flags.and_then(Object::mapping).into_iter().flat_map(Items::pairs);
         for (position, [flag, is_set]) in flags.enumerate() {
@@ -151,7 +153,27 @@ impl Rebuilder<'_> {
         Ok(view)
     }
 
+    /// The arguments are the storage, an offset, a shape and strides.
+    pub(super) fn view_of(&self, storage: View, args: Items<'_>) -> Result<View> {
+        let [_, offset, shape, strides] = args.first().ok_or_else(lacks_arguments)?;
+        let (shape, strides) = (axes(shape, self.limits)?, axes(strides, self.limits)?);
+        let Some(offset) = offset.count() else {
+            bail!(Malformed, "its offset is not a whole number");
+        };
+        storage.strided(offset, shape, strides)
+    }
+
     fn whole_storage(&self, object: Object<'_>) -> Result<View> {
+        self.storage(object, &mut |storage| storage.dtype())
+    }
+
+    pub(super) fn storage(&self, object: Object<'_>, dtype_of: DTypeOf<'_>) -> Result<View> {
+        if let Some(data) = object.record().and_then(pickled_storage) {
+            return self.unpickle_storage(data, dtype_of).map_err(|error| match error.kind() {
+                ErrorKind::Io | ErrorKind::OutOfMemory => error,
+                _ => error!(Unsupported, "its pickled storage cannot be read: {}", error.message()),
+            });
+        }
         let storage = match object.kind() {
             Kind::Persistent(id) => StorageId::parse(id)?,
             _ => None,
@@ -164,9 +186,33 @@ impl Rebuilder<'_> {
         Ok(View {
             byte_order: self.container.byte_order,
             skip: storage.byte_len(start)?,
-            ..View::new((self.container.storage)(storage.key)?, storage.dtype()?, shape)
+            ..View::new((self.container.storage)(storage.key)?, dtype_of(&storage)?, shape)
         })
     }
+
+    fn unpickle_storage(&self, data: Object<'_>, dtype_of: DTypeOf<'_>) -> Result<View> {
+        // Real pickles take a third of this. The bound keeps the cost of a tensor constant.
+        const LONGEST_PICKLES: u64 = 1024;
+        let inline = &self.container.inline;
+        let Some(mut bytes) = inline.find(data) else { bail!(Malformed, "it is not bytes") };
+        let start = &inline.read_start(&bytes, LONGEST_PICKLES)?[..];
+        let mut reader = Reader::new(&start, 0..start.len() as u64, self.limits);
+        let [graph, _keys] = load_legacy(&mut reader)?;
+        let storage = graph.persistent_ids().next().map(StorageId::parse).transpose()?;
+        let Some(storage) = storage.flatten() else { bail!(Malformed, "it holds no storage") };
+        let elements = u64::from_le_bytes(reader.array()?);
+        bytes.range.start += reader.position();
+        let len = bytes.range.end - bytes.range.start;
+        if storage.byte_len(elements)? != len {
+            bail!(Malformed, "{elements} elements are given {len} bytes");
+        }
+        let shape = vec![usize::try_from(elements).map_err(|_| too_large())?];
+        Ok(inline.view(bytes, dtype_of(&storage)?, shape))
+    }
+}
+
+fn lacks_arguments() -> Error {
+    error!(Malformed, "it lacks a storage, an offset, a shape or strides")
 }
 
 fn dtype(object: Option<Object<'_>>) -> Result<DType> {

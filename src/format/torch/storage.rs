@@ -2,12 +2,15 @@
 //! become entries of the catalog.
 
 use std::ops::Range;
+use std::sync::Arc;
 
-use super::latin1::Pool;
+use super::inline::Inline;
 use super::pickle::{Kind, Object};
+use super::tar::Saved;
 use crate::dtype::{ByteOrder, DType, DTypeKind};
 use crate::error::{Error, Quoted, Result, bail, error};
-use crate::format::{Catalog, Checksum, Deflated, Entry, Extracted, Placement};
+use crate::format::zip::Member;
+use crate::format::{Computed, Deflated, Extracted, Operand, Placement};
 use crate::limits::{Limits, within};
 
 /// Real keys are counters or addresses. The bound keeps the cost of a look-up constant.
@@ -25,15 +28,27 @@ impl Location {
     pub fn plain(stored: Range<u64>) -> Self {
         Self { stored, deflated: None, crc32: None }
     }
+
+    pub fn of(member: &Member) -> Result<Self> {
+        Ok(Self { stored: member.stored()?, deflated: member.deflated, crc32: member.crc32 })
+    }
 }
 
-/// What the zip form or the legacy form tells about the bytes that a pickle refers to.
+/// What the file around a pickle tells about the bytes that the pickle refers to.
 pub struct Container<'a> {
-    pub pickle: Location,
-    /// The elements of the NumPy arrays that the pickle holds as text.
-    pub arrays: Pool,
+    pub inline: Inline<'a>,
     pub storage: &'a dyn Fn(&str) -> Result<Location>,
     pub byte_order: ByteOrder,
+    /// In the tar form, the tensors themselves are outside the pickle.
+    pub saved: Option<&'a Saved>,
+}
+
+impl<'a> Container<'a> {
+    /// Nothing is outside the pickle.
+    pub fn new(inline: Inline<'a>) -> Self {
+        let storage = &|_: &str| bail!(Unsupported, "its storage was kept outside the pickle");
+        Self { inline, storage, byte_order: ByteOrder::Little, saved: None }
+    }
 }
 
 /// A pickle's reference to a storage.
@@ -136,9 +151,11 @@ pub fn tag(id: Object<'_>) -> Option<&str> {
 }
 
 /// Elements within some stored bytes. For `F4`, an element here is a byte that holds two.
+#[derive(Clone)]
 pub struct View {
     pub location: Location,
     pub extracted: Option<Extracted>,
+    pub computed: Option<Arc<Computed>>,
     pub dtype: DType,
     pub byte_order: ByteOrder,
     /// In bytes.
@@ -156,6 +173,7 @@ impl View {
         Self {
             location,
             extracted: None,
+            computed: None,
             dtype,
             byte_order: ByteOrder::Little,
             skip: 0,
@@ -166,19 +184,25 @@ impl View {
         }
     }
 
-    pub fn add_to(mut self, catalog: &mut Catalog, name: &str) -> Result<()> {
-        let placement = self.placement()?;
+    /// Another view of the same bytes, whose first element is `offset` elements after this one's.
+    pub fn strided(self, offset: u64, shape: Vec<usize>, strides: Vec<usize>) -> Result<Self> {
+        if shape.len() != strides.len() {
+            bail!(Malformed, "the shape {shape:?} has the strides {strides:?}");
+        }
+        let skip = offset.checked_mul(self.dtype.block_bytes() as u64);
+        let skip = skip.and_then(|skip| skip.checked_add(self.skip)).ok_or_else(too_large)?;
+        Ok(Self { skip, shape, strides, ..self })
+    }
+
+    /// What the catalog takes.
+    pub fn operand(&self) -> Result<Operand> {
+        let (placement, mut shape) = (self.placement()?, self.shape.clone());
         if self.dtype == DType::F4 {
-            let pairs = self.shape.pop().unwrap_or(1);
-            self.shape.push(pairs.checked_mul(2).ok_or_else(too_large)?);
+            let pairs = shape.pop().unwrap_or(1);
+            shape.push(pairs.checked_mul(2).ok_or_else(too_large)?);
         }
-        let Self { location: Location { stored, crc32, .. }, dtype, shape, .. } = self;
-        let entry = Entry { name, dtype, shape: &shape, stored, placement: Some(&placement) };
-        let index = catalog.push(entry)?;
-        if let Some(crc32) = crc32 {
-            catalog.set_checksum(index, Checksum { crc32, flag_offset: None })?;
-        }
-        Ok(())
+        let Location { stored, crc32, .. } = self.location.clone();
+        Ok(Operand { dtype: self.dtype, shape, stored, placement, crc32 })
     }
 
     fn placement(&self) -> Result<Placement> {
@@ -187,6 +211,13 @@ impl View {
         let is_opaque = dtype.kind() == DTypeKind::Opaque;
         if (is_opaque || dtype == DType::F4) && (is_swapped || conjugated || negated) {
             bail!(Unsupported, "its {dtype} elements are stored swapped, conjugated or negated");
+        }
+        // Signs are flipped in all the stored bytes at once, counting elements from the first.
+        if (conjugated || negated) && !self.skip.is_multiple_of(dtype.block_bytes() as u64) {
+            bail!(
+                Unsupported,
+                "its elements are conjugated or negated, and misaligned in a pickle"
+            );
         }
         let strides = match self.is_row_major() {
             true => None,
@@ -209,13 +240,14 @@ impl View {
             strides,
             deflated: self.location.deflated,
             extracted: self.extracted.clone(),
+            computed: self.computed.clone(),
             conjugated: conjugated && dtype.kind() == DTypeKind::Complex,
             negated,
             ..Placement::default()
         })
     }
 
-    fn is_row_major(&self) -> bool {
+    pub fn is_row_major(&self) -> bool {
         let mut axes = self.shape.iter().zip(&self.strides).zip(row_major(&self.shape));
         self.shape.contains(&0) || axes.all(|((&len, &stride), dense)| len == 1 || stride == dense)
     }

@@ -8,11 +8,12 @@ use std::fmt::Write as _;
 
 use hashbrown::{HashMap, HashSet};
 
+use super::computed::or_unreadable;
 use super::members::{self, Key, Members};
 use super::pickle::{Graph, Id, Object};
 use super::storage::{Container, View};
-use super::{plain, rebuild};
-use crate::error::{ErrorKind, Result, bail};
+use super::{numpy, plain, rebuild};
+use crate::error::{ErrorKind, Quoted, Result, bail, error};
 use crate::format::{Catalog, Format, Input, UNNAMED, Value};
 use crate::limits::{AllocBudget, Limits, within};
 
@@ -28,13 +29,17 @@ impl<'l> Budget<'l> {
     pub const STEP: usize = 64;
     const ENTRY: usize = 256;
 
-    /// What any pickle may cost, and what each of its bytes adds to that.
+    /// What any file may cost, and what each byte of its pickles adds to that.
     const BASE: u64 = 32 << 20;
     const PER_BYTE: u64 = 256;
 
-    fn new(graph: &Graph, limits: &'l Limits) -> Self {
-        let allowed = graph.pickle_len().saturating_mul(Self::PER_BYTE).saturating_add(Self::BASE);
-        Self { spent: 0, allowed, limits, budget: AllocBudget::default() }
+    fn new(limits: &'l Limits) -> Self {
+        Self { spent: 0, allowed: Self::BASE, limits, budget: AllocBudget::default() }
+    }
+
+    fn allow_for(&mut self, graph: &Graph) {
+        self.allowed =
+            self.allowed.saturating_add(graph.pickle_len().saturating_mul(Self::PER_BYTE));
     }
 
     pub fn spend(&mut self, bytes: usize) -> Result<()> {
@@ -56,6 +61,7 @@ impl<'l> Budget<'l> {
 pub struct Listing<'a> {
     catalog: Catalog,
     limits: &'a Limits,
+    budget: Budget<'a>,
     unreadable: HashSet<String>,
     /// The last number given to each name that has been wanted more than once.
     repeated_tensors: HashMap<String, u64>,
@@ -63,9 +69,10 @@ pub struct Listing<'a> {
 }
 
 impl<'a> Listing<'a> {
-    pub fn new(input: &Input<'a>) -> Self {
+    pub fn new(format: Format, input: &Input<'a>) -> Self {
         Self {
-            catalog: Catalog::new(Format::Torch, input),
+            catalog: Catalog::new(format, input),
+            budget: Budget::new(input.limits),
             limits: input.limits,
             unreadable: HashSet::new(),
             repeated_tensors: HashMap::new(),
@@ -73,15 +80,16 @@ impl<'a> Listing<'a> {
         }
     }
 
-    /// Lists what a pickle holds. Under a `prefix`, only its tensors are listed.
+    /// Lists what `root`, an object of `graph`, holds. Under a `prefix`, only its tensors are listed.
     pub fn add(
         &mut self,
         graph: &Graph,
+        root: Object<'_>,
         container: &Container<'_>,
         prefix: Option<&str>,
     ) -> Result<()> {
+        self.budget.allow_for(graph);
         let mut walk = Walk {
-            budget: Budget::new(graph, self.limits),
             listing: self,
             container,
             name: String::new(),
@@ -92,9 +100,17 @@ impl<'a> Listing<'a> {
             listed: HashSet::new(),
             exhausted: HashSet::new(),
         };
-        let root = Place { name_len: None, interest: Interest::Everything };
-        walk.visit(root, prefix.map_or(Key::Same, Key::Private), graph.root())?;
+        let place = Place { name_len: None, interest: Interest::Everything };
+        walk.visit(place, prefix.map_or(Key::Same, Key::Private), root)?;
         walk.run()
+    }
+
+    pub fn catalog(&self) -> &Catalog {
+        &self.catalog
+    }
+
+    pub fn catalog_mut(&mut self) -> &mut Catalog {
+        &mut self.catalog
     }
 
     pub fn finish(self) -> Catalog {
@@ -106,7 +122,15 @@ impl<'a> Listing<'a> {
         let is_taken = |name: &str| catalog.find(name).is_some() || unreadable.contains(name);
         let renamed = rename(name, repeated_tensors, is_taken);
         let name = renamed.as_deref().unwrap_or(name);
-        match view.and_then(|view| view.add_to(catalog, name)) {
+        let add = |view: View| {
+            let added = view.operand().and_then(|operand| operand.add_to(catalog, name));
+            if view.computed.is_some() {
+                or_unreadable("quantized or sparse", added)
+            } else {
+                added
+            }
+        };
+        match view.and_then(add) {
             Err(why) if why.kind() == ErrorKind::Unsupported => {
                 unreadable.insert(name.to_owned());
                 catalog.push_unreadable(name, &why)
@@ -173,7 +197,6 @@ struct Frame<'g> {
 struct Walk<'w, 'a, 'g> {
     listing: &'w mut Listing<'a>,
     container: &'w Container<'w>,
-    budget: Budget<'a>,
     name: String,
     path: Vec<Frame<'g>>,
     on_path: HashSet<Id>,
@@ -213,7 +236,7 @@ impl<'g> Walk<'_, '_, 'g> {
             | Key::Private(name)
             | Key::Internal(name)
             | Key::Registered(name) => self.name += name,
-            Key::Item(key, position) => match plain::key(key, &mut self.budget)? {
+            Key::Item(key, position) => match plain::key(key, &mut self.listing.budget)? {
                 Some(name) => self.name += &name,
                 None => {
                     _ = write!(self.name, "{position}");
@@ -229,7 +252,7 @@ impl<'g> Walk<'_, '_, 'g> {
             Key::Internal(_) => Interest::NewTensors,
             _ => Interest::Everything,
         });
-        self.budget.spend(Budget::STEP + self.name.len() - holder.name_len.unwrap_or(0))?;
+        self.listing.budget.spend(Budget::STEP + self.name.len() - holder.name_len.unwrap_or(0))?;
 
         if let Some(&position) = self.open_at.get(&object.id()) {
             self.reach(position);
@@ -252,20 +275,32 @@ impl<'g> Walk<'_, '_, 'g> {
         }
         if let Some(view) = rebuild::tensor(object, self.container, self.listing.limits) {
             self.listed.insert(object.id());
-            let axes = view.as_ref().map_or(0, |view| view.shape.len());
-            self.budget.spend(Budget::ENTRY + name.len() + axes * 16)?;
+            let cost = |view: &View| {
+                let operands = view.computed.as_ref().map_or(0, |it| it.operands.len());
+                (1 + operands) * (Budget::ENTRY + view.shape.len() * 16)
+            };
+            self.listing.budget.spend(view.as_ref().map_or(Budget::ENTRY, cost) + name.len())?;
             self.listing.add_tensor(name, view)?;
             return Ok(members::of_tensor(object));
         }
         if self.exhausted.contains(&(object.id(), place.interest)) {
             return Ok(None);
         }
+        if let Some(record) = object.record().filter(|&record| numpy::is_foreign_array(record)) {
+            let (module, class) = record.callee.global().unwrap_or_default();
+            let (module, class) = (Quoted(module), Quoted(class));
+            let why = error!(Unsupported, "it is an array of an unknown kind, {class} of {module}");
+            self.listed.insert(object.id());
+            self.listing.budget.spend(Budget::ENTRY + name.len() + why.message().len())?;
+            self.listing.add_tensor(name, Err(why))?;
+            return Ok(members::members(object));
+        }
         let value = match place.interest {
-            Interest::Everything => plain::value(object, &mut self.budget)?,
+            Interest::Everything => plain::value(object, &mut self.listing.budget)?,
             _ => None,
         };
         let Some(value) = value else { return Ok(members::members(object)) };
-        self.budget.spend(Budget::ENTRY + 2 * name.len())?;
+        self.listing.budget.spend(Budget::ENTRY + 2 * name.len())?;
         self.listing.add_value(name, value);
         Ok(None)
     }

@@ -50,6 +50,17 @@ pub enum Node {
         offset: u64,
         text: Option<Span>,
     },
+    /// Bytes that were left where they are.
+    LongBytes {
+        offset: u64,
+        len: u64,
+        text: Option<Span>,
+    },
+    /// A string of Python 2 that is not UTF-8, which protocol 0 writes with escapes.
+    Escaped {
+        data: Span,
+        text: Option<Span>,
+    },
     Tuple(Span),
     /// A list or a set.
     List(Vec<Id>),
@@ -270,8 +281,12 @@ impl<'g> Object<'g> {
             Node::Int(value) => Kind::Int(*value),
             Node::BigInt(digits) => Kind::BigInt(text(digits)),
             Node::Float(value) => Kind::Float(*value),
-            Node::Text(span) | Node::Bytes { text: Some(span), .. } => Kind::Text(text(span)),
-            Node::Bytes { .. } => Kind::Bytes,
+            Node::Text(span) => Kind::Text(text(span)),
+            Node::Bytes { text: span, .. }
+            | Node::LongBytes { text: span, .. }
+            | Node::Escaped { text: span, .. } => {
+                span.as_ref().map_or(Kind::Bytes, |span| Kind::Text(text(span)))
+            }
             Node::Tuple(span) => Kind::Sequence(items(&graph.tuples[span.range()])),
             Node::List(ids) => Kind::Sequence(items(ids)),
             Node::Dict(ids) => Kind::Dict(items(ids)),
@@ -300,10 +315,21 @@ impl<'g> Object<'g> {
         matches!(self.kind(), Kind::Bool(true) | Kind::Int(1))
     }
 
-    /// Bytes that the pickle holds just as they are, and their offset in it.
-    pub fn bytes(self) -> Option<(&'g [u8], u64)> {
+    /// The bytes, unless they were too long to be copied.
+    pub fn bytes(self) -> Option<&'g [u8]> {
         match self.graph.node(self.id) {
-            Node::Bytes { data, offset, .. } => Some((&self.graph.bytes[data.range()], *offset)),
+            Node::Bytes { data, .. } | Node::Escaped { data, .. } => {
+                Some(&self.graph.bytes[data.range()])
+            }
+            _ => None,
+        }
+    }
+
+    /// Where in the source the bytes are, if the pickle holds them just as they are.
+    pub fn place(self) -> Option<Range<u64>> {
+        match *self.graph.node(self.id) {
+            Node::Bytes { data, offset, .. } => Some(offset..offset + data.range().len() as u64),
+            Node::LongBytes { offset, len, .. } => Some(offset..offset + len),
             _ => None,
         }
     }

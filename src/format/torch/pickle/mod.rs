@@ -21,13 +21,17 @@ const HIGHEST_PROTOCOL: u64 = 5;
 /// The longest integer, in bytes, whose digits are worked out. A longer one is kept as bytes.
 const LONGEST_INT: usize = 32;
 
+/// Longer bytes are not copied: they are the elements of arrays, which are used where they lie.
+const LONGEST_BYTES: u64 = 1024;
+
 /// Reads the next pickle.
 ///
-/// The limit `header_bytes` bounds both its length and the memory that its objects take.
+/// The limit `header_bytes` bounds both its length, less any long bytes, and the memory that its
+/// objects take.
 pub fn load(reader: &mut Reader<'_>) -> Result<Graph> {
     let (start, limits) = (reader.position(), reader.limits);
-    let mut machine =
-        Machine { reader, graph: Graph::new(), stack: Stack::default(), memo: Memo::default() };
+    let memo = Memo { slots: Vec::new(), filled: 0, start: reader.read_len() };
+    let mut machine = Machine { reader, graph: Graph::new(), stack: Stack::default(), memo };
     let mut budget = AllocBudget::default();
     loop {
         let position = machine.reader.position();
@@ -79,10 +83,10 @@ impl Machine<'_, '_> {
             POP if stack.floor() == stack.items.len() => _ = stack.pop_marked()?,
             POP => self.discard()?,
 
-            PUT => memo.put(number(reader.line()?)?, stack.top()?, reader.position())?,
-            BINPUT => memo.put(reader.unsigned::<1>()?, stack.top()?, reader.position())?,
-            LONG_BINPUT => memo.put(reader.unsigned::<4>()?, stack.top()?, reader.position())?,
-            MEMOIZE => memo.put(memo.filled, stack.top()?, reader.position())?,
+            PUT => memo.put(number(reader.line()?)?, stack.top()?, reader.read_len())?,
+            BINPUT => memo.put(reader.unsigned::<1>()?, stack.top()?, reader.read_len())?,
+            LONG_BINPUT => memo.put(reader.unsigned::<4>()?, stack.top()?, reader.read_len())?,
+            MEMOIZE => memo.put(memo.filled, stack.top()?, reader.read_len())?,
 
             APPEND => stack.pop().and_then(|item: [Id; 1]| graph.append(stack.top()?, &item))?,
             SETITEM => stack.pop().and_then(|two: [Id; 2]| graph.set_items(stack.top()?, &two))?,
@@ -129,15 +133,15 @@ impl Machine<'_, '_> {
             BINFLOAT => graph.add(Node::Float(f64::from_be_bytes(reader.array()?))),
 
             UNICODE => text(graph, unescape_text(reader.line()?)?.as_bytes()),
-            STRING => text(graph, unescape_string(reader.line()?)?.as_bytes()),
+            STRING => escaped_string(graph, &unescape_string(reader.line()?)?),
             SHORT_BINUNICODE => text(graph, reader.counted::<1>()?.0),
             BINUNICODE => text(graph, reader.counted::<4>()?.0),
             BINUNICODE8 => text(graph, reader.counted::<8>()?.0),
             SHORT_BINSTRING => old_string(graph, reader.counted::<1>()?),
             BINSTRING => old_string(graph, reader.counted::<4>()?),
             SHORT_BINBYTES => bytes(graph, reader.counted::<1>()?),
-            BINBYTES => bytes(graph, reader.counted::<4>()?),
-            BINBYTES8 | BYTEARRAY8 => bytes(graph, reader.counted::<8>()?),
+            BINBYTES => counted_bytes::<4>(graph, reader),
+            BINBYTES8 | BYTEARRAY8 => counted_bytes::<8>(graph, reader),
 
             EMPTY_TUPLE => Ok(Id::EMPTY_TUPLE),
             TUPLE1 => tuple(graph, &stack.pop::<1>()?),
@@ -220,10 +224,30 @@ fn bytes(graph: &mut Graph, (data, offset): (&[u8], u64)) -> Result<Id> {
     graph.add(Node::Bytes { data, offset, text: None })
 }
 
+fn counted_bytes<const N: usize>(graph: &mut Graph, reader: &mut Reader<'_>) -> Result<Id> {
+    match reader.unsigned::<N>()? {
+        len @ ..=LONGEST_BYTES => bytes(graph, reader.take(len)?),
+        len => graph.add(Node::LongBytes { offset: reader.skip(len)?.start, len, text: None }),
+    }
+}
+
 fn old_string(graph: &mut Graph, (data, offset): (&[u8], u64)) -> Result<Id> {
     let text = str::from_utf8(data).ok().map(|text| graph.store_text(text)).transpose()?;
+    let node = match data.len() as u64 {
+        ..=LONGEST_BYTES => Node::Bytes { data: graph.store_bytes(data)?, offset, text },
+        len => Node::LongBytes { offset, len, text },
+    };
+    graph.add(node)
+}
+
+fn escaped_string(graph: &mut Graph, data: &[u8]) -> Result<Id> {
+    if str::from_utf8(data).is_ok() {
+        return text(graph, data);
+    }
+    let is_short = data.len() as u64 <= LONGEST_BYTES;
+    let text = is_short.then(|| graph.store_text(&String::from_utf8_lossy(data))).transpose()?;
     let data = graph.store_bytes(data)?;
-    graph.add(Node::Bytes { data, offset, text })
+    graph.add(Node::Escaped { data, text })
 }
 
 fn long(graph: &mut Graph, (data, offset): (&[u8], u64)) -> Result<Id> {
@@ -316,17 +340,19 @@ fn underflow() -> Error {
     error!(Malformed, "an opcode takes more than the stack holds")
 }
 
-#[derive(Default)]
 struct Memo {
     slots: Vec<Option<Id>>,
     filled: u64,
+    /// How much had been read before this pickle.
+    start: u64,
 }
 
 impl Memo {
     /// Picklers number their entries in order, so a number far past `position` is false, and
     /// refusing it keeps the table in proportion to the pickle.
     fn put(&mut self, index: u64, id: Id, position: u64) -> Result<()> {
-        let plausible = usize::try_from(index).ok().filter(|_| index <= position + 255);
+        let plausible =
+            usize::try_from(index).ok().filter(|_| index <= position - self.start + 255);
         let Some(index) = plausible else {
             bail!(Malformed, "memo entry {index} comes before that many objects could");
         };

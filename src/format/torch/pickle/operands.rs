@@ -1,35 +1,59 @@
 //! Reading the operands of opcodes, and decoding those that are numbers or escaped text.
 
 use std::io::{BufRead, BufReader, Read};
+use std::ops::Range;
 use std::str::FromStr;
 
 use super::graph::reserve;
 use crate::error::{IoContext, Quoted, Result, bail, error};
 use crate::limits::{Limits, expect_room, within};
+use crate::storage::Blob;
 
 const READING: &str = "read the pickle";
 
 /// A stream of one or more pickles, back to back.
 pub struct Reader<'a> {
-    stream: BufReader<&'a mut dyn Read>,
+    source: &'a dyn Blob,
+    stream: BufReader<Box<dyn Read + 'a>>,
     position: u64,
-    len: u64,
-    pub(super) limits: &'a Limits,
+    end: u64,
+    /// How many bytes were read, as opposed to skipped.
+    read_len: u64,
+    pub limits: &'a Limits,
     /// The last operand of variable length.
     operand: Vec<u8>,
 }
 
 impl<'a> Reader<'a> {
-    /// Reads from the `len` bytes of `stream`, of which pickles may be only the first part.
-    pub fn new(stream: &'a mut dyn Read, len: u64, limits: &'a Limits) -> Self {
-        Self { stream: BufReader::new(stream), position: 0, len, limits, operand: Vec::new() }
+    /// Reads from `range` of `source`, of which pickles may be only the first part.
+    pub fn new(source: &'a dyn Blob, range: Range<u64>, limits: &'a Limits) -> Self {
+        let Range { start: position, end } = range;
+        let stream = BufReader::new(Box::new(source.reader(range)) as _);
+        Self { source, stream, position, end, read_len: 0, limits, operand: Vec::new() }
     }
 
+    /// The offset in the source.
     pub fn position(&self) -> u64 {
         self.position
     }
 
-    pub(super) fn array<const N: usize>(&mut self) -> Result<[u8; N]> {
+    pub(super) fn read_len(&self) -> u64 {
+        self.read_len
+    }
+
+    /// Passes over `len` bytes, which count against no limit, and says where they are.
+    pub fn skip(&mut self, len: u64) -> Result<Range<u64>> {
+        let start = self.position;
+        self.move_by(len)?;
+        let buffered = self.stream.buffer().len() as u64;
+        self.stream.consume(len.min(buffered) as usize);
+        if len > buffered {
+            *self.stream.get_mut() = Box::new(self.source.reader(self.position..self.end));
+        }
+        Ok(start..self.position)
+    }
+
+    pub fn array<const N: usize>(&mut self) -> Result<[u8; N]> {
         self.advance(N as u64)?;
         let mut bytes = [0; N];
         self.stream.read_exact(&mut bytes).while_trying(READING)?;
@@ -46,10 +70,14 @@ impl<'a> Reader<'a> {
     /// Bytes that follow their length, itself of `N` bytes, and the position where they start.
     pub(super) fn counted<const N: usize>(&mut self) -> Result<(&[u8], u64)> {
         let len = self.unsigned::<N>()?;
+        self.take(len)
+    }
+
+    /// The next `len` bytes, and the position where they start.
+    pub(super) fn take(&mut self, len: u64) -> Result<(&[u8], u64)> {
         let start = self.position;
         self.advance(len)?;
         self.operand.clear();
-        // The length of a compressed stream is only a claim, so grow as the bytes arrive.
         while (self.operand.len() as u64) < len {
             let wanted = len - self.operand.len() as u64;
             self.take_buffered(|buffered| wanted.min(buffered.len() as u64) as usize)?;
@@ -89,12 +117,20 @@ impl<'a> Reader<'a> {
 
     #[inline]
     fn advance(&mut self, len: u64) -> Result<()> {
-        let Self { limits, position, .. } = self;
+        self.move_by(len)?;
+        self.read_len += len;
+        let limits = self.limits;
+        within!(limits.header_bytes, self.read_len, "bytes")
+    }
+
+    #[inline]
+    fn move_by(&mut self, len: u64) -> Result<()> {
+        let Self { position, end, .. } = self;
         *position = position.saturating_add(len);
-        if *position > self.len {
-            bail!(Truncated, "it is cut short: it needs {position} bytes and has {}", self.len);
+        if position > end {
+            bail!(Truncated, "it is cut short: it needs {position} bytes and has {end}");
         }
-        within!(limits.header_bytes, *position, "bytes")
+        Ok(())
     }
 }
 
@@ -143,7 +179,7 @@ pub fn unescape_text(mut line: &[u8]) -> Result<String> {
 }
 
 /// Protocol 0's strings in Python 2: what `repr` gave, quotes and all.
-pub fn unescape_string(line: &[u8]) -> Result<String> {
+pub fn unescape_string(line: &[u8]) -> Result<Vec<u8>> {
     let ([b'\'', quoted @ .., b'\''] | [b'"', quoted @ .., b'"']) = line else {
         bail!(Malformed, "a string has no quotes");
     };
@@ -160,7 +196,7 @@ pub fn unescape_string(line: &[u8]) -> Result<String> {
         bytes.push(byte);
         line = rest;
     }
-    Ok(String::from_utf8_lossy(&bytes).into_owned())
+    Ok(bytes)
 }
 
 fn hex(bytes: &[u8], digits: usize) -> Result<(u32, &[u8])> {
@@ -185,7 +221,7 @@ mod tests {
     #[test]
     fn escapes_are_decoded() {
         assert_eq!(unescape_text(b"\xe9\\u000a\\u005c\\U0001f980").unwrap(), "é\n\\🦀");
-        assert_eq!(unescape_string(br"'a\'\n\xc3\xa9\\'").unwrap(), "a'\né\\");
+        assert_eq!(unescape_string(br"'a\'\n\xc3\xa9\\'").unwrap(), "a'\né\\".as_bytes());
         assert!(unescape_text(b"\\u12").is_err());
         assert!(unescape_string(b"'").is_err());
     }

@@ -1,9 +1,9 @@
 use super::*;
 use crate::limits::Limits;
 
-fn load_within(mut pickle: &[u8], limits: &Limits) -> Result<Graph> {
+fn load_within(pickle: &[u8], limits: &Limits) -> Result<Graph> {
     let len = pickle.len() as u64;
-    load(&mut Reader::new(&mut pickle, len, limits))
+    load(&mut Reader::new(&pickle, 0..len, limits))
 }
 
 fn shown(pickle: &[u8]) -> String {
@@ -19,7 +19,7 @@ fn show(object: Object<'_>) -> String {
         Kind::BigInt(digits) => format!("{digits}L"),
         Kind::Float(value) => format!("{value:?}"),
         Kind::Text(text) => format!("'{text}'"),
-        Kind::Bytes => format!("{:?}", object.bytes().unwrap()),
+        Kind::Bytes => format!("{:?}", (object.bytes().unwrap(), object.place().unwrap().start)),
         Kind::Sequence(items) => format!("[{}]", all(items)),
         Kind::Dict(pairs) => format!("{{{}}}", all(pairs)),
         Kind::Global(module, name) => format!("{module}.{name}"),
