@@ -62,7 +62,7 @@ impl<'a> Buffer<'a> {
     pub fn address(&self) -> Option<*const u8> {
         match self {
             Self::Memory(memory) => Some(memory.address()),
-            Self::Raw(raw) => Some(raw.address()),
+            Self::Raw(raw) if !raw.is_paged() => Some(raw.address()),
             _ => None,
         }
     }
@@ -97,6 +97,7 @@ impl<'a> Buffer<'a> {
         let blob: &dyn Blob = match self {
             Self::Tiled(tiled) => &**tiled,
             Self::Assembled(blob) => &**blob,
+            Self::Raw(raw) if raw.is_paged() => raw,
             _ => return self.pages(range).map_or(Ok(()), visit),
         };
         blob.for_each_input(range, &mut |input, range| input.for_each_pages(range, visit))

@@ -9,6 +9,7 @@ use std::sync::Arc;
 use bytemuck::checked::CheckedCastError;
 use bytemuck::{CheckedBitPattern, NoUninit};
 
+use super::file_copy::Loan;
 use super::local::mapping::Mapping;
 use super::{Blob, Pages, RawMemory, zeroed_vec};
 use crate::error::Result;
@@ -137,6 +138,26 @@ impl MemoryMut {
         Ok(Self::from_owner(Words(zeroed_vec(len.div_ceil(8))?, len)))
     }
 
+    /// Zeroed memory of at least `len` bytes, and of `room` more where those cost nothing until
+    /// they are used.
+    pub fn zeroed_with_room(len: usize, room: u64) -> Result<Self> {
+        #[cfg(all(unix, target_pointer_width = "64", not(miri)))]
+        {
+            use rustix::process::{Resource, getrlimit};
+            // An allocator would have to promise this much, even if little of it were ever touched.
+            const LARGE: usize = 64 << 20;
+            if (room > 0 || len >= LARGE) && getrlimit(Resource::As).current.is_none() {
+                let mut options = memmap2::MmapOptions::new();
+                options.len(len.saturating_add(room as usize)).no_reserve_swap();
+                if let Ok(map) = options.map_anon() {
+                    return Ok(Self::from_owner(map));
+                }
+            }
+        }
+        let _unused_elsewhere = room;
+        Self::zeroed(len)
+    }
+
     /// A heap copy of a range of `source`.
     pub fn copied(source: &dyn Blob, range: Range<u64>) -> Result<Self> {
         let mut copy = Self::zeroed(super::addressable(range.end - range.start)?)?;
@@ -180,37 +201,67 @@ impl MemoryMut {
     /// Lets any number of holders read and write the bytes, by copying. No loan can follow.
     pub fn share(&mut self) -> RawMemory {
         self.shared = true;
-        self.as_raw()
+        // SAFETY: the bytes are valid for writes while the owner lives, and `shared` ends all loans.
+        unsafe { RawMemory::with_owner(self.slice, true, self.owner.clone()) }
     }
 
-    /// Passes the bytes to `visit` in order, as they are or, once shared, through a copy.
-    pub fn for_each_chunk(&self, mut visit: impl FnMut(u64, &[u8]) -> Result<()>) -> Result<()> {
-        const CHUNK: usize = 1 << 20;
-        if !self.shared {
-            return visit(0, &self.lend());
-        }
-        let (raw, len) = (self.as_raw(), self.slice.len());
-        let mut copy = zeroed_vec(len.min(CHUNK))?;
-        (0..len).step_by(CHUNK).try_for_each(|start| {
-            let chunk = &mut copy[..CHUNK.min(len - start)];
-            raw.read_within(start as u64, chunk)?;
-            visit(start as u64, chunk)
-        })
-    }
-
-    /// Writes a shared mapping's changed pages to its file. Does nothing for other memory.
-    pub fn flush(&self) -> Result<()> {
-        self.owner.mapping().map_or(Ok(()), |mapping| mapping.flush())
+    /// Writes a shared mapping's changed pages in `range` to its file, and waits for them. Does
+    /// nothing for other memory.
+    pub fn flush(&self, range: Range<u64>) -> Result<()> {
+        let within = |at: u64| at.min(self.slice.len() as u64) as usize;
+        let range = within(range.start)..within(range.end);
+        self.owner.mapping().map_or(Ok(()), |mapping| mapping.flush(range))
     }
 
     /// All the pages, if this is a mapping.
     pub fn pages(&self) -> Option<Pages<'_>> {
         self.owner.mapping().map(|mapping| Pages::Mapped(mapping, 0..self.slice.len()))
     }
+}
 
-    fn as_raw(&self) -> RawMemory {
-        debug_assert!(self.shared);
-        // SAFETY: the bytes are valid for writes while the owner lives, and `shared` ends all loans.
-        unsafe { RawMemory::with_owner(self.slice, true, self.owner.clone()) }
+/// Bytes that are lent for writing. Those of an unmapped file are read in only when asked for.
+pub(crate) enum BytesMut<'a> {
+    Slice(&'a mut [u8]),
+    Paged(Loan<'a>),
+}
+
+impl<'a> BytesMut<'a> {
+    #[inline]
+    pub fn reborrow(&mut self) -> BytesMut<'_> {
+        match self {
+            Self::Slice(bytes) => BytesMut::Slice(bytes),
+            Self::Paged(loan) => BytesMut::Paged(loan.reborrow()),
+        }
+    }
+
+    /// Gives up the first `len` bytes. Panics if there are fewer.
+    pub fn split_off(&mut self, len: usize) -> Self {
+        match self {
+            Self::Slice(bytes) => Self::Slice(bytes.split_off_mut(..len).expect("they are there")),
+            Self::Paged(loan) => Self::Paged(loan.split_off(len)),
+        }
+    }
+
+    /// Once this has succeeded for a span, it always does, and so does [`into_mut`](Self::into_mut).
+    #[inline]
+    pub fn get(&self, span: Range<usize>) -> Result<&[u8]> {
+        match self {
+            Self::Slice(bytes) => Ok(&bytes[span]),
+            Self::Paged(loan) => loan.get(span),
+        }
+    }
+
+    #[inline]
+    pub fn into_mut(self, span: Range<usize>) -> Result<&'a mut [u8]> {
+        match self {
+            Self::Slice(bytes) => Ok(&mut bytes[span]),
+            Self::Paged(loan) => loan.into_mut(span),
+        }
+    }
+}
+
+impl<'a> From<&'a mut [u8]> for BytesMut<'a> {
+    fn from(bytes: &'a mut [u8]) -> Self {
+        Self::Slice(bytes)
     }
 }

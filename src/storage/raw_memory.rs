@@ -1,14 +1,16 @@
 //! Memory that others may write at any moment, and so is only ever copied in and out.
 
 use std::any::Any;
+use std::marker::PhantomData;
 use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU8, AtomicUsize};
 
+use super::file_copy::Blocks;
 use super::memory::Owner;
-use super::{Blob, Memory};
+use super::{Blob, Memory, VisitInput};
 use crate::error::Result;
 
 const WORD: usize = size_of::<usize>();
@@ -22,6 +24,8 @@ pub(crate) struct RawMemory {
     slice: NonNull<[u8]>,
     writable: bool,
     pub(super) owner: Owner,
+    /// Present if the bytes are those of a [`FileCopy`](super::FileCopy), and are reached through it.
+    pager: Option<Arc<Blocks>>,
     /// Dropped after the last user of the bytes, to write them back for instance.
     _guardian: Option<Arc<dyn Any + Send + Sync>>,
 }
@@ -45,7 +49,12 @@ impl RawMemory {
     ///
     /// As for [`new`](Self::new).
     pub(super) unsafe fn with_owner(slice: NonNull<[u8]>, writable: bool, owner: Owner) -> Self {
-        Self { slice, writable, owner, _guardian: None }
+        Self { slice, writable, owner, pager: None, _guardian: None }
+    }
+
+    /// The first `len` bytes, which `pager` reads in and watches.
+    pub(super) fn paged_by(&self, pager: Arc<Blocks>, len: usize) -> Self {
+        Self { slice: self.part(0..len), pager: Some(pager), ..self.clone() }
     }
 
     pub fn read_only(memory: Memory<'static>) -> Self {
@@ -65,28 +74,71 @@ impl RawMemory {
         self.writable
     }
 
+    /// Whether the bytes are read from a file as they are needed.
+    pub fn is_paged(&self) -> bool {
+        self.pager.is_some()
+    }
+
+    /// Where the bytes start. To reach them there, [`expose`](Self::expose) them.
     pub fn address(&self) -> *mut u8 {
         self.slice.as_ptr().cast()
+    }
+
+    /// The address, once `range` can be read through it, and written if any holder may.
+    pub fn expose(&self, range: Range<usize>) -> Result<*mut u8> {
+        if let Some(pager) = &self.pager {
+            pager.expose(range)?;
+        }
+        Ok(self.address())
     }
 
     /// # Safety
     ///
     /// Nothing writes these bytes while the result, or anything made from it, is in use.
-    pub unsafe fn assume_still(&self, range: Range<usize>) -> Memory<'_> {
-        Memory { slice: self.part(range), owner: self.owner.clone(), borrow: Default::default() }
+    pub unsafe fn assume_still(&self, range: Range<usize>) -> Result<Memory<'_>> {
+        if let Some(pager) = &self.pager {
+            pager.refresh(range.clone())?;
+        }
+        Ok(Memory { slice: self.part(range), owner: self.owner.clone(), borrow: PhantomData })
     }
 
     /// # Safety
     ///
     /// The memory is writable, and nothing else reads or writes these bytes during the borrow.
     #[expect(clippy::mut_from_ref, reason = "exclusiveness is the caller's promise")]
-    pub unsafe fn assume_exclusive(&self, range: Range<usize>) -> &mut [u8] {
+    pub unsafe fn assume_exclusive(&self, range: Range<usize>) -> Result<&mut [u8]> {
+        self.expose(range.clone())?;
         // SAFETY: the range is inside valid memory, and the caller answers for the rest.
-        unsafe { self.part(range).as_mut() }
+        Ok(unsafe { self.part(range).as_mut() })
     }
 
     /// Panics if the memory is read-only or the range lies outside it.
-    pub fn write_at(&self, offset: usize, bytes: &[u8]) {
+    pub fn write_at(&self, offset: usize, bytes: &[u8]) -> Result<()> {
+        assert!(self.writable && offset + bytes.len() <= self.slice.len());
+        match &self.pager {
+            Some(pager) => pager.write(offset, bytes)?,
+            None => self.store(offset, bytes),
+        }
+        Ok(())
+    }
+
+    /// Copies out of the memory itself, whether or not it is paged.
+    pub(super) fn load(&self, offset: usize, out: &mut [u8]) {
+        self.visit(offset..offset + out.len(), |at, cells| match cells {
+            Cells::Byte(cell) => out[at] = cell.load(Relaxed),
+            Cells::Words(words) => {
+                for (word, out) in words.iter().zip(out[at..].as_chunks_mut().0) {
+                    *out = word.load(Relaxed).to_ne_bytes();
+                }
+            }
+            Cells::PartOfWord(word, part) => {
+                out[at..][..part.len()].copy_from_slice(&word.load(Relaxed).to_ne_bytes()[part]);
+            }
+        });
+    }
+
+    /// Like [`load`](Self::load), for writing.
+    pub(super) fn store(&self, offset: usize, bytes: &[u8]) {
         assert!(self.writable, "the memory is read-only");
         self.visit(offset..offset + bytes.len(), |at, cells| match cells {
             Cells::Byte(cell) => cell.store(bytes[at], Relaxed),
@@ -106,7 +158,7 @@ impl RawMemory {
         });
     }
 
-    fn part(&self, range: Range<usize>) -> NonNull<[u8]> {
+    pub(super) fn part(&self, range: Range<usize>) -> NonNull<[u8]> {
         assert!(range.start <= range.end && range.end <= self.slice.len());
         // SAFETY: the start was just checked to be within the allocation.
         let start = unsafe { self.slice.cast::<u8>().add(range.start) };
@@ -156,18 +208,15 @@ impl Blob for RawMemory {
     }
 
     fn read_within(&self, offset: u64, out: &mut [u8]) -> Result<()> {
-        self.visit(offset as usize..offset as usize + out.len(), |at, cells| match cells {
-            Cells::Byte(cell) => out[at] = cell.load(Relaxed),
-            Cells::Words(words) => {
-                for (word, out) in words.iter().zip(out[at..].as_chunks_mut().0) {
-                    *out = word.load(Relaxed).to_ne_bytes();
-                }
-            }
-            Cells::PartOfWord(word, part) => {
-                out[at..][..part.len()].copy_from_slice(&word.load(Relaxed).to_ne_bytes()[part]);
-            }
-        });
+        match &self.pager {
+            Some(pager) => pager.read(offset as usize, out)?,
+            None => self.load(offset as usize, out),
+        }
         Ok(())
+    }
+
+    fn for_each_input(&self, range: Range<u64>, visit: VisitInput<'_>) -> Result<()> {
+        self.pager.as_ref().map_or(Ok(()), |pager| pager.visit_source(range, visit))
     }
 }
 
@@ -188,7 +237,7 @@ mod tests {
             for end in start..=30 {
                 let raw = MemoryMut::from_owner(Skewed([0; 5], skew)).share();
                 let written: Vec<u8> = (1..=(end - start) as u8).collect();
-                raw.write_at(start, &written);
+                raw.write_at(start, &written).unwrap();
                 let expected = [&vec![0; start][..], &written, &vec![0; 30 - end]].concat();
                 assert_eq!(raw.read_vec(0, 30).unwrap(), expected);
                 assert_eq!(raw.read_vec(start as u64, written.len() as u64).unwrap(), written);

@@ -1,6 +1,5 @@
 //! Reading a whole store ahead of its use.
 
-use super::regions::Key;
 use super::{Store, StoreMut};
 use crate::error::Result;
 use crate::kernel::pool;
@@ -32,8 +31,8 @@ impl StoreMut {
     pub fn prefetch(&self) -> Result<()> {
         let mut prefetch = read_ahead::prefetcher();
         let started = self.store.parts.iter().enumerate().try_for_each(|(file, part)| {
-            match self.regions.loaded.get(&Key::Mapped { file }) {
-                Some(region) => region.memory.pages().map_or(Ok(()), &mut prefetch),
+            match self.regions.mapping(file) {
+                Some(memory) => memory.pages().map_or(Ok(()), &mut prefetch),
                 None => whole(&part.buffer, &mut prefetch),
             }
         });

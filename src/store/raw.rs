@@ -25,8 +25,7 @@ impl RawStore {
         Self { inventory: store.store.inventory.clone(), store: Arc::new(Mutex::new(store)) }
     }
 
-    /// The tensor called `name`, read-only. It sees every write. If the store is not mapped, this
-    /// reads the tensor into memory.
+    /// The tensor called `name`, read-only. It sees every write.
     pub fn tensor(&self, name: &str) -> Result<RawTensor> {
         self.share(name, false)
     }

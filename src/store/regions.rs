@@ -6,7 +6,7 @@ use std::ops::Range;
 use super::Store;
 use super::decode::Recipe;
 use crate::error::Result;
-use crate::storage::{DiskFile, MemoryMut};
+use crate::storage::{Buffer, BytesMut, DiskFile, FileCopy, MemoryMut, RawMemory};
 use crate::tensor::CopyReason;
 
 /// Names a stretch of writable memory. Entries that share bytes are in the same one.
@@ -32,21 +32,49 @@ impl Key {
     }
 }
 
-pub(super) struct Region {
-    pub memory: MemoryMut,
-    /// Whether it may differ from what the file durably holds.
-    pub dirty: bool,
+pub(super) enum Region {
+    Memory(MemoryMut),
+    Copy(FileCopy),
+}
+
+impl Region {
+    pub fn lend(&self) -> Buffer<'_> {
+        match self {
+            Self::Memory(memory) => Buffer::Memory(memory.lend()),
+            Self::Copy(copy) => copy.lend(),
+        }
+    }
+
+    pub fn lend_mut(&mut self) -> BytesMut<'_> {
+        match self {
+            Self::Memory(memory) => BytesMut::Slice(memory.bytes_mut()),
+            Self::Copy(copy) => BytesMut::Paged(copy.lend_mut()),
+        }
+    }
+
+    pub fn share(&mut self, writable: bool) -> RawMemory {
+        match self {
+            Self::Memory(memory) if writable => memory.share(),
+            Self::Memory(memory) => memory.share().into_read_only(),
+            Self::Copy(copy) => copy.share(writable),
+        }
+    }
 }
 
 pub(super) struct Regions {
     pub loaded: HashMap<Key, Region>,
     /// For each unmapped file, its entries' bytes with overlaps merged, in order.
     extents: Vec<Option<Vec<Range<u64>>>>,
+    has_other_writers: bool,
 }
 
 impl Regions {
     /// `mappings` has a place for each of the store's files.
-    pub fn new(store: &Store, mappings: Vec<Option<MemoryMut>>) -> Result<Self> {
+    pub fn new(
+        store: &Store,
+        mappings: Vec<Option<MemoryMut>>,
+        has_other_writers: bool,
+    ) -> Result<Self> {
         let mut extents: Vec<_> = mappings.iter().map(|map| map.is_none().then(Vec::new)).collect();
         for index in 0..store.len() {
             if let Some(extents) = &mut extents[store.catalog().file(index)]
@@ -56,10 +84,11 @@ impl Regions {
             }
         }
         extents.iter_mut().flatten().for_each(merge_overlaps);
-        let mapped = mappings.into_iter().enumerate().filter_map(|(file, memory)| {
-            Some((Key::Mapped { file }, Region { memory: memory?, dirty: false }))
-        });
-        Ok(Self { loaded: mapped.collect(), extents })
+        let mapped = mappings
+            .into_iter()
+            .enumerate()
+            .filter_map(|(file, memory)| Some((Key::Mapped { file }, Region::Memory(memory?))));
+        Ok(Self { loaded: mapped.collect(), extents, has_other_writers })
     }
 
     /// The region that holds `span` of an entry.
@@ -76,51 +105,52 @@ impl Regions {
         }
     }
 
-    /// Reads the region in, unless that has been done.
+    /// Makes the region, unless that has been done. Only one that must be decoded is read now.
     pub fn load(&mut self, store: &Store, index: usize, key: &Key) -> Result<&mut Region> {
         if !self.loaded.contains_key(key) {
             let source = &store.parts[store.catalog().file(index)].buffer;
-            let memory = match key {
+            let region = match key {
                 Key::Mapped { .. } => unreachable!("mappings are made at opening, and kept"),
-                Key::Copied { range, .. } => MemoryMut::copied(source.reader()?, range.clone())?,
-                Key::Decoded(recipe) => recipe.decode(source)?,
+                Key::Copied { range, .. } => Region::Copy(FileCopy::new(
+                    source.clone(),
+                    range.clone(),
+                    0,
+                    self.has_other_writers,
+                )?),
+                Key::Decoded(recipe) => Region::Memory(recipe.decode(source)?),
             };
-            self.loaded.insert(key.clone(), Region { memory, dirty: false });
+            self.loaded.insert(key.clone(), region);
         }
         Ok(self.loaded.get_mut(key).expect("it was just loaded"))
     }
 
-    /// Writes changed copies to their files, going on past a failure so as to lose the least.
+    pub fn mapping(&self, file: usize) -> Option<&MemoryMut> {
+        match self.loaded.get(&Key::Mapped { file })? {
+            Region::Memory(memory) => Some(memory),
+            Region::Copy(_) => None,
+        }
+    }
+
+    /// Writes what has changed in the copies to their files, going on past a failure so as to lose
+    /// the least.
     pub fn write_back(&self, files: &[DiskFile]) -> Result<()> {
-        let written = self.loaded.iter().map(|(key, region)| match key {
-            Key::Copied { file, range } if region.dirty => region
-                .memory
-                .for_each_chunk(|at, bytes| files[*file].write_at(range.start + at, bytes)),
-            _ => Ok(()),
-        });
+        let written = self.loaded.keys().map(|key| self.write_back_in(key, 0..u64::MAX, files));
         written.fold(Ok(()), Result::and)
     }
 
-    /// Syncs each file that has a changed region, once they have been written back.
-    pub fn sync(&self, files: &[DiskFile]) -> Result<()> {
-        let mut changed = vec![false; files.len()];
-        for (key, region) in &self.loaded {
-            if let Key::Mapped { file } | Key::Copied { file, .. } = key {
-                changed[*file] |= region.dirty;
+    /// Like [`write_back`](Self::write_back), for some of a file's bytes that lie in one region.
+    pub fn write_back_in(&self, key: &Key, bytes: Range<u64>, files: &[DiskFile]) -> Result<()> {
+        match (key, self.loaded.get(key)) {
+            (Key::Copied { file, .. }, Some(Region::Copy(copy))) => {
+                copy.write_back(bytes, |offset, changed| files[*file].write_at(offset, changed))
             }
+            _ => Ok(()),
         }
-        files.iter().enumerate().filter(|&(file, _)| changed[file]).try_for_each(|(file, disk)| {
-            let mapped = self.loaded.get(&Key::Mapped { file });
-            disk.sync_after(|| mapped.map_or(Ok(()), |region| region.memory.flush()))
-        })
     }
 
     /// Frees the copies, which the files now match.
-    pub fn mark_clean(&mut self) {
-        self.loaded.retain(|key, region| {
-            region.dirty = false;
-            matches!(key, Key::Mapped { .. })
-        });
+    pub fn drop_copies(&mut self) {
+        self.loaded.retain(|key, _| matches!(key, Key::Mapped { .. }));
     }
 }
 

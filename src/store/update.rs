@@ -8,15 +8,17 @@ use super::regions::{Key, Regions};
 use super::{Fallback, Inventory, OpenOptions, RawStore, Source, Store, listing_methods};
 use crate::error::{Result, bail, error};
 use crate::format::safetensors::extras;
-use crate::storage::{Access, Blob, Buffer, DiskFile, MapPermit, MemoryMut, RawMemory, Sharing};
+use crate::storage::{Access, Blob, DiskFile, MapPermit, MemoryMut, RawMemory, Sharing};
 use crate::tensor::{Layout, Provenance, TensorMut, TensorRef};
 
 /// A store whose tensors can be written, in one of two modes.
 ///
 /// In **update mode** writes go to the file, are seen by other processes at once, and are durable
 /// after [`flush`](Self::flush). The store holds an exclusive lock. Where the file cannot be
-/// mapped, each tensor that is written is copied into memory, and reaches the file at `flush`,
-/// [`close`](Self::close) or drop. Writes are not transactions: a crash may keep any part of them.
+/// mapped, the elements that are viewed are copied into memory, and those that change reach the
+/// file at `flush`, [`close`](Self::close) or drop.
+///
+/// Writes are not transactions: a crash may keep any part of them.
 ///
 /// In **copy-on-write mode**, chosen by [`OpenOptions::copy_on_write`], the file never changes.
 ///
@@ -43,6 +45,8 @@ pub struct StoreMut {
     files: Vec<DiskFile>,
     /// By entry: whether its blocks are reserved and its checksum is marked unknown.
     prepared: Vec<bool>,
+    /// The files that may hold writes which are not durable.
+    unsynced: BTreeSet<usize>,
     fallback: Option<Fallback>,
 }
 
@@ -80,9 +84,7 @@ impl StoreMut {
         self.store.verify_once(index)?;
         let (key, layout, provenance) = self.locate(index)?;
         match self.regions.loaded.get(&key) {
-            Some(region) => {
-                Ok(TensorRef::new(Buffer::Memory(region.memory.lend()), layout, provenance))
-            }
+            Some(region) => Ok(TensorRef::new(region.lend(), layout, provenance)),
             None => self.store.tensor_at(index),
         }
     }
@@ -91,7 +93,7 @@ impl StoreMut {
     ///
     /// The first time for each tensor in update mode, this touches the disk. It reserves the
     /// tensor's blocks, so that a full disk is an error here and not a signal later, and durably
-    /// marks its checksum unknown. If the store is not mapped, it also reads the tensor.
+    /// marks its checksum unknown.
     ///
     /// Nothing else of the store can be viewed meanwhile:
     ///
@@ -116,11 +118,7 @@ impl StoreMut {
         let index = self.inventory().lookup(name)?;
         self.prepare(&[index])?;
         let (key, layout, provenance) = self.locate(index)?;
-        TensorMut::new(
-            self.regions.load(&self.store, index, &key)?.memory.bytes_mut(),
-            layout,
-            provenance,
-        )
+        TensorMut::new(self.regions.load(&self.store, index, &key)?.lend_mut(), layout, provenance)
     }
 
     /// Several tensors for writing at once. Fails with [`Overlap`](crate::ErrorKind::Overlap) if
@@ -158,9 +156,7 @@ impl StoreMut {
         for (key, region) in &mut self.regions.loaded {
             if let Some((positions, parts)) = wanted.remove(key) {
                 tensors.extend(
-                    positions
-                        .into_iter()
-                        .zip(TensorMut::disjoint(region.memory.bytes_mut(), parts)?),
+                    positions.into_iter().zip(TensorMut::disjoint(region.lend_mut(), parts)?),
                 );
             }
         }
@@ -173,7 +169,8 @@ impl StoreMut {
     pub fn flush(&mut self) -> Result<()> {
         self.write_and_sync()?;
         if self.writes_back() {
-            self.regions.mark_clean();
+            self.regions.drop_copies();
+            self.unsynced.clear();
         }
         Ok(())
     }
@@ -229,8 +226,9 @@ impl StoreMut {
         files: Vec<DiskFile>,
         fallback: Option<Fallback>,
     ) -> Result<Self> {
-        let (regions, prepared) = (Regions::new(&store, mappings)?, vec![false; store.len()]);
-        Ok(Self { store, regions, files, prepared, fallback })
+        let (regions, prepared) =
+            (Regions::new(&store, mappings, false)?, vec![false; store.len()]);
+        Ok(Self { store, regions, files, prepared, unsynced: BTreeSet::new(), fallback })
     }
 
     /// Shares an entry's region for good. Only [`RawStore`] may call this, as no loan can follow.
@@ -248,15 +246,19 @@ impl StoreMut {
         let (key, layout, provenance) = self.locate(index)?;
         let region = self.regions.load(&self.store, index, &key);
         let memory =
-            region.map_err(|error| self.store.inventory.blame(index, error))?.memory.share();
-        Ok((if writable { memory } else { memory.into_read_only() }, layout, provenance))
+            region.map_err(|error| self.store.inventory.blame(index, error))?.share(writable);
+        Ok((memory, layout, provenance))
     }
 
     pub(super) fn write_and_sync(&self) -> Result<()> {
         if self.writes_back() {
             self.files.iter().try_for_each(DiskFile::check_usable)?;
             self.regions.write_back(&self.files)?;
-            self.regions.sync(&self.files)?;
+            for &file in &self.unsynced {
+                let mapping = self.regions.mapping(file);
+                self.files[file]
+                    .sync_after(|| mapping.map_or(Ok(()), |it| it.flush(0..u64::MAX)))?;
+            }
         }
         Ok(())
     }
@@ -284,8 +286,7 @@ impl StoreMut {
         to_sync.into_iter().try_for_each(|file| self.files[file].sync())?;
         for &index in indices {
             self.prepared[index] = true;
-            let key = self.locate(index)?.0;
-            self.regions.load(&self.store, index, &key)?.dirty = true;
+            self.unsynced.insert(self.store.catalog().file(index));
         }
         Ok(())
     }

@@ -96,6 +96,12 @@ impl Layout {
         self.grid().span()
     }
 
+    /// The span as indices of the memory that this lies within. An empty one may claim any place.
+    pub fn byte_span(&self) -> Range<usize> {
+        let span = self.span();
+        if span.is_empty() { 0..0 } else { span.start as usize..span.end as usize }
+    }
+
     /// Whether two elements might share bytes, as they do through a zero stride.
     pub fn may_overlap_itself(&self) -> bool {
         let grid = self.grid();

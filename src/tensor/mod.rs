@@ -98,7 +98,11 @@ impl<'a> TensorRef<'a> {
 
     /// The address of the first element, if the elements are in memory or mapped.
     pub fn as_ptr(&self) -> Option<*const u8> {
-        Some(self.buffer.address()?.wrapping_add(self.layout.offset() as usize))
+        let start = match &self.buffer {
+            Buffer::Raw(raw) => raw.expose(self.layout.byte_span()).ok()?.cast_const(),
+            buffer => buffer.address()?,
+        };
+        Some(start.wrapping_add(self.layout.offset() as usize))
     }
 
     /// For an opaque dtype from NumPy, its `descr` as a Python literal, such as `'<U3'`.

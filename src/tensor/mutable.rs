@@ -1,12 +1,15 @@
 //! Tensors that can be written.
 
 use std::fmt;
+use std::sync::Arc;
 
 use super::{Layout, Provenance, TensorRef};
 use crate::dtype::{ByteOrder, DTypeKind, Element};
-use crate::error::{Result, bail};
+use crate::error::{Error, Result, bail};
 use crate::kernel;
-use crate::storage::{Buffer, Memory, zeroed_vec};
+use crate::storage::{Buffer, BytesMut, Deferred, Memory, zeroed_vec};
+
+const READ_IN: &str = "the elements have been read in";
 
 /// A tensor with sole access to its elements, no two of which share a byte.
 ///
@@ -33,7 +36,7 @@ use crate::storage::{Buffer, Memory, zeroed_vec};
 /// # Ok::<(), tensorfile::Error>(())
 /// ```
 pub struct TensorMut<'a> {
-    bytes: &'a mut [u8],
+    bytes: BytesMut<'a>,
     /// Lies wholly within `bytes`.
     pub(super) layout: Layout,
     pub(super) provenance: Provenance,
@@ -41,29 +44,53 @@ pub struct TensorMut<'a> {
 
 impl<'a> TensorMut<'a> {
     /// The caller has checked that `layout` lies within `bytes`.
-    pub(crate) fn new(bytes: &'a mut [u8], layout: Layout, provenance: Provenance) -> Result<Self> {
+    pub(crate) fn new(
+        bytes: impl Into<BytesMut<'a>>,
+        layout: Layout,
+        provenance: Provenance,
+    ) -> Result<Self> {
         provenance.blame(refuse_overlap(&layout))?;
-        Ok(Self { bytes, layout, provenance })
+        Ok(Self { bytes: bytes.into(), layout, provenance })
     }
 
-    /// The same elements, for reading.
+    /// The same elements, for reading. Those of an unmapped store are read in now.
     pub fn as_tensor(&self) -> TensorRef<'_> {
-        let buffer = Buffer::Memory(Memory::borrowed(self.bytes));
-        TensorRef::new(buffer, self.layout.clone(), self.provenance.clone())
+        let (buffer, layout) = match &self.bytes {
+            BytesMut::Slice(all) => (Buffer::Memory(Memory::borrowed(all)), self.layout.clone()),
+            paged => {
+                let span = self.layout.byte_span();
+                let layout = self.layout.clone().skipping(span.start as u64);
+                let memory = paged.get(span).map(Memory::borrowed);
+                (memory.map_or_else(unreadable, Buffer::Memory), layout)
+            }
+        };
+        TensorRef::new(buffer, layout, self.provenance.clone())
     }
 
     /// The same elements, for a shorter while.
     pub fn reborrow(&mut self) -> TensorMut<'_> {
         TensorMut {
-            bytes: self.bytes,
+            bytes: self.bytes.reborrow(),
             layout: self.layout.clone(),
             provenance: self.provenance.clone(),
         }
     }
 
-    /// The address of the first element.
+    /// The address of the first element. The elements of an unmapped store are read in now.
+    ///
+    /// # Panics
+    ///
+    /// If that read fails. [`view_mut`](Self::view_mut) returns the error instead.
     pub fn as_mut_ptr(&mut self) -> *mut u8 {
-        self.bytes.as_mut_ptr().wrapping_add(self.layout.offset() as usize)
+        let (span, offset) = (self.layout.byte_span(), self.layout.offset() as usize);
+        let (bytes, offset) = match self.bytes.reborrow() {
+            BytesMut::Slice(all) => (all, offset),
+            paged => {
+                let bytes = self.provenance.blame(paged.into_mut(span.clone()));
+                (bytes.unwrap_or_else(|error| panic!("{error}")), offset - span.start)
+            }
+        };
+        bytes.as_mut_ptr().wrapping_add(offset)
     }
 
     /// Parts the tensor before `index` of `axis`, so that both sides can be written at once.
@@ -85,18 +112,19 @@ impl<'a> TensorMut<'a> {
     pub fn copy_from(&mut self, source: &TensorRef<'_>) -> Result<()> {
         self.provenance.blame(expect_shape(self.shape(), source.shape()))?;
         let (dtype, byte_order, grid) = (self.dtype(), self.byte_order(), self.layout.grid());
+        self.provenance.blame(self.bytes.get(self.layout.byte_span()))?;
         if grid.is_contiguous() {
             return source.read_ordered(dtype, byte_order, self.reborrow().into_span());
         }
         let mut staged = zeroed_vec(self.byte_len())?;
         source.read_ordered(dtype, byte_order, &mut staged)?;
-        kernel::scatter(&staged, &grid, self.bytes);
+        self.scatter(&staged);
         Ok(())
     }
 
     /// Cuts `bytes` between layouts that lie within it. Fails unless their spans are apart.
     pub(crate) fn disjoint(
-        bytes: &'a mut [u8],
+        bytes: BytesMut<'a>,
         parts: Vec<(Layout, Provenance)>,
     ) -> Result<Vec<Self>> {
         let mut parts: Vec<_> = parts.into_iter().enumerate().collect();
@@ -105,13 +133,13 @@ impl<'a> TensorMut<'a> {
         let mut tensors = Vec::with_capacity(parts.len());
         for (position, (layout, provenance)) in parts {
             let span = layout.span();
-            let mut own: &mut [u8] = &mut [];
+            let mut own = BytesMut::Slice(&mut []);
             if !span.is_empty() {
                 let Some(gap) = span.start.checked_sub(taken) else {
                     return provenance.blame(Err(shares_bytes()));
                 };
-                let (gap, len) = (gap as usize, (span.end - span.start) as usize);
-                own = &mut rest.split_off_mut(..gap + len).expect("the layout lies within")[gap..];
+                rest.split_off(gap as usize);
+                own = rest.split_off((span.end - span.start) as usize);
                 taken = span.end;
             }
             tensors.push((position, Self::new(own, layout.skipping(span.start), provenance)?));
@@ -120,11 +148,9 @@ impl<'a> TensorMut<'a> {
         Ok(tensors.into_iter().map(|(_, tensor)| tensor).collect())
     }
 
+    /// The caller has seen the elements read in.
     pub(super) fn into_span(self) -> &'a mut [u8] {
-        match self.layout.span() {
-            span if span.is_empty() => &mut [],
-            span => &mut self.bytes[span.start as usize..span.end as usize],
-        }
+        self.bytes.into_mut(self.layout.byte_span()).expect(READ_IN)
     }
 
     /// Stores a view's copy, which is spoilt on the way. Nothing here allocates or can fail.
@@ -135,7 +161,15 @@ impl<'a> TensorMut<'a> {
             let parts = if T::DTYPE.kind() == DTypeKind::Complex { 2 } else { 1 };
             bytes.chunks_exact_mut(size_of::<T>() / parts).for_each(<[u8]>::reverse);
         }
-        kernel::scatter(bytemuck::cast_slice(elements), &self.layout.grid(), self.bytes);
+        self.scatter(bytemuck::cast_slice(elements));
+    }
+
+    fn scatter(&mut self, elements: &[u8]) {
+        let (grid, span) = (self.layout.grid(), self.layout.byte_span());
+        if !span.is_empty() {
+            let grid = grid.at(grid.offset - span.start as u64);
+            kernel::scatter(elements, &grid, self.bytes.reborrow().into_mut(span).expect(READ_IN));
+        }
     }
 
     pub(super) fn relayout(self, change: impl FnOnce(&Layout) -> Result<Layout>) -> Result<Self> {
@@ -153,8 +187,16 @@ impl fmt::Debug for TensorMut<'_> {
     }
 }
 
+/// A buffer that fails each read with `error`.
 #[cold]
-fn shares_bytes() -> crate::Error {
+fn unreadable<'a>(error: Error) -> Buffer<'a> {
+    Buffer::Deferred(Arc::new(Deferred::new(move || {
+        Err(Error::new(error.kind(), error.message()))
+    })))
+}
+
+#[cold]
+fn shares_bytes() -> Error {
     crate::error::error!(
         Overlap,
         "it shares or interleaves bytes with another that was asked for, so they cannot be \

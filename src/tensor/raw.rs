@@ -7,10 +7,10 @@ use std::ptr::NonNull;
 use super::mutable::{expect_shape, refuse_overlap};
 use super::read::{check_rows, expect_len};
 use super::{CopyReason, Layout, Provenance, Tensor, TensorMut, TensorRef, View, ViewMut};
-use crate::dtype::{DType, Element};
+use crate::dtype::{ByteOrder, DType, Element};
 use crate::error::{IoContext, Result, bail, error};
 use crate::kernel::Grid;
-use crate::storage::{Buffer, Isolation, MemoryMut, Pages, RawMemory, Route, zeroed_vec};
+use crate::storage::{Buffer, FileCopy, Isolation, MemoryMut, Pages, RawMemory, Route, zeroed_vec};
 
 /// A tensor whose memory others may write at any time: a Python array, shared memory, a table that
 /// one process updates while others read it.
@@ -89,8 +89,17 @@ impl RawTensor {
     }
 
     /// The address of the first element. Write through it only if the tensor is writable.
+    ///
+    /// If the file is not mapped, this reads the elements in and gives the address of that copy.
+    ///
+    /// # Panics
+    ///
+    /// If that read fails. `as_tensor().as_ptr()` gives `None` instead.
     pub fn as_ptr(&self) -> *mut u8 {
-        self.memory().address().wrapping_add(self.layout().offset() as usize)
+        let start = self.0.provenance.blame(self.memory().expose(self.layout().byte_span()));
+        start
+            .unwrap_or_else(|error| panic!("{error}"))
+            .wrapping_add(self.layout().offset() as usize)
     }
 
     /// Whether the memory can be written through this tensor.
@@ -111,8 +120,7 @@ impl RawTensor {
     /// Copies `source` in, converting it. If a value fails to convert, nothing is written.
     pub fn copy_from(&self, source: &TensorRef<'_>) -> Result<()> {
         self.0.provenance.blame(expect_shape(self.shape(), source.shape()))?;
-        self.store(&self.layout().grid(), &self.encode(source)?);
-        Ok(())
+        self.store(&self.layout().grid(), &self.encode(source)?)
     }
 
     /// Copies `values` to the given positions of the first axis, converting them. If a row is out
@@ -134,7 +142,7 @@ impl RawTensor {
             self.store(
                 &grid.at(grid.offset.wrapping_add_signed(index as i64 * stride as i64)),
                 bytes,
-            );
+            )?;
         }
         Ok(())
     }
@@ -149,8 +157,11 @@ impl RawTensor {
     pub unsafe fn assume_unchanged(&self) -> TensorRef<'_> {
         let (span, layout, provenance) = self.own_bytes();
         // SAFETY: `span` is the bytes that the caller has promised will not be written.
-        let memory = unsafe { self.memory().assume_still(span) };
-        TensorRef::new(Buffer::Memory(memory), layout, provenance)
+        match unsafe { self.memory().assume_still(span) } {
+            Ok(memory) => TensorRef::new(Buffer::Memory(memory), layout, provenance),
+            // Reading this one tries the file again, and can report the failure.
+            Err(_) => self.0.clone(),
+        }
     }
 
     /// Views the elements; see [`TensorRef::view`].
@@ -173,15 +184,14 @@ impl RawTensor {
         self.check_writable()?;
         let (span, layout, provenance) = self.own_bytes();
         // SAFETY: the memory was just found writable, and the caller promises the rest.
-        TensorMut::new(unsafe { self.memory().assume_exclusive(span) }, layout, provenance)?
-            .view_mut()
+        let bytes = provenance.blame(unsafe { self.memory().assume_exclusive(span) })?;
+        TensorMut::new(bytes, layout, provenance)?.view_mut()
     }
 
     fn own_bytes(&self) -> (std::ops::Range<usize>, Layout, Provenance) {
         let span = self.layout().span();
         let provenance = Provenance { detached: None, ..self.0.provenance.clone() };
-        let bytes = if span.is_empty() { 0..0 } else { span.start as usize..span.end as usize };
-        (bytes, self.layout().clone().skipping(span.start), provenance)
+        (self.layout().byte_span(), self.layout().clone().skipping(span.start), provenance)
     }
 
     fn check_writable(&self) -> Result<()> {
@@ -199,11 +209,12 @@ impl RawTensor {
         Ok(bytes)
     }
 
-    fn store(&self, grid: &Grid, bytes: &[u8]) {
+    fn store(&self, grid: &Grid, bytes: &[u8]) -> Result<()> {
         let runs = grid.runs();
         for (offset, run) in runs.offsets().zip(bytes.chunks(runs.block_bytes.max(1))) {
-            self.memory().write_at(offset as usize, run);
+            self.0.provenance.blame(self.memory().write_at(offset as usize, run))?;
         }
+        Ok(())
     }
 
     fn memory(&self) -> &RawMemory {
@@ -268,14 +279,25 @@ impl Tensor {
     }
 
     /// The same elements as a read-only raw tensor, which is how to read a file that another
-    /// process is updating. Unmapped or compressed elements are first read into memory.
+    /// process is updating. Each read sees the writes so far, whether or not the file is mapped.
+    /// Compressed elements are first read into memory.
     pub fn to_raw(&self) -> Result<RawTensor> {
         let memory = match (&self.buffer, self.provenance.blame(self.buffer.route())?) {
             (Buffer::Raw(memory), _) => memory.clone().into_read_only(),
             (_, Route::Borrow(memory)) => RawMemory::read_only(memory.clone()),
-            (_, Route::Read(_)) => return self.to_dtype(self.dtype())?.to_raw(),
+            (_, Route::Read(_)) => return self.provenance.blame(self.to_paged()),
         };
         Ok(RawTensor::new(memory, self.layout.clone(), self.provenance.clone()))
+    }
+
+    /// A row-major raw tensor that reads this one each time.
+    fn to_paged(&self) -> Result<RawTensor> {
+        let layout = Layout::contiguous(self.dtype(), self.shape())?;
+        let (extent, len) = (self.extent()?, layout.byte_len() as u64);
+        let bytes = extent.start..extent.start + len;
+        let mut copy = FileCopy::new(extent.buffer.into_owned(), bytes, 0, true)?;
+        let layout = layout.with_byte_order(ByteOrder::Little);
+        Ok(RawTensor::new(copy.share(false), layout, self.provenance.clone()))
     }
 }
 

@@ -26,4 +26,6 @@ mod shards;
 mod staleness;
 mod streaming;
 mod text;
+#[cfg(unix)]
+mod unmapped;
 mod views;

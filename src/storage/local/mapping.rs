@@ -171,11 +171,11 @@ impl Mapping {
         self.file.as_ref().map_or_else(|origin| origin, |file| file.origin())
     }
 
-    pub(in crate::storage) fn flush(&self) -> Result<()> {
-        match self.sharing {
-            Sharing::Shared => self.map.flush().while_trying("write the mapped pages back"),
-            Sharing::Private => Ok(()),
+    pub(in crate::storage) fn flush(&self, range: Range<usize>) -> Result<()> {
+        if self.sharing == Sharing::Private || range.is_empty() {
+            return Ok(());
         }
+        self.map.flush_range(range.start, range.len()).while_trying("write the mapped pages back")
     }
 }
 
