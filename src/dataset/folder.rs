@@ -1,9 +1,12 @@
 //! A dataset's folder: its manifest, its lock and its parts.
 
 use std::ffi::OsString;
+use std::fmt;
 use std::fs::{self};
 use std::io;
 use std::path::{Path, PathBuf};
+
+use serde::de::{Deserializer, IgnoredAny, MapAccess, Visitor};
 
 use super::manifest::{FORMAT, Manifest, id_text, is_blank, is_plain};
 use crate::error::{Error, ErrorKind, IoContext, Quoted, Result, bail, error};
@@ -25,15 +28,39 @@ pub(super) const COLUMN_LOCKING: Locking = if cfg!(windows) { Locking::Skip } el
 /// Reads the start of that file.
 pub fn is_dataset(path: impl AsRef<Path>) -> bool {
     let folder = root(path.as_ref());
-    let is_ours = |name: &OsString| {
-        is_column_file(name) || name.as_encoded_bytes().starts_with(PART_PREFIX.as_bytes())
-    };
+    let has =
+        |is_ours: &dyn Fn(&OsString) -> bool| list(folder).is_ok_and(|all| all.iter().any(is_ours));
+    let is_part = |name: &OsString| name.as_encoded_bytes().starts_with(PART_PREFIX.as_bytes());
     // Other programs use the manifest's name too.
     folder.join(LOCK).is_file()
-        || manifest_head(folder, 1 << 20).is_some_and(|head| match is_blank(&head) {
-            true => list(folder).is_ok_and(|names| names.iter().any(is_ours)),
-            false => decode_text(&head).contains(FORMAT),
+        || manifest_head(folder, 1 << 20).is_some_and(|head| match leading_text(&head, "format") {
+            Some(format) => format == FORMAT,
+            None if is_blank(&head) => has(&|name| is_column_file(name) || is_part(name)),
+            None => has(&|name| is_part(name) && folder.join(name).join(LOCK).is_file()),
         })
+}
+
+/// The text under `key` in the JSON object that `head` starts. What follows it may be missing.
+fn leading_text(head: &[u8], key: &str) -> Option<String> {
+    struct Find<'a>(&'a str, &'a mut Option<String>);
+    impl<'de> Visitor<'de> for Find<'_> {
+        type Value = ();
+
+        fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+            f.write_str("an object")
+        }
+
+        fn visit_map<A: MapAccess<'de>>(self, mut members: A) -> Result<(), A::Error> {
+            while members.next_key::<String>()?.is_some_and(|key| key != self.0) {
+                members.next_value::<IgnoredAny>()?;
+            }
+            members.next_value().map(|text| *self.1 = text)
+        }
+    }
+    let (text, mut found) = (decode_text(head), None);
+    let _rest_is_unread =
+        serde_json::Deserializer::from_str(&text).deserialize_map(Find(key, &mut found));
+    found
 }
 
 /// The folder that `path` means.
@@ -108,7 +135,7 @@ fn create_with_ancestors(folder: &Path) -> Result<()> {
 
 /// Fails if the dataset in `folder` is no longer the one that has `id`.
 pub(super) fn expect_id(folder: &Path, id: u128, limits: &Limits) -> Result<()> {
-    if manifest_head(folder, 128).is_some_and(|head| decode_text(&head).contains(&id_text(id))) {
+    if manifest_head(folder, 128).and_then(|head| leading_text(&head, "id")) == Some(id_text(id)) {
         return Ok(());
     }
     match read_manifest(folder, limits) {

@@ -231,3 +231,18 @@ fn another_programs_dataset_json_is_not_ours() {
     assert!(!is_dataset(&folder));
     assert!(is_dataset(fixture("parts")) && is_dataset(fixture("dtypes/dataset.json")));
 }
+
+#[test]
+fn a_manifest_is_known_by_its_keys_and_not_by_its_words() {
+    let folder = scratch();
+    let manifest = folder.path().join("dataset.json");
+    fs::write(&manifest, r#"{"notes": {"format": "tensorfile.dataset"}, "rows": 3}"#).unwrap();
+    assert!(!is_dataset(&folder));
+    fs::write(&manifest, r#"{"columns": [], "format": "tensorfile\u002edataset", "ro"#).unwrap();
+    assert!(is_dataset(&folder));
+
+    fs::remove_file(&manifest).unwrap();
+    write_part(folder.path(), 0, 0..1);
+    fs::write(&manifest, "{x").unwrap();
+    assert!(is_dataset(&folder));
+}
