@@ -4,12 +4,13 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 
 use super::column_writer::ColumnWriter;
+use super::folder::AppendLock;
 use super::manifest::Manifest;
 use super::rows::{self, Checked, Rows};
 use super::{Schema, folder, recovery};
 use crate::error::{Error, Result, error};
 use crate::limits::Limits;
-use crate::storage::{OpenFile, addressable};
+use crate::storage::addressable;
 
 /// The one writer of a dataset, or of one of its parts.
 ///
@@ -44,7 +45,7 @@ pub struct Appender {
     rows: usize,
     /// Set while what is on disk is in doubt, and left set if the doubt is never lifted.
     is_broken: bool,
-    _lock: OpenFile,
+    lock: AppendLock,
 }
 
 /// # Opening
@@ -69,12 +70,12 @@ impl Appender {
             let error = error!(InvalidInput, "the dataset is made of parts; name one to append to");
             return Err(error.in_file(&*folder));
         }
-        let _lock = folder::lock_for_appending(&folder)?;
+        let lock = AppendLock::take(&folder)?;
         let manifest = read_manifest()?;
         recovery::recover(&folder, &manifest)?;
         let tails = manifest.files.iter().map(|file| ColumnWriter::open(&folder, file));
         let tails = tails.collect::<Result<_>>()?;
-        Ok(Self { folder, rows: manifest.rows, manifest, tails, is_broken: false, _lock })
+        Ok(Self { folder, rows: manifest.rows, manifest, tails, is_broken: false, lock })
     }
 
     /// Creates a new part of the dataset at `path`, and that dataset too if no other writer has.
@@ -199,7 +200,7 @@ impl Appender {
         self.tails.iter().try_for_each(|tail| tail.file.sync())?;
         // Had the folder been replaced, this manifest would describe another dataset's files.
         let is_still_ours = || folder::expect_id(&self.folder, next.id, &Limits::default());
-        draft.stage()?.commit_if(is_still_ours)?;
+        self.lock.commit(draft, is_still_ours)?;
         self.manifest = next;
         for (tail, file) in self.tails.iter().zip(&self.manifest.files) {
             let written = file.header().and_then(|header| tail.file.write_at(0, &header));
@@ -217,7 +218,7 @@ impl Appender {
             );
             return Err(error.in_file(&*self.folder));
         }
-        self.tails[0].file.check_usable()
+        self.tails[0].file.check_usable().and_then(|()| self.lock.check())
     }
 }
 

@@ -65,7 +65,7 @@ pub(crate) fn repair(path: &Path, limits: &Limits) -> Result<Findings> {
                 };
                 return folder::abandoned_drafts(folder)?.into_iter().map(remove).collect();
             }
-            let _lock = folder::lock_for_appending(folder)?;
+            let _lock = folder::AppendLock::take(folder)?;
             recovery::recover(folder, &folder::read_manifest(folder, limits)?.0)
         })?;
     }

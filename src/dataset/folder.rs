@@ -5,6 +5,7 @@ use std::fmt;
 use std::fs::{self};
 use std::io;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use serde::de::{Deserializer, IgnoredAny, MapAccess, Visitor};
 
@@ -154,22 +155,70 @@ fn manifest_head(folder: &Path, most_bytes: u64) -> Option<Vec<u8>> {
     file.and_then(|file| read_stream(file.handle(), most_bytes)).ok()
 }
 
-/// Takes the lock that whoever changes the folder's files must hold.
-pub(super) fn lock_for_appending(folder: &Path) -> Result<OpenFile> {
+/// What whoever changes a folder's files must hold.
+pub(super) struct AppendLock {
+    file: OpenFile,
+    /// The present manifest, with a shared lock. The lock's own file can be deleted unnoticed, but
+    /// this one cannot. `None` where a lock on it would get in the way of commits.
+    manifest: Option<Arc<OpenFile>>,
+}
+
+impl AppendLock {
+    pub fn take(folder: &Path) -> Result<Self> {
+        let taken = open_lock_file(folder).and_then(|file| {
+            let manifest = match file.rules().has_mandatory_locks {
+                true => None,
+                false => claim_manifest(folder)?,
+            };
+            Ok(Self { file, manifest })
+        });
+        taken.map_err(|error| match error.kind() {
+            ErrorKind::Locked => error!(
+                Locked,
+                "another appender has it open, here or in another process; it stays locked while \
+                 that appender or its forked workers remain, so give each writer a part of its own"
+            )
+            .in_file(folder),
+            _ => error,
+        })
+    }
+
+    /// Commits `draft` if `check` passes. A draft is locked from the start, so there is no gap.
+    pub fn commit(&mut self, draft: Replacement, check: impl FnMut() -> Result<()>) -> Result<()> {
+        let next = self.manifest.as_ref().map(|_| draft.file().file().clone());
+        draft.stage()?.commit_if(check)?;
+        self.manifest = next;
+        Ok(())
+    }
+
+    /// Fails if another appender could have come in.
+    pub fn check(&self) -> Result<()> {
+        if self.manifest.is_none() && self.file.origin().is_replaced() {
+            let error = error!(Conflict, "the appender's lock was removed; open the appender anew");
+            return Err(error.in_file(self.file.path()));
+        }
+        Ok(())
+    }
+}
+
+fn claim_manifest(folder: &Path) -> Result<Option<Arc<OpenFile>>> {
+    match OpenFile::open(&folder.join(MANIFEST), Access::Update, Locking::Try) {
+        Err(error) if error.kind() == ErrorKind::ReadOnly => Ok(None),
+        claimed => {
+            let manifest = claimed?;
+            lock::lock(manifest.handle(), Access::Read, Locking::Try)?;
+            Ok(Some(Arc::new(manifest)))
+        }
+    }
+}
+
+fn open_lock_file(folder: &Path) -> Result<OpenFile> {
     let path = folder.join(LOCK);
     if !path.exists() {
         Replacement::target_of(&folder.join(MANIFEST))?;
         DiskFile::create(&path).map(drop).or_else(|e| already_exists(&e).then_some(()).ok_or(e))?;
     }
-    OpenFile::open(&path, Access::Update, Locking::Try).map_err(|error| match error.kind() {
-        ErrorKind::Locked => error!(
-            Locked,
-            "another appender has it open, here or in another process; it stays locked while \
-             that appender or its forked workers remain, so give each writer a part of its own"
-        )
-        .in_file(folder),
-        _ => error,
-    })
+    OpenFile::open(&path, Access::Update, Locking::Try)
 }
 
 /// Keeps appenders out while the result lives, and writes nothing.

@@ -287,3 +287,18 @@ fn a_retried_task_adds_no_row_twice() {
     let parts: Vec<_> = dataset.parts().map(|part| (part.name, part.rows, part.state)).collect();
     assert_eq!(parts, [(Some("7"), 0..20, Some("4"))]);
 }
+
+#[cfg(unix)]
+#[test]
+fn deleting_the_lock_lets_no_second_appender_in() {
+    let folder = scratch();
+    let mut first = Appender::create(&folder, &schema()).unwrap();
+    for id in 0..3 {
+        fs::remove_file(folder.path().join("appender.lock")).unwrap();
+        refusal(Appender::open(&folder), Locked, &["another appender"]);
+        append(&mut first, id..id + 1).and_then(|()| first.commit()).unwrap();
+    }
+    drop(first);
+    commit(Appender::open(&folder).unwrap(), 3..5);
+    assert_holds(&open(&folder), 0..5);
+}
