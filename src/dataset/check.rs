@@ -34,8 +34,9 @@ pub(crate) fn verify(path: &Path, limits: &Limits, progress: &Progress) -> Resul
     let meter = progress.start(lengths.fold(0, u64::saturating_add));
 
     for (folder, manifest) in &folders {
-        let opener =
-            ColumnOpener::new(folder, manifest.id, &OpenOptions::new().limits(*limits), None);
+        let mut options = OpenOptions::new().limits(*limits);
+        options.locking = folder::column_locking(folder, options.locking);
+        let opener = ColumnOpener::new(folder, manifest.id, &options, None);
         let known_damage = findings.damage.len();
         for file in &manifest.files {
             match LazyTensor::in_file(&opener, file).and_then(|array| array.verify(&meter)) {
@@ -205,6 +206,23 @@ mod tests {
         live.commit().unwrap();
         let found = verified(root);
         assert!(found.damage.is_empty() && found.leftovers.is_empty() && found.busy.is_empty());
+    }
+
+    #[test]
+    #[cfg(unix)]
+    fn mandatory_locks_do_not_stop_the_appender() {
+        use crate::storage::injection::{self, Mount};
+
+        let root = scratch();
+        injection::on(Mount::Smb, || {
+            let mut appender = write_part(root.path(), "a", 0..3);
+            let reader = Dataset::open_unmapped(root.path()).unwrap();
+            assert!(is_intact(&reader).unwrap());
+            append(&mut appender, 3..5).and_then(|()| appender.commit()).unwrap();
+
+            fs::remove_file(root.path().join("part-a/appender.lock")).unwrap();
+            assert_eq!(append(&mut appender, 5..6).unwrap_err().kind(), ErrorKind::Conflict);
+        });
     }
 
     #[test]

@@ -22,9 +22,6 @@ const MANIFEST: &str = "dataset.json";
 const LOCK: &str = "appender.lock";
 const PART_PREFIX: &str = "part-";
 
-/// A shared lock keeps update mode out of a column's file. On Windows it would stop appending too.
-pub(super) const COLUMN_LOCKING: Locking = if cfg!(windows) { Locking::Skip } else { Locking::Try };
-
 /// Whether `path` is a dataset's folder, or the `dataset.json` in one, even if that is damaged.
 /// Reads the start of that file.
 pub fn is_dataset(path: impl AsRef<Path>) -> bool {
@@ -90,6 +87,13 @@ pub(super) fn read_manifest(folder: &Path, limits: &Limits) -> Result<(Manifest,
         Manifest::parse(&file.read_vec(0, file.len())?, limits)
     };
     Ok((read().map_err(|error| error.in_file(&*path))?, file.origin().clone()))
+}
+
+/// How to lock the columns under `folder`. A shared lock keeps update mode out of a column's file,
+/// but where locks are mandatory it would stop the appender too.
+pub(super) fn column_locking(folder: &Path, wanted: Locking) -> Locking {
+    let manifest = open_file(&folder.join(MANIFEST), Locking::Skip);
+    if manifest.is_ok_and(|file| file.rules().has_mandatory_locks) { Locking::Skip } else { wanted }
 }
 
 pub(super) fn has_manifest(folder: &Path) -> bool {

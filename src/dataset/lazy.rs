@@ -9,12 +9,12 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, RwLock, Weak};
 
-use super::folder::{self, COLUMN_LOCKING};
+use super::folder;
 use super::manifest::ColumnFile;
 use super::recovery;
 use crate::dtype::ByteOrder;
 use crate::error::{Result, error};
-use crate::storage::{Buffer, Extent, Locking, MapPermit, MemoryMut};
+use crate::storage::{Buffer, Extent, MapPermit, MemoryMut};
 use crate::store::{Meter, OpenOptions, crc32_of};
 use crate::tensor::{Provenance, Tensor};
 
@@ -160,8 +160,7 @@ impl LazyFile {
 
     fn open_anew(&self) -> Result<Extent<'static>> {
         let ColumnOpener { folder, id, options, permit } = &*self.opener;
-        let locking = if COLUMN_LOCKING == Locking::Skip { Locking::Skip } else { options.locking };
-        let file = folder::open_file(&self.path(), locking);
+        let file = folder::open_file(&self.path(), options.locking);
         // Asked after opening, so that the answer holds for the file that we got.
         folder::expect_id(folder, *id, &options.limits)?;
         let file = Arc::new(file?);

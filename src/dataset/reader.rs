@@ -63,7 +63,7 @@ impl Dataset {
     /// # Safety
     ///
     /// Nothing that bypasses this crate changes or truncates committed bytes while they are viewed.
-    /// On Windows, where columns are not locked, that includes opening a column's file for update.
+    /// On Windows and SMB, where columns are not locked, that includes updating a column's file.
     #[allow(unsafe_code)]
     pub unsafe fn open(what: impl Into<Reference>) -> Result<Self> {
         // SAFETY: the contract is the same.

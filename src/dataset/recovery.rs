@@ -4,7 +4,7 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::folder::{self, COLUMN_LOCKING};
+use super::folder;
 use super::manifest::{ColumnFile, Manifest};
 use crate::error::{Result, bail, error};
 use crate::storage::{Access, Blob, DiskFile, Locking, OpenFile, disk, lock};
@@ -58,20 +58,21 @@ pub(super) fn survey(folder: &Path, manifest: &Manifest) -> Result<Vec<Leftover>
     let drafts = folder::abandoned_drafts(folder)?.into_iter();
     let mut found: Vec<_> =
         drafts.map(|path| Leftover { path, kind: LeftoverKind::Draft }).collect();
+    let locking = folder::column_locking(folder, Locking::Try);
     for file in &manifest.files {
         let path = folder.join(&file.name);
-        let kinds =
-            survey_file(&path, file).map_err(|e| e.in_tensor(manifest.column_name(file)))?;
+        let kinds = survey_file(&path, file, locking)
+            .map_err(|e| e.in_tensor(manifest.column_name(file)))?;
         found.extend(kinds.into_iter().map(|kind| Leftover { path: path.clone(), kind }));
     }
     Ok(found)
 }
 
-fn survey_file(path: &Path, file: &ColumnFile) -> Result<Vec<LeftoverKind>> {
+fn survey_file(path: &Path, file: &ColumnFile, locking: Locking) -> Result<Vec<LeftoverKind>> {
     if file.is_blank() && !path.exists() {
         return Ok(vec![LeftoverKind::Missing]);
     }
-    let (opened, start) = (folder::open_file(path, COLUMN_LOCKING)?, rewritable_start(file)?);
+    let (opened, start) = (folder::open_file(path, locking)?, rewritable_start(file)?);
     let end = committed_len(file)?;
     if !file.is_blank() {
         expect_len(&opened, end)?;
@@ -101,7 +102,7 @@ fn refuse_stale_manifest(file: &ColumnFile, start: &[u8]) -> Result<()> {
     }
 }
 
-/// Mends every leftover, and says what they were. The caller holds the appender's lock.
+/// Repairs every leftover, and says what they were. The caller holds the appender's lock.
 pub(super) fn recover(folder: &Path, manifest: &Manifest) -> Result<Vec<Leftover>> {
     let leftovers = survey(folder, manifest)?;
     // The last writer may have died before it synced what we are about to take as committed.
@@ -114,7 +115,7 @@ pub(super) fn recover(folder: &Path, manifest: &Manifest) -> Result<Vec<Leftover
             LeftoverKind::Draft => disk::remove(path)?,
             _ => {
                 let file = files.find(|file| path.ends_with(&file.name));
-                mend(path, file.expect("leftovers come in the files' order"), *kind)?;
+                repair_file(path, file.expect("leftovers come in the files' order"), *kind)?;
             }
         }
     }
@@ -124,7 +125,7 @@ pub(super) fn recover(folder: &Path, manifest: &Manifest) -> Result<Vec<Leftover
     Ok(leftovers)
 }
 
-fn mend(path: &Path, file: &ColumnFile, kind: LeftoverKind) -> Result<()> {
+fn repair_file(path: &Path, file: &ColumnFile, kind: LeftoverKind) -> Result<()> {
     let opened = match kind {
         LeftoverKind::Missing => DiskFile::create(path)?,
         _ => open_for_appending(path)?,
@@ -140,7 +141,10 @@ fn mend(path: &Path, file: &ColumnFile, kind: LeftoverKind) -> Result<()> {
 /// Opens a column's file for writing, beside its readers.
 pub(super) fn open_for_appending(path: &Path) -> Result<DiskFile> {
     let file = OpenFile::open(path, Access::Update, Locking::Skip)?;
-    lock::lock(file.handle(), Access::Read, COLUMN_LOCKING).map_err(|error| error.in_file(path))?;
+    if !file.rules().has_mandatory_locks {
+        lock::lock(file.handle(), Access::Read, Locking::Try)
+            .map_err(|error| error.in_file(path))?;
+    }
     Ok(DiskFile::new(Arc::new(file)))
 }
 

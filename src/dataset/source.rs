@@ -97,6 +97,9 @@ impl RowSource {
         known: &[RowGroup],
     ) -> Result<Self> {
         let (root, origin) = folder::read_manifest(&path, &options.limits)?;
+        let mut options = options.clone();
+        options.locking = folder::column_locking(&path, options.locking);
+        let options = &options;
         let known: HashMap<_, _> = known.iter().map(|s| ((s.key(), s.rows), &s.columns)).collect();
         let group = |folder: &Path, part: Option<&str>, manifest: &Manifest, origin| {
             let Manifest { id, rows, state, .. } = manifest;
