@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::local::file;
-use super::page_cache::bulk::read_ahead_budget;
+use super::page_cache::read_ahead;
 use super::{Blob, OpenFile, zeroed_vec};
 use crate::error::{Error, Result, bail, error};
 
@@ -293,7 +293,7 @@ impl DiskFile {
     pub fn could_fault_when_full(&self) -> bool {
         let (file, len) = (self.file.handle(), self.file.len());
         // Unmapped tensors are copied into memory, so a file that might not fit there takes the risk.
-        let cannot_unshare = self.file.rules().copies_on_write && len <= read_ahead_budget();
+        let cannot_unshare = self.file.rules().copies_on_write && len <= read_ahead::budget();
         (cannot_unshare && os::shares_blocks(file, 0..len))
             || (os::is_sparse(file) && matches!(self.reserve(0..1), Ok(false)))
     }

@@ -83,23 +83,6 @@ impl BulkReader {
     pub fn read_in(&self, _: Range<u64>) {}
 }
 
-/// How much may be read ahead unasked, without pushing its own start out of the cache: half of the
-/// machine's memory, or of the container's.
-#[cfg(target_os = "linux")]
-pub(crate) fn read_ahead_budget() -> u64 {
-    const LIMITS: [&str; 2] =
-        ["/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"];
-    let limit = |path| std::fs::read_to_string(path).ok()?.trim().parse::<u64>().ok();
-    let system = rustix::system::sysinfo();
-    let installed = system.totalram as u64 * u64::from(system.mem_unit);
-    LIMITS.into_iter().filter_map(limit).fold(installed, u64::min) / 2
-}
-
-#[cfg(not(target_os = "linux"))]
-pub(crate) fn read_ahead_budget() -> u64 {
-    4 << 30
-}
-
 #[cfg(all(test, target_os = "linux", target_pointer_width = "64"))]
 mod tests {
     use crate::storage::page_cache::testing::{ColdFile, LEN};

@@ -1,10 +1,9 @@
 //! When to read ahead, and how much.
 
-use std::cell::Cell;
+use std::cell::{Cell, LazyCell};
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
-use super::bulk::read_ahead_budget;
 use super::{HugeFaults, Pages};
 use crate::error::Result;
 use crate::kernel::{Grid, pool};
@@ -37,12 +36,53 @@ pub(crate) fn prefetch(pages: Pages<'_>) -> Result<()> {
 
 /// Prefetches the pages that it is given, in order, until the budget is spent.
 pub(crate) fn prefetcher() -> impl FnMut(Pages<'_>) -> Result<()> {
-    let mut budget = read_ahead_budget();
+    // Finding the budget would take longer than loading a small file.
+    const ALWAYS_FITS: u64 = 8 << 20;
+    let (budget, mut spent) = (LazyCell::new(budget), 0);
     move |pages| {
-        let len = pages.len().min(budget);
-        budget -= len;
+        let fits = spent + pages.len() <= ALWAYS_FITS;
+        let len = if fits { pages.len() } else { pages.len().min(budget.saturating_sub(spent)) };
+        spent += len;
         prefetch(pages.part(0..len))
     }
+}
+
+/// How much may be read ahead unasked, without pushing its own start out of the cache: half of the
+/// machine's memory, or of what the process's cgroups allow.
+#[cfg(target_os = "linux")]
+pub(in crate::storage) fn budget() -> u64 {
+    let system = rustix::system::sysinfo();
+    let installed = system.totalram as u64 * u64::from(system.mem_unit);
+    let groups = std::fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
+    cgroup_limit("/sys/fs/cgroup".as_ref(), &groups).min(installed) / 2
+}
+
+#[cfg(not(target_os = "linux"))]
+pub(in crate::storage) fn budget() -> u64 {
+    4 << 30
+}
+
+/// The lowest limit on memory in the cgroups that `groups` lists, or in any above them.
+#[cfg(target_os = "linux")]
+fn cgroup_limit(mounts: &std::path::Path, groups: &str) -> u64 {
+    let mut lowest = u64::MAX;
+    for line in groups.lines() {
+        let (mount, names, path) = match line.splitn(3, ':').collect::<Vec<_>>()[..] {
+            [_, "", path] => (mounts.to_owned(), &["memory.max", "memory.high"][..], path),
+            [_, controllers, path] if controllers.split(',').any(|it| it == "memory") => {
+                (mounts.join("memory"), &["memory.limit_in_bytes"][..], path)
+            }
+            _ => continue,
+        };
+        // In a container the mount starts part of the way down the path.
+        let mut tails = path.match_indices('/').map(|(at, _)| mount.join(&path[at + 1..]));
+        let own = tails.find(|group| group.is_dir()).unwrap_or(mount.clone());
+        for group in own.ancestors().take_while(|group| group.starts_with(&mount)) {
+            let limit = |name| std::fs::read_to_string(group.join(name)).ok()?.trim().parse().ok();
+            lowest = names.iter().filter_map(limit).fold(lowest, u64::min);
+        }
+    }
+    lowest
 }
 
 /// Whether the pages of `grid` are many, nearly all needed, and not cached.
@@ -184,6 +224,33 @@ impl Streaks {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    #[cfg(target_os = "linux")]
+    fn the_lowest_limit_above_a_nested_cgroup_counts() {
+        let mounts = tempfile::tempdir().unwrap();
+        for (path, limit) in [
+            ("pod/memory.max", "700\n"),
+            ("pod/job/memory.max", "max\n"),
+            ("other/memory.high", "5\n"),
+            ("memory/memory.limit_in_bytes", "9000\n"),
+            ("memory/job/memory.limit_in_bytes", "300\n"),
+        ] {
+            let path = mounts.path().join(path);
+            std::fs::create_dir_all(path.parent().unwrap()).unwrap();
+            std::fs::write(path, limit).unwrap();
+        }
+        for (groups, limit) in [
+            ("0::/pod/job\n", 700),
+            ("0::/other\n", 5),
+            ("0::/\n", u64::MAX),
+            ("5:cpu:/other\n4:memory:/job\n0::/\n", 300),
+            ("4:memory:/docker/abc/job\n", 300),
+            ("4:memory:/docker/abc\n", 9000),
+        ] {
+            assert_eq!(cgroup_limit(mounts.path(), groups), limit, "{groups}");
+        }
+    }
 
     #[test]
     fn only_a_long_and_fresh_streak_of_the_same_tensor_is_trusted() {
