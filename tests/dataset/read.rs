@@ -5,6 +5,10 @@ use tensorfile::{DType, ErrorKind::*, Result, Tensor, f16};
 
 use crate::sample::*;
 
+#[cfg(target_os = "linux")]
+#[path = "../../src/storage/page_cache/test_folder.rs"]
+mod page_cache;
+
 /// The ids below 200, in one folder and in parts of uneven lengths; each mapped and not.
 fn every_layout(folder: &Path) -> Vec<Dataset> {
     write(&folder.join("plain"), 0..200);
@@ -186,8 +190,8 @@ fn every_order_of_a_few_rows_is_about_as_likely() {
 
 /// A dataset of `parts` parts, each of 4,096 rows of 4 KiB in one ragged column, on the disk.
 #[cfg(target_os = "linux")]
-fn large(parts: usize) -> tempfile::TempDir {
-    let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+fn large(parts: usize) -> Option<tempfile::TempDir> {
+    let folder = page_cache::folder_on_disk()?;
     let schema = Schema::new([Column::ragged("x", DType::U8, &[])]).unwrap();
     let rows = Tensor::from_vec(vec![1u8; 16 << 20], &[4096, 4096]).unwrap();
     for part in 0..parts {
@@ -195,13 +199,13 @@ fn large(parts: usize) -> tempfile::TempDir {
         appender.append([("x", rows.clone())]).unwrap();
         appender.commit().unwrap();
     }
-    folder
+    Some(folder)
 }
 
 #[cfg(target_os = "linux")]
 #[test]
 fn a_scan_lets_go_of_the_pages_behind_it() {
-    let folder = large(2);
+    let Some(folder) = large(2) else { return };
     let mapped_kib = || {
         let (maps, mut is_ours, mut total) =
             (std::fs::read_to_string("/proc/self/smaps"), false, 0);
@@ -226,16 +230,13 @@ fn a_scan_lets_go_of_the_pages_behind_it() {
 #[cfg(target_os = "linux")]
 #[test]
 fn cold_batches_fetch_just_their_own_pages_and_those_of_the_next_few() {
-    let folder = large(2);
+    let Some(folder) = large(2) else { return };
     let columns = ["part-0/x.npy", "part-1/x.npy"].map(|name| {
         tensorfile::Store::open_unmapped(folder.path().join(name)).unwrap().tensor("data").unwrap()
     });
     let cached_rows =
         || columns.iter().map(|c| c.residency().unwrap().resident_bytes / 4096).sum::<u64>();
     columns.iter().for_each(|column| column.evict().unwrap());
-    if cached_rows() > 1000 {
-        return eprintln!("skipped: this file system keeps its files in memory");
-    }
     let mut batches = open(&folder).batches(Order::shuffled(8192, 0, 0), 32).unwrap();
     assert_eq!(batches.next().unwrap().unwrap().tensor("x").unwrap().shape(), [32 * 4096]);
     // Each row straddles two pages, and the batches after this one arrive in their own time.

@@ -2,20 +2,20 @@ use tensorfile::{ErrorKind, Progress, Store, ops};
 
 use crate::{Folder, vector};
 
+#[cfg(target_os = "linux")]
+#[path = "../../src/storage/page_cache/test_folder.rs"]
+mod page_cache;
+
 #[test]
 #[cfg(target_os = "linux")]
 fn warming_undoes_evicting() {
-    let folder = Folder::new();
+    let Some(folder) = page_cache::folder_on_disk().map(Folder) else { return };
     let tensors = [("a", vector(vec![1u8; 40 << 20])), ("b", vector([1u8; 100]))];
     let mapped = folder.save("a.safetensors", tensors);
     let unmapped = Store::open_unmapped(folder.path("a.safetensors")).unwrap();
-    let file_system = rustix::fs::statfs(folder.path("")).unwrap().f_type;
     for store in [unmapped, mapped] {
         ops::evict(&store).unwrap();
-        // In tmpfs the cache is the only copy.
-        if i128::from(file_system) != i128::from(libc::TMPFS_MAGIC) {
-            assert_eq!(ops::residency(&store).unwrap().files.resident_bytes, 0);
-        }
+        assert_eq!(ops::residency(&store).unwrap().files.resident_bytes, 0);
         ops::warm(&store, &Progress::default()).unwrap();
         let found = ops::residency(&store).unwrap();
         let resident: Vec<_> = found.tensors.iter().map(|tensor| tensor.resident_bytes).collect();

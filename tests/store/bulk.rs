@@ -4,6 +4,10 @@ use tensorfile::{Advice, DType, ErrorKind, RawTensor, Tensor, ops};
 
 use crate::support::*;
 
+#[cfg(target_os = "linux")]
+#[path = "../../src/storage/page_cache/test_folder.rs"]
+mod page_cache;
+
 on_both_backings!(cold_copies_have_the_stored_values, a_load_has_tensors_of_every_size);
 
 const ROWS: usize = 2111;
@@ -67,8 +71,8 @@ fn raw_copies_are_converted_writable_and_apart() -> Outcome {
 #[test]
 #[cfg(target_os = "linux")]
 fn a_gather_reads_only_its_rows_whatever_came_before() -> Outcome {
-    let folder = Folder::new();
-    let path = folder.join("a.npy");
+    let Some(folder) = page_cache::folder_on_disk() else { return Ok(()) };
+    let path = folder.path().join("a.npy");
     tensorfile::save(&path, [("data", Tensor::from_vec(vec![1u8; 16 << 20], &[4096, 4096])?)])?;
     let store = Backing::Mapped.open(&path)?;
     let table = store.tensor("data")?;
@@ -76,8 +80,8 @@ fn a_gather_reads_only_its_rows_whatever_came_before() -> Outcome {
     table.advise(Advice::Whole)?;
     table.to_dtype(DType::U8)?;
     ops::evict(&store)?;
-    // A file system that lives in memory evicts nothing.
     let before = table.residency()?.resident_bytes;
+    assert!(before < 8 << 20, "{before} bytes were not evicted");
     table.gather(&(100..4096).step_by(128).collect::<Vec<_>>())?;
     assert!(table.residency()?.resident_bytes <= before + (1 << 20));
     Ok(())
@@ -88,8 +92,8 @@ fn a_gather_reads_only_its_rows_whatever_came_before() -> Outcome {
 fn a_prefetch_caches_the_whole_store_and_leaves_it_evictable() -> Outcome {
     use std::time::{Duration, Instant};
 
-    let folder = Folder::new();
-    let path = folder.join("model.safetensors");
+    let Some(folder) = page_cache::folder_on_disk() else { return Ok(()) };
+    let path = folder.path().join("model.safetensors");
     let lens = [5, 9_000_001, 70_000, 11_000_000];
     tensorfile::save(&path, lens.map(|len| (len.to_string(), tensor(&vec![1u8; len]))))?;
     for backing in [Backing::Mapped, Backing::Unmapped] {
@@ -105,6 +109,7 @@ fn a_prefetch_caches_the_whole_store_and_leaves_it_evictable() -> Outcome {
         };
         ops::evict(&store)?;
         let (least, all) = (cached()?, std::fs::metadata(&path)?.len());
+        assert!(least < all / 2, "{least} bytes were not evicted");
         store.prefetch()?;
         wait_until(&|| Ok(cached()? == all))?;
         wait_until(&|| ops::evict(&store).and_then(|()| Ok(cached()? <= least)))?;

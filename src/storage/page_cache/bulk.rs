@@ -90,7 +90,7 @@ mod tests {
 
     #[test]
     fn a_reader_at_work_holds_no_lock() {
-        let ColdFile { file, name } = ColdFile::new();
+        let Some(ColdFile { file, name, _folder }) = ColdFile::new() else { return };
         let update = || OpenFile::open(name.path(), Access::Update, Locking::default());
         let _reader = file.bulk_reader.get(file.origin()).unwrap().clone();
         assert!(update().is_err());
@@ -100,7 +100,7 @@ mod tests {
 
     #[test]
     fn a_queued_read_happens_only_if_the_file_is_still_open() {
-        let ColdFile { file, name } = ColdFile::new();
+        let Some(ColdFile { file, name, _folder }) = ColdFile::new() else { return };
         let watcher = OpenFile::open(name.path(), Access::Read, Locking::Skip).unwrap();
         let cached = || Pages::Unmapped(&watcher, 0..LEN).residency().unwrap().resident_bytes;
         let (before, task) = (cached(), Pages::Unmapped(&file, 0..LEN).read_in_later().unwrap());

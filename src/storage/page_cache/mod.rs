@@ -5,6 +5,8 @@ pub(super) mod bulk;
 mod probe;
 pub(crate) mod read_ahead;
 #[cfg(all(test, target_os = "linux"))]
+mod test_folder;
+#[cfg(all(test, target_os = "linux"))]
 mod testing;
 
 use std::ops::Range;

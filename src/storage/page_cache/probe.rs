@@ -39,11 +39,11 @@ mod tests {
 
     #[test]
     fn a_probe_agrees_with_the_system() {
-        let cold = ColdFile::new();
+        let Some(cold) = ColdFile::new() else { return };
         let mapped = cold.map();
         let pages = mapped.pages(0..LEN).unwrap();
         let page = pages.part(LEN / 2..LEN / 2 + 1);
-        assert_eq!(page.start_cold(), waits_for_the_disk(&page));
+        assert!(page.start_cold() && waits_for_the_disk(&page));
         assert!(!waits_for_the_disk(&page));
         assert!(!waits_for_the_disk(&Pages::Unmapped(&cold.file, LEN / 2..LEN / 2 + 1)));
     }
