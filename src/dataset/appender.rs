@@ -3,10 +3,10 @@
 use std::fmt;
 use std::path::{Path, PathBuf};
 
+use super::batch::{Checked, Rows, check_batch};
 use super::column_writer::ColumnWriter;
 use super::folder::AppendLock;
 use super::manifest::Manifest;
-use super::rows::{self, Checked, Rows};
 use super::{Schema, folder, recovery};
 use crate::error::{Error, Result, error};
 use crate::limits::Limits;
@@ -41,7 +41,7 @@ pub struct Appender {
     /// As last committed.
     manifest: Manifest,
     /// One for each of the manifest's files.
-    tails: Vec<ColumnWriter>,
+    writers: Vec<ColumnWriter>,
     rows: usize,
     /// Set while what is on disk is in doubt, and left set if the doubt is never lifted.
     is_broken: bool,
@@ -73,9 +73,9 @@ impl Appender {
         let lock = AppendLock::take(&folder)?;
         let manifest = read_manifest()?;
         recovery::recover(&folder, &manifest)?;
-        let tails = manifest.files.iter().map(|file| ColumnWriter::open(&folder, file));
-        let tails = tails.collect::<Result<_>>()?;
-        Ok(Self { folder, rows: manifest.rows, manifest, tails, is_broken: false, lock })
+        let writers = manifest.files.iter().map(|file| ColumnWriter::open(&folder, file));
+        let writers = writers.collect::<Result<_>>()?;
+        Ok(Self { folder, rows: manifest.rows, manifest, writers, is_broken: false, lock })
     }
 
     /// Creates a new part of the dataset at `path`, and that dataset too if no other writer has.
@@ -137,10 +137,10 @@ impl Appender {
         batch: impl IntoIterator<Item = (impl AsRef<str>, impl Into<Rows<'a>>)>,
     ) -> Result<()> {
         self.check_usable()?;
-        let batch = rows::check_batch(self.schema(), batch)?;
-        let marks: Vec<_> = self.tails.iter().map(ColumnWriter::mark).collect();
+        let batch = check_batch(self.schema(), batch)?;
+        let marks: Vec<_> = self.writers.iter().map(ColumnWriter::mark).collect();
         if let Err(error) = self.write(&batch) {
-            self.tails.iter_mut().zip(marks).for_each(|(tail, mark)| tail.go_back(mark));
+            self.writers.iter_mut().zip(marks).for_each(|(writer, mark)| writer.go_back(mark));
             return Err(error);
         }
         self.rows += batch[0].rows;
@@ -164,17 +164,17 @@ impl Appender {
 
     fn write(&mut self, batch: &[Checked<'_>]) -> Result<()> {
         let mut items_before = 0;
-        for (tail, file) in self.tails.iter_mut().zip(&self.manifest.files) {
+        for (writer, file) in self.writers.iter_mut().zip(&self.manifest.files) {
             let Checked { pieces, lengths, .. } = &batch[file.column];
             let written = if file.is_offsets {
                 let mut end = items_before;
                 lengths.iter().try_for_each(|&length| {
                     end += length as u64;
-                    tail.push(&end.to_le_bytes())
+                    writer.push(&end.to_le_bytes())
                 })
             } else {
-                items_before = tail.data_len() / file.item.bytes() as u64;
-                let mut push = |bytes: &[u8]| tail.push(bytes);
+                items_before = writer.data_len() / file.item.bytes() as u64;
+                let mut push = |bytes: &[u8]| writer.push(bytes);
                 pieces.iter().try_for_each(|piece| piece.for_each_chunk(piece.dtype(), &mut push))
             };
             written.map_err(|error| error.in_tensor(self.manifest.column_name(file)))?;
@@ -188,22 +188,22 @@ impl Appender {
             return Ok(());
         }
         let mut next = Manifest { rows: self.rows, state, ..self.manifest.clone() };
-        for (tail, file) in self.tails.iter_mut().zip(&mut next.files) {
-            tail.flush()?;
-            file.items = addressable(tail.data_len() / file.item.bytes() as u64)?;
-            file.crc32 = tail.crc32();
+        for (writer, file) in self.writers.iter_mut().zip(&mut next.files) {
+            writer.flush()?;
+            file.items = addressable(writer.data_len() / file.item.bytes() as u64)?;
+            file.crc32 = writer.crc32();
             file.item.layout(file.items)?;
         }
         let draft = folder::draft_manifest(&self.folder, &next)?;
 
         self.is_broken = true;
-        self.tails.iter().try_for_each(|tail| tail.file.sync())?;
+        self.writers.iter().try_for_each(|writer| writer.file.sync())?;
         // Had the folder been replaced, this manifest would describe another dataset's files.
         let is_still_ours = || folder::expect_id(&self.folder, next.id, &Limits::default());
         self.lock.commit(draft, is_still_ours)?;
         self.manifest = next;
-        for (tail, file) in self.tails.iter().zip(&self.manifest.files) {
-            let written = file.header().and_then(|header| tail.file.write_at(0, &header));
+        for (writer, file) in self.writers.iter().zip(&self.manifest.files) {
+            let written = file.header().and_then(|header| writer.file.write_at(0, &header));
             written.map_err(Error::after_commit)?;
         }
         self.is_broken = false;
@@ -218,7 +218,7 @@ impl Appender {
             );
             return Err(error.in_file(&*self.folder));
         }
-        self.tails[0].file.check_usable().and_then(|()| self.lock.check())
+        self.writers[0].file.check_usable().and_then(|()| self.lock.check())
     }
 }
 
@@ -226,8 +226,8 @@ impl Drop for Appender {
     fn drop(&mut self) {
         // After a failed commit, the manifest on disk may count more rows than ours does.
         if self.check_usable().is_ok() {
-            for (tail, file) in self.tails.iter().zip(&self.manifest.files) {
-                let _left_for_the_next_appender = tail.discard(file);
+            for (writer, file) in self.writers.iter().zip(&self.manifest.files) {
+                let _left_for_the_next_appender = writer.discard(file);
             }
         }
     }

@@ -27,7 +27,7 @@ pub(super) struct ColumnWriter {
     checksum: Hasher,
 }
 
-/// A point that a tail can go back to.
+/// A point that a writer can go back to.
 pub(super) struct Mark(u64, Hasher);
 
 impl ColumnWriter {

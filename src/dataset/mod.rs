@@ -16,13 +16,11 @@ mod crash_tests;
 mod folder;
 mod iter;
 mod lazy;
-mod lengths;
 mod manifest;
 mod order;
 mod reader;
 mod recovery;
 mod reference;
-mod rows;
 mod schema;
 mod source;
 mod table;
@@ -30,7 +28,7 @@ mod table;
 mod testing;
 
 pub use appender::Appender;
-pub use batch::{Batch, Row};
+pub use batch::{Batch, Row, Rows};
 pub(crate) use check::{Findings, repair, verify};
 pub use folder::is_dataset;
 pub use iter::{Batches, Scan};
@@ -38,7 +36,6 @@ pub use order::Order;
 pub use reader::{Dataset, Part};
 pub(crate) use recovery::{Leftover, LeftoverKind};
 pub use reference::Reference;
-pub use rows::Rows;
 pub use schema::{Column, ColumnKind, Schema};
 
 #[cfg(doctest)]

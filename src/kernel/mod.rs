@@ -16,7 +16,6 @@ mod grid;
 mod lanes;
 #[cfg(all(target_arch = "aarch64", target_feature = "neon", target_endian = "little"))]
 mod neon;
-mod pack;
 pub(crate) mod pool;
 mod rounding;
 mod signs;
@@ -32,6 +31,5 @@ pub(crate) use checksum::crc32;
 pub(crate) use conversion::Conversion;
 pub(crate) use gather::convert_slices;
 pub(crate) use grid::{Axis, Grid};
-pub(crate) use pack::pieces;
 pub(crate) use signs::flip_signs;
-pub(crate) use strided::{gather, read, scatter};
+pub(crate) use strided::{gather, pieces, read, scatter};

@@ -7,8 +7,8 @@ use super::cache::{LINE_BYTES, Stores, prefetch};
 use super::conversion::Conversion;
 use super::converter::{Converter, STAGE_BYTES, Stage};
 use super::grid::{Axis, Grid};
-use super::pack::pack_and_convert;
 use super::pool;
+use super::strided::pack_and_convert;
 use crate::error::Result;
 
 const TILE_ROWS: usize = 128;

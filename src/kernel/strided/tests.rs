@@ -218,3 +218,11 @@ fn blocks_of_no_bytes_are_nothing_to_do() {
     gather(&[], &grid, 0, &[1, 2], nothing, &mut []).unwrap();
     scatter(&[], &grid, &mut []);
 }
+
+#[test]
+fn a_line_that_leaves_its_slice_is_noticed() {
+    let lies_within = |start, stride, len| Line { start, stride }.lies_within(&[0; 20], len, 4);
+    assert!(lies_within(0, 8, 3) && lies_within(16, -8, 3) && lies_within(16, 0, 99));
+    assert!(!lies_within(1, 8, 3) && !lies_within(15, -8, 3) && !lies_within(17, -8, 2));
+    assert!(!lies_within(0, isize::MIN, 3) && !lies_within(usize::MAX, 0, 1));
+}

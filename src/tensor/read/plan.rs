@@ -7,7 +7,7 @@ use super::run::{self, copy_runs};
 use crate::error::Result;
 use crate::kernel::{self, Axis, Conversion, Grid, pool};
 use crate::storage::read_ahead::{self, BULK_BYTES};
-use crate::storage::{Blob, Buffer, Route, Run, Tiled, addressable, zeroed_vec};
+use crate::storage::{Blob, Buffer, Extent, Route, Tiled, addressable, zeroed_vec};
 use crate::tensor::layout::PerAxis;
 
 /// The most that one task reads from an unmapped buffer at a time.
@@ -57,10 +57,7 @@ pub(super) fn gather(
     if out.is_empty() {
         return Ok(());
     }
-    if let Buffer::Tiled(tiled) = buffer
-        && let Some(Run { tile, .. }) = tiled.tiling.single_run(0..tiled.len())
-    {
-        let only = tiled.tiles.extent(tile)?;
+    if let Some(only) = sole_tile(buffer)? {
         return gather(
             &only.buffer,
             (&row.at(only.start + row.offset), stride),
@@ -105,7 +102,16 @@ pub(super) fn gather_runs(
     if count >= MANY_ROWS {
         read_ahead::prefetch_if_cold(buffer, base, count, &run);
     }
-    copy_runs(buffer, count, run, conversion, out)
+    let only = sole_tile(buffer)?;
+    let (buffer, skip) = only.as_ref().map_or((buffer, 0), |only| (&*only.buffer, only.start));
+    let in_tile = |Range { start, end }| skip + start..skip + end;
+    copy_runs(buffer, count, |at| in_tile(run(at)), conversion, out)
+}
+
+/// The tile of a tiled buffer that has just one, as a dataset with no parts does.
+fn sole_tile<'b>(buffer: &'b Buffer<'_>) -> Result<Option<Extent<'b>>> {
+    let Buffer::Tiled(tiled) = buffer else { return Ok(None) };
+    tiled.tiling.single_run(0..tiled.len()).map(|run| tiled.tiles.extent(run.tile)).transpose()
 }
 
 fn copy(buffer: &Buffer<'_>, grid: &Grid, conversion: Conversion, out: &mut [u8]) -> Result<()> {

@@ -38,20 +38,21 @@ pub(super) fn copy_runs(
         let out = out.split_off_mut(..conversion.output_len(bytes as usize));
         (cost > 0).then(|| (first, skip, bytes, out.expect("the output has room for every run")))
     });
-    pool::try_for_each(job_cost as u64, tasks, |(first, mut skip, mut left, out)| {
-        let runs = (first..count).map(&run).map_while(|run| {
+    pool::try_for_each(job_cost as u64, tasks, |(first, mut skip, mut left, mut out)| {
+        let runs = (first..count).map(&run).map_while(move |run| {
             let start = run.start + std::mem::take(&mut skip);
             let taken = (left > 0).then(|| left.min(run.end - start))?;
             left -= taken;
             Some(start..start + taken)
         });
-        match buffer {
-            Buffer::Tiled(tiled) => copy_from_tiles(tiled, runs, conversion, out),
-            _ => {
-                let mut out = out;
-                let pieces = runs.map(|run| Piece::new(0, run, conversion, &mut out));
-                copy_pieces(&[buffer.route()?], &mut pieces.collect(), conversion)
+        let piece = |run| Piece::new(0, run, conversion, &mut out);
+        match (buffer, buffer.route()?) {
+            (Buffer::Tiled(tiled), _) => copy_from_tiles(tiled, runs, conversion, out),
+            (_, Route::Borrow(memory)) => {
+                let sources = runs.clone().map(|run| &memory[run.start as usize..run.end as usize]);
+                kernel::convert_slices(sources, runs.map(piece).map(|piece| piece.out), conversion)
             }
+            (_, route) => copy_pieces(&[route], &mut runs.map(piece).collect(), conversion),
         }
     })
 }

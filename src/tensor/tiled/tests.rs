@@ -148,3 +148,22 @@ fn boxes_must_cover_each_element_once() {
     assert!(refusal(&[]).is_some());
     assert_eq!(Tiling::boxes(DType::F32, &[], &[vec![]]).unwrap().len(), 4);
 }
+
+#[test]
+fn a_store_lists_any_tensors() {
+    use crate::store::{Fallback, StoreBuilder};
+
+    let boxes = cut(&mut fastrand::Rng::with_seed(3), SHAPE.map(|len| 0..len).into(), 3);
+    let flipped = |tensor: Tensor| tensor.slice_step(1, 2.., -1).unwrap();
+    let tensors = [model(), tiled(&boxes, true), computed(&model(), Arc::default())].map(flipped);
+    let mut builder =
+        StoreBuilder::new(crate::Format::Dataset, &Default::default(), Fallback::Requested);
+    for (name, tensor) in ["plain", "tiled", "computed"].into_iter().zip(&tensors) {
+        builder.push(name, tensor, None).unwrap();
+    }
+    let store = builder.finish(None, []);
+    assert_eq!((store.len(), store.fallback()), (3, Some(Fallback::Joined)));
+    for (_, copy) in store.load(None).unwrap() {
+        assert_eq!(copy.to_vec::<u16>().unwrap(), tensors[0].to_vec::<u16>().unwrap());
+    }
+}
