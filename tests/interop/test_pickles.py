@@ -119,6 +119,7 @@ def test_dicts_and_lists_saved_by_numpy(cli, tmp_path):
     assert assert_holds(cli, path, tensors({"conv.0": MATRIX, "conv.1": MATRIX[0]})) == {"lr": 0.5}
     np.save(path, np.array([MATRIX[0], MATRIX[1, :2]], object))
     assert_holds(cli, path, tensors({"0": MATRIX[0], "1": MATRIX[1, :2]}))
+    assert cli.listing(path)["unreadable"] == []
     for nothing in (np.array(["a", None], object), {"name": "a"}):
         np.save(path, nothing)
         assert "Python objects" in cli.error("ls", path)

@@ -75,7 +75,8 @@ pub fn is_foreign_array(record: Record<'_>) -> bool {
         class => class,
     };
     let (module, name) = class.unwrap_or_default();
-    if matches!(module, "builtins" | "__builtin__") || function(record) == Some("scalar") {
+    let is_known = is_array(record) || function(record) == Some("scalar");
+    if is_known || matches!(module, "builtins" | "__builtin__") {
         return false;
     }
     let endings = ["Array", "array", "array_reconstructor", "Tensor", "tensor", "frombuffer"];
