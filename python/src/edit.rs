@@ -6,7 +6,8 @@ use std::sync::{Arc, Mutex};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 use tensorfile::{
-    DType, DTypeKind, Element, Error, ErrorKind, Format, TensorRef, TensorSpec, Value, ops,
+    DType, DTypeKind, Element, Error, ErrorKind, Format, OpenOptions, TensorRef, TensorSpec, Value,
+    ops,
 };
 
 use crate::error::{OrRaise, raise};
@@ -69,10 +70,16 @@ impl Edit {
 impl Edit {
     #[new]
     fn new(py: Python<'_>, path: PathBuf, in_place: bool, wait: f64) -> PyResult<Self> {
-        let edit = gil::until_unlocked(py, wait, || match in_place {
-            true => tensorfile::Edit::open_in_place(&path),
-            false => tensorfile::Edit::open(&path),
-        })?;
+        let open = |options: OpenOptions| match in_place {
+            true => options.edit_in_place(&path),
+            false => options.edit(&path),
+        };
+        let mut edit = gil::until_unlocked(py, wait, || open(OpenOptions::new()))?;
+        // The commit should wait too. The library's own wait at opening would not answer Ctrl-C.
+        if let Some(timeout) = gil::timeout(wait).filter(|_| !in_place) {
+            drop(edit);
+            edit = gil::released(py, || open(OpenOptions::new().lock_timeout(timeout)))?;
+        }
         Ok(Self { edit: Exclusive::new(edit), raised: Arc::default() })
     }
 

@@ -66,6 +66,11 @@ pub(crate) fn until_unlocked<T: Send>(
     }
 }
 
+/// So many seconds as a timeout for the library, unless they are none.
+pub(crate) fn timeout(wait: f64) -> Option<Duration> {
+    (wait > 0.0).then(|| Duration::try_from_secs_f64(wait).unwrap_or(Duration::MAX))
+}
+
 /// Runs long `work` without the GIL, and cancels it through its [`Progress`] when a signal's handler
 /// or `report` raises. `report` is called with the bytes done and the bytes in all.
 pub(crate) fn interruptible<T: Send>(
@@ -83,8 +88,13 @@ pub(crate) fn committing(
     report: Option<&Bound<'_, PyAny>>,
     work: impl FnOnce(Progress) -> tensorfile::Result<()> + Send,
 ) -> PyResult<()> {
-    let late = watched(py, report, Arc::default(), work)?.and_then(|()| py.check_signals());
-    late.inspect_err(|error| _ = hooks().note_commit.call1(py, (error.value(py),)))
+    after_commit(py, watched(py, report, Arc::default(), work)?)
+}
+
+/// Has an exception from `late`, or from a signal that is pending, say that the commit happened.
+pub(crate) fn after_commit(py: Python<'_>, late: PyResult<()>) -> PyResult<()> {
+    late.and_then(|()| py.check_signals())
+        .inspect_err(|error| _ = hooks().note_commit.call1(py, (error.value(py),)))
 }
 
 /// Gives an outer error if `work` failed or was cancelled, and an inner one if it succeeded but

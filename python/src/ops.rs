@@ -49,6 +49,7 @@ from_attributes! {
         max_shard_size: Option<u64>,
         duplicate_tied: bool,
         verify: bool,
+        wait: f64,
     }
 }
 
@@ -84,6 +85,7 @@ fn convert(
     options = asked.only.into_iter().fold(options, ConvertOptions::only);
     options = asked.exclude.into_iter().fold(options, ConvertOptions::exclude);
     options = asked.max_shard_size.into_iter().fold(options, ConvertOptions::max_shard_size);
+    options = gil::timeout(asked.wait).into_iter().fold(options, ConvertOptions::lock_timeout);
     if let Some(dtype) = asked.dtype {
         options = options.float_dtype(dtype.native()?);
     }

@@ -35,6 +35,7 @@ from_attributes! {
         dtype: Option<DTypeArg>,
         max_shard_size: Option<u64>,
         duplicate_tied: bool,
+        wait: f64,
     }
 }
 
@@ -56,6 +57,7 @@ impl Settings {
         if let Some(dtype) = &self.dtype {
             options = options.float_dtype(dtype.native()?);
         }
+        options = gil::timeout(self.wait).into_iter().fold(options, SaveOptions::lock_timeout);
         Ok(self.max_shard_size.into_iter().fold(options, SaveOptions::max_shard_size))
     }
 }
@@ -143,10 +145,24 @@ impl Writer {
         written?.ok_or_else(ended)
     }
 
-    /// Checks that every tensor is complete, then makes the file durable under its name.
+    /// Checks that every tensor is complete, then makes the file durable under its name. If
+    /// that name is locked, the file is kept beside it, and the error says where.
     fn finish(&self, py: Python<'_>) -> PyResult<()> {
         let writer = gil::released(py, || Ok(self.writer.lock()?.take()))?.ok_or_else(ended)?;
-        gil::committing(py, None, |_| writer.finish())
+        gil::after_commit(py, gil::watched(py, None, self.cancelled.clone(), |_| writer.finish())?)
+    }
+
+    /// Like `finish`, but the writer stays open if a tensor is incomplete, the name is locked or a
+    /// wait is interrupted, so that it can be called again.
+    fn try_finish(&self, py: Python<'_>) -> PyResult<()> {
+        let finished = gil::watched(py, None, self.cancelled.clone(), |_| {
+            let mut slot = self.writer.lock()?;
+            let finished = slot.as_mut().map(tensorfile::Writer::try_finish).transpose()?;
+            Ok(finished.map(|()| *slot = None))
+        });
+        self.cancelled.store(false, Relaxed);
+        let late = finished?.transpose().ok_or_else(ended)?;
+        gil::after_commit(py, late)
     }
 
     /// Discards what has been written.

@@ -100,6 +100,7 @@ class Settings(NamedTuple):
     dtype: DType | None = None
     max_shard_size: int | None = None
     duplicate_tied: bool = False
+    wait: float = 0.0
 
 
 def save(
@@ -112,6 +113,7 @@ def save(
     max_shard_size: int | str | None = None,
     checksums: bool = True,
     duplicate_tied: bool = False,
+    wait: bool | float = False,
     progress: Progress | None = None,
 ) -> None:
     """Saves arrays, and any mappings, lists, tuples and plain values around them, with no pickle.
@@ -127,11 +129,20 @@ def save(
         max_shard_size: Saves safetensors in shards of at most this size, such as "5GB".
         checksums: Whether a safetensors file records each tensor's CRC-32.
         duplicate_tied: Write the same memory once for each name, for readers other than this one.
+        wait: Wait, forever or for so many seconds, while the old file is open for update.
         progress: Called with the bytes done and the bytes in all.
     """
     element = None if dtype is None else DType(dtype)
     size = byte_count(max_shard_size)
-    settings = Settings(check_metadata(metadata), format, checksums, element, size, duplicate_tied)
+    settings = Settings(
+        check_metadata(metadata),
+        format,
+        checksums,
+        element,
+        size,
+        duplicate_tied,
+        wait_seconds(wait),
+    )
     _native.save(os.fspath(path), tree, settings, False, progress)
 
 
@@ -166,12 +177,15 @@ def writer(
     *,
     format: Format | None = None,
     checksums: bool = True,
+    wait: bool | float = False,
 ) -> Writer:
     """Begins a file of tensors with the given dtypes and shapes, whose elements come later.
 
     It appears under `path` when the `with` block ends without an exception, or at `finish()`.
+    The keywords are as in `save`.
     """
     declared = [
         (name, DType(dtype), natural_shape(shape)) for name, (dtype, shape) in specs.items()
     ]
-    return Writer(os.fspath(path), declared, Settings(check_metadata(metadata), format, checksums))
+    settings = Settings(check_metadata(metadata), format, checksums, wait=wait_seconds(wait))
+    return Writer(os.fspath(path), declared, settings)

@@ -13,7 +13,7 @@ from . import _native
 from ._io import byte_count
 from ._native import DType
 from ._renaming import Prefixes, Renaming, Replacements, renaming
-from ._store import limit_changes
+from ._store import limit_changes, wait_seconds
 from ._types import DTypeLike, Limits, Progress, StrPath
 
 
@@ -25,6 +25,7 @@ class Conversion(NamedTuple):
     max_shard_size: int | None
     duplicate_tied: bool
     verify: bool
+    wait: float
 
 
 def convert(
@@ -39,6 +40,7 @@ def convert(
     max_shard_size: int | str | None = None,
     duplicate_tied: bool = False,
     verify: bool = True,
+    wait: bool | float = False,
     limits: Limits | None = None,
     progress: Progress | None = None,
 ) -> None:
@@ -57,6 +59,7 @@ def convert(
         byte_count(max_shard_size),
         duplicate_tied,
         verify,
+        wait_seconds(wait),
     )
     paths = os.fspath(source), os.fspath(target)
     _native.convert(*paths, asked, limit_changes(limits), progress)

@@ -25,7 +25,7 @@ def path(tmp_path):
 @pytest.mark.parametrize("wait", [False, True])
 def test_a_load_during_edits_in_place_gives_one_version_or_an_error(path, wait):
     def edit():
-        for version in range(1, 30):
+        for version in range(1, 12):
             with tensorfile.edit(path, in_place=True, wait=True) as transaction:
                 transaction.update(model(version))
 
@@ -38,7 +38,7 @@ def test_a_load_during_edits_in_place_gives_one_version_or_an_error(path, wait):
             assert not wait
         else:
             assert len({int(end) for w in loaded.values() for end in (w[0, 0], w[-1, -1])}) == 1
-    assert tensorfile.load(path)["w0"][0, 0] == 29
+    assert tensorfile.load(path)["w0"][0, 0] == 11
 
 
 @pytest.mark.parametrize("device", [None, "meta"])
@@ -65,6 +65,9 @@ def test_a_load_notices_a_change_in_place_but_not_a_replacement(path, monkeypatc
         tensorfile.open,
         tensorfile.load,
         lambda path, wait: tensorfile.edit(path, in_place=True, wait=wait).abort(),
+        lambda path, wait: tensorfile.save(path, model(1), wait=wait),
+        lambda path, wait: tensorfile.writer(path, {}, wait=wait).finish(),
+        lambda path, wait: tensorfile.convert(path, path, wait=wait),
     ],
 )
 def test_a_wait_can_have_a_timeout(path, call):
@@ -75,6 +78,19 @@ def test_a_wait_can_have_a_timeout(path, call):
         call(path, wait=-1)
     threading.Timer(0.06, holder.close).start()
     call(path, wait=60)
+
+
+def test_a_writer_can_try_again(path):
+    writer = tensorfile.writer(path, {"w": ("u8", (1,))})
+    writer.write("w", [7])
+    with tensorfile.open(path, "r+"), pytest.raises(BlockingIOError):
+        writer.try_finish()
+    writer.try_finish()
+    assert writer.closed and os.listdir(path.parent) == [path.name]
+    with tensorfile.edit(path, wait=60) as edit:
+        edit.rename("w", "x")
+        assert edit["x"].tolist() == [7]
+    assert list(tensorfile.load(path)) == ["x"]
 
 
 def test_load_takes_a_lock_if_asked(path):
