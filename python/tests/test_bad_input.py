@@ -122,3 +122,21 @@ def test_a_wrapped_torch_tensor_is_freed_and_a_saved_one_stays_resizable(tmp_pat
     alive = [weakref.ref(storage) for storage in storages]
     del tensor, wrapped, storages
     assert not any(storage() is not None for storage in alive)
+
+
+@pytest.mark.filterwarnings("ignore:The given NumPy array is not writable")
+@pytest.mark.parametrize("kind", ["folder", "file", "bytes"])
+def test_a_dataset_refuses_to_gather_into_itself(tmp_path, kind):
+    path, rows = tmp_path / "a.safetensors", np.arange(8).reshape(4, 2)
+    tensorfile.save(path, {"x": rows})
+    with tensorfile.Dataset.create(tmp_path / "rows", {"x": ("i64", (2,))}) as appender:
+        appender.append({"x": rows})
+    sources = {
+        "folder": tmp_path / "rows",
+        "file": path,
+        "bytes": tensorfile.open(path.read_bytes()),
+    }
+    dataset = tensorfile.Dataset(sources[kind])
+    with pytest.raises(ValueError, match="shares memory"):
+        dataset.gather("x", [1, 0], out=torch.from_numpy(next(dataset.scan(2))["x"]))
+    assert dataset[:]["x"].tolist() == rows.tolist()

@@ -87,10 +87,16 @@ def test_a_writer_can_try_again(path):
         writer.try_finish()
     writer.try_finish()
     assert writer.closed and os.listdir(path.parent) == [path.name]
-    with tensorfile.edit(path, wait=60) as edit:
-        edit.rename("w", "x")
-        assert edit["x"].tolist() == [7]
-    assert list(tensorfile.load(path)) == ["x"]
+    assert tensorfile.load(path)["w"].tolist() == [7]
+
+
+def test_an_edit_waits_for_its_output(path):
+    output = shutil.copy(path, path.with_name("output.safetensors"))
+    edit, holder = tensorfile.edit(path, output=output, wait=60), tensorfile.open(output, "r+")
+    edit.rename("w0", "x")
+    threading.Timer(0.1, holder.close).start()
+    edit.commit()
+    assert "x" in tensorfile.load(output)
 
 
 def test_load_takes_a_lock_if_asked(path):

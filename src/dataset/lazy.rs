@@ -5,6 +5,7 @@
 
 use std::borrow::Cow;
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, RwLock, Weak};
@@ -142,6 +143,20 @@ impl LazyTensor {
         };
         let cap = if holds_descriptor { &DESCRIPTORS } else { &MAPPINGS };
         Ok(cap.keep(lazy, &extent).unwrap_or(Extent { is_transient: true, ..extent }))
+    }
+
+    /// Whether the memory that it lies in has any of `addresses`. It opens nothing.
+    pub fn overlaps(&self, addresses: &Range<usize>) -> bool {
+        let overlaps = |buffer: &Buffer<'_>| {
+            let Buffer::Memory(memory) = buffer else { return false };
+            let bytes = memory.as_ptr_range();
+            bytes.start.addr().max(addresses.start) < bytes.end.addr().min(addresses.end)
+        };
+        match self {
+            Self::Ready(tensor) => overlaps(tensor.buffer()),
+            Self::File(lazy) => (lazy.open.try_read())
+                .is_ok_and(|open| open.as_ref().is_some_and(|extent| overlaps(&extent.buffer))),
+        }
     }
 
     /// Reads a file through, and compares it with its checksum.

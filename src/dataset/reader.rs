@@ -263,6 +263,13 @@ impl Dataset {
         self.with_column(column, rows, |at| self.table.gather_into(at, rows, dtype, (out, None)))
     }
 
+    /// Whether the memory that holds a column has any of `addresses`, so that a buffer there must not
+    /// be gathered into. Only a caller with raw pointers can have such a buffer. Reads nothing.
+    pub fn overlaps(&self, column: &str, addresses: Range<usize>) -> Result<bool> {
+        let parts = &self.table.columns[self.schema().position(column)?].values.parts;
+        Ok(parts.iter().flatten().any(|part| part.overlaps(&addresses)))
+    }
+
     /// How many items each of the given rows has in a ragged column. Reads only offsets.
     pub fn lengths(&self, column: &str, rows: &[usize]) -> Result<Vec<usize>> {
         self.with_column(column, rows, |position| {

@@ -147,28 +147,16 @@ impl<'a> Gather<'a> {
         let shape = PyTuple::new(py, self.shape())?;
         let array = lookup!(py, "numpy", "empty")?.call1((shape, numpy_dtype))?;
         let loan = Loan::bytes(&array)?;
-        // SAFETY: the array is this many writable bytes, and no one else has it yet.
-        unsafe { self.fill(py, dtype, loan.address(), loan.byte_len()) }?;
-        Ok(array)
+        let out = match loan.byte_len() {
+            0 => &mut [],
+            // SAFETY: the array is this many writable bytes, and no one else has it yet.
+            len => unsafe { std::slice::from_raw_parts_mut(loan.address(), len) },
+        };
+        self.fill(py, dtype, out).map(|()| array)
     }
 
-    /// Copies the rows to `first`, as `dtype`.
-    ///
-    /// # Safety
-    ///
-    /// `len` bytes from `first` may be written, and nothing else uses them during the call.
-    pub unsafe fn fill(
-        &self,
-        py: Python<'_>,
-        dtype: DType,
-        first: *mut u8,
-        len: usize,
-    ) -> PyResult<()> {
-        let out = match len {
-            0 => &mut [],
-            // SAFETY: the caller's promise.
-            _ => unsafe { std::slice::from_raw_parts_mut(first, len) },
-        };
+    /// Copies the rows into `out`, as `dtype`.
+    pub fn fill(&self, py: Python<'_>, dtype: DType, out: &mut [u8]) -> PyResult<()> {
         self.fill_in_chunks(py, 0, self.rows, dtype, out)
     }
 

@@ -7,8 +7,8 @@ use std::sync::Arc;
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyBytes, PyDict, PyInt, PyList, PySlice, PyString, PyTuple};
+use tensorfile::OpenOptions;
 use tensorfile::dataset::{Dataset, Reference};
-use tensorfile::{ByteOrder, OpenOptions};
 
 use super::arrays::{self, Field, Gather};
 use super::iter::Pass;
@@ -18,7 +18,7 @@ use crate::dtype::{DTypeArg, PyDType};
 use crate::error::{OrRaise, raise};
 use crate::gil;
 use crate::imports::lookup;
-use crate::memory::address;
+use crate::memory::span;
 use crate::opened::Opened;
 use crate::store::PyStore;
 use crate::tensor::{Hold, PyTensor, row_numbers};
@@ -202,24 +202,10 @@ impl Reader {
         let (py, rows, lent) =
             (rows.py(), self.row_numbers(rows)?, PyTensor::of_array(out, Hold::ForCall)?);
         let gather = Gather::new(py, &self.dataset, self.field(column)?, &rows)?;
-        let (out, wanted) = (lent.host()?, gather.shape());
-        if !lent.is_writable() {
-            raise!(PyValueError, "out is read-only");
-        } else if !out.is_contiguous() {
-            raise!(PyValueError, "out is not contiguous");
-        } else if out.byte_order() != ByteOrder::NATIVE {
-            raise!(PyValueError, "out must be in this machine's byte order");
-        } else if out.shape() != wanted {
-            raise!(
-                PyValueError,
-                "out must have the shape {wanted:?}, but it has {:?}",
-                out.shape()
-            );
+        if self.dataset.overlaps(column, span(lent.host()?)).or_raise()? {
+            raise!(PyValueError, "out shares memory with the dataset");
         }
-        let out = lent.in_memory(py)?;
-        // SAFETY: `out` is this many writable, contiguous bytes. By the user's promise nothing else
-        // touches them, and they are not those of a buffer that the dataset was opened over.
-        unsafe { gather.fill(py, out.dtype(), address(out), out.byte_len()) }
+        lent.fill(py, &gather.shape(), &(0..0), |dtype, out| gather.fill(py, dtype, out))
     }
 
     fn lengths(&self, column: &str, rows: &Bound<'_, PyAny>) -> PyResult<Vec<usize>> {
