@@ -4,18 +4,19 @@ from . import _arrays, _dtypes, _files, _pickle, _torch, _warnings, tree
 
 
 class Hooks:
-    capsule_of = staticmethod(_arrays.capsule_of)
-    coerce = staticmethod(_arrays.coerce)
-    convert_on_gpu = staticmethod(_torch.converted)
-    describe_array = staticmethod(_arrays.describe)
-    describe_dtype = staticmethod(_dtypes.describe)
-    note_commit = staticmethod(_warnings.note_commit)
-    numpy_dtype = staticmethod(_dtypes.to_numpy)
-    open_tensor = staticmethod(_files.open_tensor)
-    order_streams = staticmethod(_arrays.order_streams)
-    reduce_tensor = staticmethod(_pickle.reduce_tensor)
-    simplify = staticmethod(tree._simplify)
-    to_device = staticmethod(_arrays.to_device)
-    to_torch = staticmethod(_torch.to_torch)
-    torch_on_host = staticmethod(_torch.on_host)
-    warn = staticmethod(_warnings.warn_for_library)
+    def __init__(self) -> None:
+        self.capsule_of = _arrays.capsule_of
+        self.coerce = _arrays.coerce
+        self.convert_on_gpu = _torch.converted
+        self.describe_array = _arrays.describe
+        self.describe_dtype = _dtypes.describe
+        self.note_commit = _warnings.note_commit
+        self.numpy_dtype = _dtypes.to_numpy
+        self.open_tensor = _files.open_tensor
+        self.order_streams = _arrays.order_streams
+        self.reduce_tensor = _pickle.reduce_tensor
+        self.simplify = tree._simplify
+        self.to_device = _arrays.to_device
+        self.to_torch = _torch.to_torch
+        self.torch_on_host = _torch.on_host
+        self.warn = _warnings.warn_for_library

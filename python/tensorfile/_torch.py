@@ -104,7 +104,7 @@ def _share(tensor: Tensor) -> tuple[torch.Tensor, bool]:
         import torch
 
     capsule, is_read_only = torch_capsule(tensor)
-    return torch.from_dlpack(capsule), is_read_only
+    return torch.utils.dlpack.from_dlpack(capsule), is_read_only
 
 
 def moved(tensor: Tensor, device: Device) -> torch.Tensor:
