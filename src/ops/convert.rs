@@ -85,6 +85,12 @@ impl ConvertOptions {
         Self { save: self.save.lock_timeout(timeout), ..self }
     }
 
+    /// Allows the source's own file to be replaced although it has [unread](Store::unread) bytes,
+    /// which are then lost.
+    pub fn drop_unread(self, drops_unread: bool) -> Self {
+        Self { save: SaveOptions { drops_unread, ..self.save }, ..self }
+    }
+
     /// Reports the bytes checked and written.
     pub fn progress(self, progress: Progress) -> Self {
         Self { save: self.save.progress(progress), ..self }
@@ -162,8 +168,9 @@ fn convert_store(
             "tied weights are stored once; unless they are duplicated, other readers miss {names}"
         ));
     }
+    plan.check()?;
     losses.into_iter().for_each(|loss| warn.loss(loss));
-    plan.commit()
+    plan.commit(warn)
 }
 
 /// The numbers of the entries that the patterns keep.

@@ -4,6 +4,8 @@ mod cache;
 mod convert;
 mod diff;
 mod edit;
+mod logged;
+mod losses;
 mod statistics;
 mod verify;
 

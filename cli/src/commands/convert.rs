@@ -36,6 +36,9 @@ pub struct Convert {
     /// Do not check the source's checksums, to salvage a damaged file
     #[arg(long)]
     no_verify: bool,
+    /// Replace SRC itself even if it has bytes that were not read, which are then lost
+    #[arg(long)]
+    drop_unread: bool,
     #[command(flatten)]
     opening: Opening,
 }
@@ -51,6 +54,7 @@ impl Convert {
             .rename(self.renames.renaming()?)
             .duplicate_tied(self.duplicate_tied)
             .verify(!self.no_verify)
+            .drop_unread(self.drop_unread)
             .progress(progress::writing_bar("converting"));
         options = self.only.into_iter().fold(options, ConvertOptions::only);
         options = self.exclude.into_iter().fold(options, ConvertOptions::exclude);

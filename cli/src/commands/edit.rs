@@ -25,13 +25,16 @@ pub struct Edit {
     /// Save the result here, and leave the original alone
     #[arg(long, short, value_name = "DST")]
     output: Option<PathBuf>,
+    /// Replace the file even if it has bytes that were not read, which are then lost
+    #[arg(long)]
+    drop_unread: bool,
     #[command(flatten)]
     opening: Opening,
 }
 
 impl Edit {
     pub fn run(self) -> Outcome {
-        if self.changes.0.is_empty() && self.output.is_none() {
+        if self.changes.0.is_empty() && self.output.is_none() && !self.drop_unread {
             return Err(Failure::new("nothing to change; see `tensorfile edit --help`"));
         }
         self.output.as_deref().map(require_path).transpose()?;
@@ -39,6 +42,7 @@ impl Edit {
         for change in &self.changes.0 {
             self.apply(change, &mut edit)?;
         }
+        edit.set_drop_unread(self.drop_unread);
         edit.set_progress(writing_bar("writing"));
         match &self.output {
             Some(output) => edit.commit_to(output)?,

@@ -14,13 +14,13 @@ use std::path::Path;
 use self::in_place::InPlace;
 use super::open::Opener;
 use super::save::pending::Pending;
-use super::{OpenOptions, Progress, Renaming, Store};
+use super::{OpenOptions, Progress, Renaming, SaveOptions, Store};
 use crate::dtype::Element;
 use crate::error::{Error, Quoted, Result, bail, error};
 use crate::format::safetensors::extras;
 use crate::format::shard_index::TOTAL_SIZE;
 use crate::format::{Format, Metadata, TensorSpec, Value};
-use crate::storage::{Access, Locking, OpenFile, disk};
+use crate::storage::{Access, OpenFile, disk};
 use crate::tensor::TensorRef;
 use crate::tree::renamed::renamed;
 
@@ -67,7 +67,8 @@ pub struct Edit<'a> {
     tree: Option<String>,
     adds_checksums: bool,
     progress: Progress,
-    locking: Locking,
+    /// The other settings of a commit by replacement.
+    options: SaveOptions,
 }
 
 impl OpenOptions {
@@ -245,6 +246,12 @@ impl<'a> Edit<'a> {
             .count())
     }
 
+    /// Allows the file to be replaced although it has [unread](Store::unread) bytes, which are then
+    /// lost.
+    pub fn set_drop_unread(&mut self, drop_unread: bool) {
+        self.options.drops_unread = drop_unread;
+    }
+
     /// Reports the bytes that the commit writes.
     pub fn set_progress(&mut self, progress: Progress) {
         self.progress = progress;
@@ -295,7 +302,7 @@ impl<'a> Edit<'a> {
             tree: source.catalog().tree.clone(),
             adds_checksums: false,
             progress: Progress::default(),
-            locking: options.locking,
+            options: SaveOptions { locking: options.locking, ..SaveOptions::new() },
             source,
         })
     }
@@ -352,6 +359,7 @@ impl<'a> Edit<'a> {
     fn has_changes(&self) -> bool {
         self.metadata != *self.source.metadata()
             || self.unreadable.len() != self.source.unreadable().len()
+            || (self.options.drops_unread && self.source.unread().len() > 0)
             || !self.touched_files().is_empty()
     }
 

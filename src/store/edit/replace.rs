@@ -16,8 +16,8 @@ use crate::store::{Fallback, SaveOptions, Store};
 /// Commits to `path`, or else over the source.
 pub(super) fn commit(edit: Edit<'_>, path: Option<&Path>) -> Result<()> {
     let (omits_checksums, touched) = (!edit.keeps_checksums(), edit.touched_files());
-    let Edit { source, tensors, metadata, tree, progress, locking, .. } = edit;
-    let mut options = SaveOptions { tree, omits_checksums, locking, ..SaveOptions::new() };
+    let Edit { source, tensors, metadata, tree, progress, options, .. } = edit;
+    let mut options = SaveOptions { tree, omits_checksums, ..options };
     (options.metadata, options.progress) = (metadata, progress);
     let target = match path {
         Some(path) => Target::choose(path, Caller::Edit, Some(&source), &options, &mut Warn::Log)?,
@@ -27,8 +27,10 @@ pub(super) fn commit(edit: Edit<'_>, path: Option<&Path>) -> Result<()> {
     options.trusts_source = [source.format(), target.format] == [Format::Safetensors; 2];
     let tensors = tensors.into_iter().flatten().collect();
     match is_sharded(&source) && target.is_index {
-        true => plan_same_shards(&source, &options, target, tensors, touched)?.commit(),
-        false => WritePlan::new(&options, target, tensors)?.commit(),
+        true => {
+            plan_same_shards(&source, &options, target, tensors, touched)?.commit(&mut Warn::Log)
+        }
+        false => WritePlan::new(&options, target, tensors)?.commit(&mut Warn::Log),
     }
 }
 

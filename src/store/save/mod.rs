@@ -1,5 +1,6 @@
 //! Writing new files. None appears under its name until it is whole and on the disk.
 
+mod checks;
 pub(crate) mod commit;
 mod draft;
 pub(crate) mod pending;
@@ -69,6 +70,8 @@ pub struct SaveOptions {
     pub(crate) tree: Option<String>,
     /// Whether tensors that come from a store go unchecked against their checksums.
     pub(crate) trusts_source: bool,
+    /// Whether a store may be replaced although it has unread bytes.
+    pub(crate) drops_unread: bool,
 }
 
 impl SaveOptions {
@@ -139,7 +142,7 @@ impl SaveOptions {
         let owned = tensors.into_iter().map(|(name, t)| (name.as_ref().into(), t.borrow().clone()));
         let (path, tensors) = (path.as_ref(), Pending::all_given(owned.collect()));
         Target::choose(path, Caller::Save, None, self, &mut Warn::Log)
-            .and_then(|target| WritePlan::new(self, target, tensors)?.commit())
+            .and_then(|target| WritePlan::new(self, target, tensors)?.commit(&mut Warn::Log))
             .map_err(|error| error.in_file(path))
     }
 

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use super::commit::{ShardCommit, names, rename_shards, shards_of};
 use super::pending::{Pending, merge_tied};
 use super::target::Target;
+use super::warn::Warn;
 use super::{SaveOptions, Writer, check_specs};
 use crate::error::{Result, bail};
 use crate::format::{Format, Plan, ShardIndex, TensorSpec};
@@ -59,7 +60,9 @@ impl<'p, 'a> WritePlan<'p, 'a> {
     }
 
     /// Writes the files beside the target, syncs them, and renames them into place.
-    pub fn commit(mut self) -> Result<()> {
+    pub fn commit(mut self, warn: &mut Warn<'_>) -> Result<()> {
+        self.check()?;
+        self.warn_of_losses(warn);
         let source = self.target.source.filter(|_| !self.options.trusts_source);
         let checked = source.map_or(Vec::new(), |source| checksummed(source, self.tensors()));
         let checked_len = checked.iter().fold(0, |sum: u64, &(_, len)| sum.saturating_add(len));
