@@ -23,9 +23,10 @@ impl SaveOptions {
         let tensors = tree.named_tensors().map_err(|error| error.in_file(path))?;
         let format = self.format.or_else(|| Format::for_path(path)).unwrap_or(Format::Safetensors);
         // Even a flat map needs its shape in safetensors, which stores tensors widest first.
-        let needs_shape = format == Format::Safetensors || !is_flat(tree);
+        let tree_is_flat = is_flat(tree);
+        let needs_shape = format == Format::Safetensors || !tree_is_flat;
         let tree = needs_shape.then(|| saved::describe(tree)).transpose()?;
-        Self { tree, ..self.clone() }.save(path, tensors)
+        Self { tree, tree_is_flat, ..self.clone() }.save(path, tensors)
     }
 }
 

@@ -4,6 +4,7 @@ use std::fs;
 use std::io::Write;
 
 use tensorfile::ops::{self, ConvertOptions};
+use tensorfile::tree::Tree;
 use tensorfile::{Edit, Format, SaveOptions, Writer};
 
 use crate::logged::warnings;
@@ -60,4 +61,15 @@ fn a_rewrite_drops_unread_bytes_only_if_asked() {
         ops::convert(&folder.open(name), &path, &options.drop_unread(true), |_| {}).unwrap();
         assert_eq!(folder.open(name).unread().len(), 0);
     }
+}
+
+/// A few long names fill the header as a million short ones do.
+#[test]
+fn the_order_of_a_flat_map_gives_way_in_a_full_header() {
+    let (folder, long) = (Folder::new(), "x".repeat(17 << 20));
+    let flat: Tree<'_> =
+        ["b", "a"].into_iter().map(|end| (long.clone() + end, vector([1u8]))).collect();
+    let path = folder.path("flat.safetensors");
+    assert!(warnings(|| SaveOptions::new().save_tree(&path, &flat)).contains("order of the keys"));
+    assert_eq!(folder.open("flat.safetensors").len(), 2);
 }

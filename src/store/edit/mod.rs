@@ -237,7 +237,7 @@ impl<'a> Edit<'a> {
                 error!(Unsupported, "checksums can be added only to safetensors, not {format}");
             return Err(error.in_file(self.source.path()));
         }
-        self.adds_checksums = true;
+        (self.adds_checksums, self.options.needs_checksums) = (true, true);
         Ok(self
             .tensors
             .iter()

@@ -29,6 +29,11 @@ impl WritePlan<'_, '_> {
 
     /// Warns of what the new files will lack.
     pub(super) fn warn_of_losses(&self, warn: &mut Warn<'_>) {
+        if let Some(extras) = self.files.iter().find_map(|file| file.omitted) {
+            warn.loss(format!(
+                "the header is too full to record {extras}; smaller shards have room"
+            ));
+        }
         let mut unread = self.unread();
         if let Some(first) = unread.next() {
             warn.loss(match unread.count() {

@@ -68,6 +68,10 @@ pub struct SaveOptions {
     pub(crate) locking: Locking,
     /// The shape of the tree that the tensors came from.
     pub(crate) tree: Option<String>,
+    /// Whether that is a flat map, of which the shape gives only the order.
+    pub(crate) tree_is_flat: bool,
+    /// Whether checksums were asked for by name, and so are never given up.
+    pub(crate) needs_checksums: bool,
     /// Whether tensors that come from a store go unchecked against their checksums.
     pub(crate) trusts_source: bool,
     /// Whether a store may be replaced although it has unread bytes.

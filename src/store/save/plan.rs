@@ -195,6 +195,8 @@ pub(crate) struct FilePlan<'a> {
     pub tensors: Vec<Pending<'a>>,
     /// The name of the source's shard, if that holds these very tensors and is not written again.
     pub kept_as: Option<String>,
+    /// The extras that were given up, to make the header fit.
+    pub omitted: Option<&'static str>,
     specs: Vec<TensorSpec>,
     layout: Plan,
 }
@@ -202,7 +204,29 @@ pub(crate) struct FilePlan<'a> {
 impl<'a> FilePlan<'a> {
     pub fn new(options: &SaveOptions, format: Format, tensors: Vec<Pending<'a>>) -> Result<Self> {
         let (specs, aliases) = listing(&tensors);
-        Ok(Self { layout: options.plan(format, &specs, &aliases)?, tensors, kept_as: None, specs })
+        let (mut planned, mut omitted) = (options.plan(format, &specs, &aliases), None);
+        // Our extras must not overfill a header that the stock library could write.
+        if planned.is_err() && format == Format::Safetensors {
+            let mut lean = options.clone();
+            let mut retry = |lean: &SaveOptions, extras| {
+                if planned.is_err()
+                    && let Ok(layout) = lean.plan(format, &specs, &aliases)
+                {
+                    (planned, omitted) = (Ok(layout), Some(extras));
+                }
+            };
+            if lean.tree.take_if(|_| options.tree_is_flat).is_some() {
+                retry(&lean, "the order of the keys");
+            }
+            if !options.omits_checksums && !options.needs_checksums {
+                let both = "checksums or the order of the keys";
+                retry(
+                    &lean.checksums(false),
+                    if options.tree_is_flat { both } else { "checksums" },
+                );
+            }
+        }
+        Ok(Self { layout: planned?, tensors, kept_as: None, omitted, specs })
     }
 
     fn write(
