@@ -10,7 +10,7 @@ use crate::format::safetensors::extras;
 use crate::format::{Format, Metadata};
 use crate::store::save::pending::Pending;
 use crate::store::save::plan::{FilePlan, WritePlan};
-use crate::store::save::target::{Caller, Target};
+use crate::store::save::target::{Caller, Target, blame};
 use crate::store::save::warn::{Warn, few};
 use crate::store::{Progress, Renaming, SaveOptions, Store};
 use crate::tree::renamed::renamed;
@@ -125,7 +125,7 @@ pub fn convert(
     mut warn: impl FnMut(&str),
 ) -> Result<()> {
     let (target, warn) = (target.as_ref(), &mut Warn::Callback(&mut warn));
-    convert_store(source, target, options, warn).map_err(|error| error.in_file(target))
+    convert_store(source, target, options, warn).map_err(|error| blame(error, target))
 }
 
 fn convert_store(

@@ -14,6 +14,7 @@ use std::path::Path;
 use self::in_place::InPlace;
 use super::open::Opener;
 use super::save::pending::Pending;
+use super::save::target::blame;
 use super::{OpenOptions, Progress, Renaming, SaveOptions, Store};
 use crate::dtype::Element;
 use crate::error::{Error, Quoted, Result, bail, error};
@@ -279,7 +280,7 @@ impl<'a> Edit<'a> {
         let path = path.as_ref();
         self.check_committable()
             .and_then(|()| replace::commit(self, Some(path)))
-            .map_err(|e| e.in_file(path))
+            .map_err(|error| blame(error, path))
     }
 
     fn new(options: &OpenOptions, path: &Path, in_place: bool) -> Result<Self> {

@@ -19,7 +19,7 @@ pub use writer::Writer;
 
 use self::pending::Pending;
 use self::plan::WritePlan;
-use self::target::{Caller, Target};
+use self::target::{Caller, Target, blame};
 use self::warn::Warn;
 use super::Progress;
 use crate::dtype::DType;
@@ -147,7 +147,7 @@ impl SaveOptions {
         let (path, tensors) = (path.as_ref(), Pending::all_given(owned.collect()));
         Target::choose(path, Caller::Save, None, self, &mut Warn::Log)
             .and_then(|target| WritePlan::new(self, target, tensors)?.commit(&mut Warn::Log))
-            .map_err(|error| error.in_file(path))
+            .map_err(|error| blame(error, path))
     }
 
     /// Like [`Writer::create`].

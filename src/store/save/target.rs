@@ -5,7 +5,7 @@ use std::path::{self, Path, PathBuf};
 
 use super::commit::plain_file_of;
 use super::{SaveOptions, Warn};
-use crate::error::{Result, bail};
+use crate::error::{Error, IoContext, Result, bail};
 use crate::format::{Format, INDEX_SUFFIX, strip_suffix};
 use crate::store::{Store, locate};
 
@@ -85,6 +85,8 @@ impl<'s> Target<'s> {
             warn.other(format!("{} is written as {format}, since {reason}", path.display()));
         }
 
+        // The working directory may change while we write.
+        let path = &path::absolute(path).while_trying("resolve the path")?;
         let path = if is_folder { &path.join("model.safetensors") } else { path };
         let target = Self::at(path, format, is_index && !is_folder, source);
         // A plain file takes the place of the index beside it, since readers look for it first.
@@ -120,6 +122,11 @@ impl<'s> Target<'s> {
         }
         Ok(())
     }
+}
+
+/// Makes an error of a write to `path` name that, as the caller spelled it.
+pub(crate) fn blame(error: Error, path: &Path) -> Error {
+    error.instead_of(&path::absolute(path).unwrap_or_default(), path)
 }
 
 /// Whether `store` is safetensors in shards.
