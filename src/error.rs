@@ -194,6 +194,14 @@ impl Error {
         self
     }
 
+    /// Takes that mark away again, from a step whose commit has been rolled back.
+    pub(crate) fn undone(mut self) -> Self {
+        if std::mem::take(&mut self.0.committed) {
+            self.0.message = self.0.message.split_once(", but ").unwrap_or_default().1.to_owned();
+        }
+        self
+    }
+
     /// The cause alone, without the file and the tensor.
     pub(crate) fn message(&self) -> &str {
         &self.0.message

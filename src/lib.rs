@@ -60,6 +60,7 @@ mod kernel;
 mod limits;
 #[cfg(doctest)]
 mod misuse;
+mod model;
 pub mod ops;
 #[allow(unsafe_code)]
 mod storage;

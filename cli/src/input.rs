@@ -30,6 +30,9 @@ pub struct Access {
     /// Take no lock on what is read, and heed none
     #[arg(long, conflicts_with_all = ["wait", "lock_timeout"])]
     no_lock: bool,
+    /// Read this variant of a folder's weights, such as fp16
+    #[arg(long, value_name = "NAME")]
+    variant: Option<String>,
 }
 
 impl Access {
@@ -48,6 +51,7 @@ impl Access {
         self.limit.iter().for_each(|limit| limit.apply(&mut limits));
         let options = OpenOptions::new().limits(limits);
         let options = self.lock_timeout().into_iter().fold(options, OpenOptions::lock_timeout);
+        let options = self.variant.iter().fold(options, OpenOptions::variant);
         // SAFETY: the manual asks whoever passes the flag to keep all writers away.
         if self.no_lock { unsafe { options.without_locks() } } else { options }
     }
@@ -82,10 +86,10 @@ pub struct Opening {
 impl Opening {
     /// Opens a file, a model, a dataset or standard input.
     pub fn open(&self, path: &Path) -> Outcome<Store> {
-        self.open_with(path, &self.options())
+        Ok(self.open_with(path, &self.options())?)
     }
 
-    pub fn open_with(&self, path: &Path, options: &OpenOptions) -> Outcome<Store> {
+    pub fn open_with(&self, path: &Path, options: &OpenOptions) -> tensorfile::Result<Store> {
         let store = self.attempt(path, options)?;
         if store.fallback() == Some(Fallback::InterruptedEdit) {
             warn(format_args!("an edit of {} was interrupted; run `repair`", path.display()));
@@ -93,7 +97,7 @@ impl Opening {
         Ok(store)
     }
 
-    /// Like [`open`](Self::open), but gives the library's own error, and warns of nothing.
+    /// Like [`open`](Self::open), but warns of nothing.
     pub fn attempt(&self, path: &Path, options: &OpenOptions) -> tensorfile::Result<Store> {
         match (is_stdin(path), self.no_mmap) {
             (true, true) => options.open_unmapped(self.stdin()?),

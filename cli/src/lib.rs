@@ -11,6 +11,7 @@ mod progress;
 mod renaming;
 mod table;
 mod text;
+mod writing;
 
 use std::ffi::OsString;
 use std::io::{self, BufWriter, Write};

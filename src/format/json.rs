@@ -25,7 +25,7 @@ pub(crate) fn decode_text(bytes: &[u8]) -> Cow<'_, str> {
 }
 
 /// A JSON object's members, in the order written and with repeats kept, if memory sufficed.
-pub(super) struct Pairs<K, V>(pub Result<Vec<(K, V)>>);
+pub(crate) struct Pairs<K, V>(pub Result<Vec<(K, V)>>);
 
 impl<'de, K: Deserialize<'de>, V: Deserialize<'de>> Deserialize<'de> for Pairs<K, V> {
     fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {

@@ -1,18 +1,23 @@
 //! Writing a store's tensors to another format, dtype or set of shards.
 
+use std::cell::LazyCell;
 use std::path::Path;
 use std::time::Duration;
 
-use super::glob;
+use super::{glob, pipeline};
+use crate::dataset::is_dataset;
 use crate::dtype::{DType, DTypeKind};
 use crate::error::{Error, Quoted, Result, bail, suggest};
 use crate::format::safetensors::extras;
 use crate::format::{Format, Metadata};
+use crate::model::config::{CONFIG, Config};
+use crate::model::ties::is_embedding_tie;
+use crate::store::save::lossy::warn_of_casts;
 use crate::store::save::pending::Pending;
 use crate::store::save::plan::{FilePlan, WritePlan};
-use crate::store::save::target::{Caller, Target, blame};
+use crate::store::save::target::{Caller, Target, blame, names_folder};
 use crate::store::save::warn::{Warn, few};
-use crate::store::{Progress, Renaming, SaveOptions, Store};
+use crate::store::{OpenOptions, Progress, Renaming, SaveOptions, Store, converted_dtype};
 use crate::tree::renamed::renamed;
 
 /// The choices of a [`convert`].
@@ -22,7 +27,7 @@ pub struct ConvertOptions {
     only: Vec<String>,
     exclude: Vec<String>,
     renaming: Renaming,
-    save: SaveOptions,
+    pub(super) save: SaveOptions,
 }
 
 impl ConvertOptions {
@@ -85,6 +90,16 @@ impl ConvertOptions {
         Self { save: self.save.lock_timeout(timeout), ..self }
     }
 
+    /// Like [`SaveOptions::no_clobber`].
+    pub fn no_clobber(self, no_clobber: bool) -> Self {
+        Self { save: self.save.no_clobber(no_clobber), ..self }
+    }
+
+    /// Copies no side files, and leaves `config.json` alone.
+    pub fn weights_only(self, weights_only: bool) -> Self {
+        Self { save: SaveOptions { weights_only, ..self.save }, ..self }
+    }
+
     /// Allows the source's own file to be replaced although it has [unread](Store::unread) bytes,
     /// which are then lost.
     pub fn drop_unread(self, drops_unread: bool) -> Self {
@@ -95,12 +110,19 @@ impl ConvertOptions {
     pub fn progress(self, progress: Progress) -> Self {
         Self { save: self.save.progress(progress), ..self }
     }
+
+    pub(super) fn has_patterns(&self) -> bool {
+        self.only.len() + self.exclude.len() > 0
+    }
 }
 
 /// Saves the tensors and the metadata of `source` in the format that the extension of `target`
 /// names. A folder takes a safetensors model. The target appears whole or not at all, as with
 /// [`save`](crate::save), and may be the source's own file, unless another writer has changed
 /// that since it was opened.
+///
+/// In a folder, the weights keep the name that their consumer looks for, and the dtype in
+/// `config.json` follows theirs. If `source` was opened as a folder, its side files are copied too.
 ///
 /// Before anything is written, a tensor that is unreadable or that the format cannot hold is an
 /// error, and `warn` is told of whatever else will be lost. Those warnings are not logged too.
@@ -125,15 +147,43 @@ pub fn convert(
     mut warn: impl FnMut(&str),
 ) -> Result<()> {
     let (target, warn) = (target.as_ref(), &mut Warn::Callback(&mut warn));
-    convert_store(source, target, options, warn).map_err(|error| blame(error, target))
+    with_plan(source, target, options, warn, |plan, warn| plan.commit(warn))
+        .map_err(|error| blame(error, target))
 }
 
-fn convert_store(
+/// Opens `source` with `open`, which is [`ops::open`](super::open()) or
+/// [`open_unmapped`](super::open_unmapped), and [converts](convert) it. Warnings are logged.
+///
+/// A diffusers pipeline goes to a folder [component](super::components) by component.
+pub fn convert_path(
+    source: impl AsRef<Path>,
+    target: impl AsRef<Path>,
+    opening: &OpenOptions,
+    open: impl Fn(&Path, &OpenOptions) -> Result<Store>,
+    options: &ConvertOptions,
+) -> Result<()> {
+    let (source, target) = (source.as_ref(), target.as_ref());
+    let to_folder = names_folder(target) || (target.extension().is_none() && !target.exists());
+    let components = if to_folder { pipeline::components(source, opening)? } else { Vec::new() };
+    let converted = if components.is_empty() {
+        // Offsets that span a dataset's parts have no checksum, but the files behind them do.
+        let checks_files = opening.verify || (!options.save.trusts_source && is_dataset(source));
+        let store = open(source, &opening.clone().verify(checks_files))?;
+        with_plan(&store, target, options, &mut Warn::Log, |plan, warn| plan.commit(warn))
+    } else {
+        pipeline::convert(&components, target, open, options)
+    };
+    converted.map_err(|error| blame(error, target))
+}
+
+/// Plans a conversion, warns of what it loses, and hands the plan to `then`.
+pub(super) fn with_plan<T>(
     source: &Store,
     path: &Path,
     options: &ConvertOptions,
     warn: &mut Warn<'_>,
-) -> Result<()> {
+    then: impl FnOnce(WritePlan<'_, '_>, &mut Warn<'_>) -> Result<T>,
+) -> Result<T> {
     let mut save = options.save.clone();
     if let Some(dtype) = save.float_dtype.filter(|dtype| dtype.kind() != DTypeKind::Float) {
         bail!(
@@ -159,18 +209,33 @@ fn convert_store(
     if let Some(tree) = save.tree.as_mut().filter(|_| !options.renaming.is_empty()) {
         *tree = renamed(tree, old_names().zip(names.iter().map(|name| &**name)))?;
     }
+    save.config.dtype = save.float_dtype;
     let plan = WritePlan::new(&save, target, tensors).map_err(|refusal| {
         let alone = |&index: &usize| check_holds(source, index, format, save.float_dtype).err();
         summarize(kept.iter().filter_map(alone)).unwrap_or(refusal)
     })?;
-    if let Some(names) = few(plan.tensors().flat_map(|tensor| &tensor.aliases).map(|a| &**a)) {
+    let tied = plan.tensors().filter(|tensor| !tensor.aliases.is_empty());
+    let is_declared = LazyCell::new(|| declares_tie(&plan.target));
+    let missed = tied.filter(|tensor| !(is_embedding_tie(tensor.names()) && *is_declared));
+    if let Some(names) = few(missed.flat_map(|tensor| tensor.names().skip(1))) {
         losses.push(format!(
             "tied weights are stored once; unless they are duplicated, other readers miss {names}"
         ));
     }
     plan.check()?;
     losses.into_iter().for_each(|loss| warn.loss(loss));
-    plan.commit(warn)
+    let entries = kept.iter().map(|&index| source.catalog().entry(index));
+    let casts = entries.map(|it| (it.name, it.dtype, converted_dtype(it.dtype, save.float_dtype)));
+    warn_of_casts(casts, source.names(), warn);
+    then(plan, warn)
+}
+
+/// Whether the config that the new weights will be loaded with ties their embedding.
+fn declares_tie(target: &Target<'_>) -> bool {
+    let source = target.source.and_then(|source| source.inventory().absolute_path());
+    let mut beside = [Some(&*target.file), source].into_iter().flatten();
+    let config = beside.find_map(|weights| Config::read(&weights.with_file_name(CONFIG)));
+    config.is_some_and(|config| config.ties_embeddings())
 }
 
 /// The numbers of the entries that the patterns keep.
@@ -191,7 +256,7 @@ fn select(source: &Store, options: &ConvertOptions) -> Result<Vec<usize>> {
     }
     let kept = source.names().enumerate().filter(|(_, name)| keeps(name));
     let kept: Vec<usize> = kept.map(|(index, _)| index).collect();
-    if kept.is_empty() && only.len() + exclude.len() > 0 {
+    if kept.is_empty() && options.has_patterns() {
         bail!(InvalidInput, "the patterns leave no tensor");
     }
     Ok(kept)

@@ -1,7 +1,7 @@
 //! Checking a store against its checksums, and its shards against their index.
 
 use std::collections::HashMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use super::scan::{Numbers, byte_len, fold_windows, is_whole, map_on_threads, total, window};
 use super::statistics::count;
@@ -9,7 +9,7 @@ use crate::dataset::{self, Findings, Leftover};
 use crate::error::{Error, ErrorKind, Result, error};
 use crate::format::{self, Catalog, Format, Input, Parsed, safetensors};
 use crate::limits::Limits;
-use crate::store::{Fallback, Meter, OpenOptions, Progress, Store};
+use crate::store::{Fallback, Meter, OpenOptions, Progress, Store, shadow};
 
 /// The choices of a [`verify`].
 #[derive(Clone, Debug, Default)]
@@ -149,6 +149,9 @@ pub fn verify(store: &Store, options: &VerifyOptions) -> Result<Verification> {
     let notes = store.unread().map(|unread| unread.to_string()).collect();
     let mut found = Verification { tensors, faults: Vec::new(), notes };
     (0..store.parts().len()).try_for_each(|file| check_file(store, file, &mut found))?;
+    found.faults.extend(shadow::conflict(store).map(|why| Error::new(ErrorKind::Conflict, why)));
+    let stray = |shard: &PathBuf| format!("{}: no index names this shard", shard.display());
+    found.notes.extend(shadow::stray_shards(store).iter().map(stray));
     Ok(found)
 }
 

@@ -104,6 +104,17 @@ impl Replacement {
         Self::create_temporary(path, wait).map_err(|error| error.in_file(path))
     }
 
+    /// Like [`begin`](Self::begin), but replaces a link itself, and not the file that it leads to.
+    pub fn over_link(path: &Path) -> Result<Self> {
+        if !path.is_symlink() {
+            return Self::begin(path);
+        }
+        let unused = path.with_added_extension(&TEMPORARY_SUFFIX[1..]);
+        hub_cache::refuse_if_inside(&unused).map_err(|error| error.in_file(path))?;
+        let target = std::path::absolute(path).while_trying("resolve the path")?;
+        Ok(Self { target, shown: path.to_owned(), ..Self::begin(&unused)? })
+    }
+
     fn create_temporary(path: &Path, wait: LockWait) -> Result<Self> {
         let old = fs::metadata(path).ok();
         if old.as_ref().is_some_and(|old| !old.is_file()) {

@@ -4,10 +4,10 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::locate;
 use crate::dtype::ByteOrder;
 use crate::error::{Error, Result};
 use crate::format::{Catalog, ShardIndex};
+use crate::model::locate;
 use crate::storage::Origin;
 use crate::tensor::{Layout, Listing, Provenance};
 
@@ -20,11 +20,13 @@ pub(crate) struct Inventory {
     pub index: Option<(Origin, ShardIndex)>,
     /// The absolute path that was opened, if that was not the file itself but led to it.
     pub located_from: Option<PathBuf>,
+    /// The variant that was asked for.
+    pub variant: Option<String>,
 }
 
 impl Inventory {
     pub fn new(catalog: Catalog, origins: Vec<Option<Origin>>) -> Self {
-        Self { catalog, origins, index: None, located_from: None }
+        Self { catalog, origins, index: None, located_from: None, variant: None }
     }
 
     /// The index, or else the first file.
@@ -34,6 +36,12 @@ impl Inventory {
 
     pub fn absolute_path(&self) -> Option<&Path> {
         self.all_origins().next()?.absolute_path()
+    }
+
+    /// The folder that holds the weights, if it was as a folder that they were opened.
+    pub fn folder(&self) -> Option<&Path> {
+        self.located_from.as_ref().filter(|path| path.is_dir())?;
+        self.absolute_path()?.parent()
     }
 
     pub fn file_path(&self, file: usize) -> Option<&Path> {
@@ -84,7 +92,9 @@ impl Inventory {
     /// Whether the folder that was opened now stands for another file.
     fn leads_elsewhere(&self) -> bool {
         let is_ours = |now: PathBuf| self.all_origins().any(|it| it.absolute_path() == Some(&now));
-        self.located_from.as_ref().is_some_and(|path| !locate::resolve(path).is_ok_and(is_ours))
+        self.located_from
+            .as_ref()
+            .is_some_and(|path| !locate::resolve(path, self.variant.as_deref()).is_ok_and(is_ours))
     }
 
     pub fn describe(&self, what: &str, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -10,7 +10,7 @@ use indexmap::IndexMap;
 use super::join::join;
 use super::recover::{self, Interruption};
 use super::source::Place;
-use super::{Fallback, Headerless, Inventory, OpenOptions, Part, Source, Store, locate};
+use super::{Fallback, Headerless, Inventory, OpenOptions, Part, Source, Store};
 use crate::error::{Error, ErrorKind, Result, bail, error};
 use crate::format::dataset_files::parse_headerless;
 use crate::format::{
@@ -18,6 +18,7 @@ use crate::format::{
     gguf, strip_suffix,
 };
 use crate::limits::{AllocBudget, within};
+use crate::model::locate;
 use crate::storage::{
     Access, Buffer, ClosedFile, DiskFile, FolderLock, GroupLock, Identity, Locking, MapPermit,
     OpenFile, Origin, folder_of, lock,
@@ -112,7 +113,7 @@ impl Opener<'_> {
 
     /// `None` if the model was replaced meanwhile.
     fn attempt(&self, asked: &Path, name: Option<OsString>) -> Result<Option<Store>> {
-        let path = locate::resolve(asked)?;
+        let path = locate::resolve(asked, self.options.variant.as_deref())?;
         let is_index = locate::is_index_name(&path);
         // A commit looks for updaters of the shards under this lock, before it replaces them.
         let _lock = (is_index && self.access == Access::Update)
@@ -126,6 +127,7 @@ impl Opener<'_> {
             Err(error) => Err(error.in_file(&*path)),
             Ok((mut inventory, parts)) => {
                 inventory.located_from = std::path::absolute(asked).ok().filter(|_| asked != path);
+                inventory.variant.clone_from(&self.options.variant);
                 let is_mixed = inventory.index.is_some() && inventory.is_replaced();
                 Ok((!is_mixed).then(|| Store::new(inventory, parts, self.options.verify)))
             }

@@ -26,6 +26,7 @@ pub struct OpenOptions {
     pub(crate) limits: Limits,
     pub(crate) locking: Locking,
     pub(crate) verify: bool,
+    pub(crate) variant: Option<String>,
     pub(super) detect_changes: Option<bool>,
     pub(super) copy_on_write: bool,
     prepare_private: bool,
@@ -100,6 +101,12 @@ impl OpenOptions {
     /// replaced or removed. It costs address space, and no memory.
     pub fn prepare_private(self, prepare_private: bool) -> Self {
         Self { prepare_private, ..self }
+    }
+
+    /// Chooses among the weights in a folder: `fp16` opens `model.fp16.safetensors`, or the shards
+    /// of `model.safetensors.index.fp16.json`. A path that is no folder is opened as it is.
+    pub fn variant(self, variant: impl Into<String>) -> Self {
+        Self { variant: Some(variant.into()), ..self }
     }
 
     /// Takes the file to be bare elements, whatever it looks like.

@@ -22,6 +22,12 @@ impl Progress {
         Self(Some(Arc::new(report)))
     }
 
+    /// For a job that follows `before` bytes of a larger one, which has `total`.
+    pub(crate) fn part_of(&self, before: u64, total: u64) -> Self {
+        let Some(report) = self.0.clone() else { return Self::default() };
+        Self::new(move |done, _| report(before.saturating_add(done), total))
+    }
+
     pub(crate) fn start(&self, total: u64) -> Meter {
         Meter { progress: self.clone(), done: AtomicU64::new(0), total }
     }

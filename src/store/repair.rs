@@ -6,12 +6,12 @@ use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::locate;
 use super::recover::{self, Interruption};
 use super::save::commit::{self, list, names};
 use crate::error::{ErrorKind, IoContext, Result};
 use crate::format::{self, Format, Input, Parsed};
 use crate::limits::Limits;
+use crate::model::locate;
 use crate::storage::{
     Access, Blob, DiskFile, FolderLock, LockWait, Locking, OpenFile, Replacement, Temporary, disk,
     folder_of,

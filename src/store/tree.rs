@@ -3,6 +3,8 @@
 use std::cell::Cell;
 use std::path::Path;
 
+use super::save::lossy::warn_of_casts;
+use super::save::warn::Warn;
 use super::{Progress, SaveOptions, Store, first_of_each};
 use crate::dtype::DType;
 use crate::error::{Result, error};
@@ -85,6 +87,10 @@ impl Store {
         let mut tensors = self.tensors()?;
         // Each is listed as a source, as a job, as a copy and as a result.
         AllocBudget::default().claim(tensors.len().saturating_mul(4 * size_of::<Tensor>()))?;
+        let casts = tensors
+            .iter()
+            .filter_map(|(name, it)| Some((*name, it.dtype(), dtype_of(it.dtype())?)));
+        warn_of_casts(casts, self.names(), &mut Warn::Log);
         let firsts = first_of_each(tensors.iter().map(|(_, tensor)| tensor.tie_key()));
         let (mut sources, mut copy_of) = (Vec::new(), Vec::new());
         for ((_, tensor), first) in tensors.iter().zip(firsts) {

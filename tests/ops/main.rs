@@ -1,9 +1,11 @@
 //! The whole jobs of `tensorfile::ops`, on real files.
 
 mod cache;
+mod casts;
 mod convert;
 mod diff;
 mod edit;
+mod folders;
 mod logged;
 mod losses;
 mod statistics;

@@ -12,6 +12,7 @@ use crate::outcome::{Failure, Outcome, Status};
 use crate::parse::pair;
 use crate::progress::writing_bar;
 use crate::renaming::Rules;
+use crate::writing::Writing;
 
 #[derive(Args)]
 pub struct Edit {
@@ -25,24 +26,34 @@ pub struct Edit {
     /// Save the result here, and leave the original alone
     #[arg(long, short, value_name = "DST")]
     output: Option<PathBuf>,
-    /// Replace the file even if it has bytes that were not read, which are then lost
+    /// Make a change to one of some tied tensors change them all
     #[arg(long)]
-    drop_unread: bool,
+    keep_ties: bool,
+    #[command(flatten)]
+    writing: Writing,
     #[command(flatten)]
     opening: Opening,
 }
 
 impl Edit {
     pub fn run(self) -> Outcome {
-        if self.changes.0.is_empty() && self.output.is_none() && !self.drop_unread {
+        if self.changes.0.is_empty() && self.output.is_none() && !self.writing.drop_unread {
             return Err(Failure::new("nothing to change; see `tensorfile edit --help`"));
+        }
+        let Writing { max_shard_size, no_clobber, weights_only, drop_unread } = self.writing;
+        if self.output.is_none() && (no_clobber || max_shard_size.is_some()) {
+            return Err(Failure::new("--no-clobber and --max-shard-size need --output"));
         }
         self.output.as_deref().map(require_path).transpose()?;
         let mut edit = self.opening.access.begin_edit(&self.path, self.in_place)?;
         for change in &self.changes.0 {
             self.apply(change, &mut edit)?;
         }
-        edit.set_drop_unread(self.drop_unread);
+        edit.set_keep_ties(self.keep_ties);
+        edit.set_no_clobber(no_clobber);
+        edit.set_weights_only(weights_only);
+        edit.set_drop_unread(drop_unread);
+        max_shard_size.into_iter().for_each(|bytes| edit.set_max_shard_size(bytes));
         edit.set_progress(writing_bar("writing"));
         match &self.output {
             Some(output) => edit.commit_to(output)?,

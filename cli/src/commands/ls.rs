@@ -1,10 +1,11 @@
 use std::borrow::Cow;
+use std::collections::BTreeMap;
 use std::io::{self, Write};
 use std::path::PathBuf;
 
 use clap::Args;
 use serde::Serialize;
-use tensorfile::ops::{self, TensorInfo};
+use tensorfile::ops::{self, Component, TensorInfo};
 use tensorfile::{ByteOrder, Format, Metadata, Store};
 
 use crate::input::Opening;
@@ -15,7 +16,7 @@ use crate::text::{Inert, abbreviated, counted, size, write_json};
 
 #[derive(Args)]
 pub struct Ls {
-    /// A file, a model's folder, a dataset, or - for standard input
+    /// A file, a model's or a pipeline's folder, a dataset, or - for standard input
     path: PathBuf,
     /// Print JSON, with the metadata in full
     #[arg(long)]
@@ -28,12 +29,32 @@ impl Ls {
     pub fn run(self, out: &mut impl Write) -> Outcome {
         // SAFETY: only headers are read.
         let options = unsafe { self.opening.options().for_listing() };
+        let components = ops::components(&self.path, &options)?;
+        if !components.is_empty() {
+            return self.list_pipeline(out, &components);
+        }
         let store = self.opening.open_with(&self.path, &options)?;
         let tensors = ops::list(&store)?;
         Status::Fine.after(match self.json {
             true => write_json(out, &Listing::new(&store, &tensors)),
             false => write_tables(out, &store, &tensors),
         })
+    }
+
+    fn list_pipeline(&self, out: &mut impl Write, components: &[Component]) -> Outcome {
+        let open = |each: &Component| self.opening.open_with(&each.path, &each.options);
+        let stores = components.iter().map(open).collect::<Result<Vec<_>, _>>()?;
+        let tensors = stores.iter().map(ops::list).collect::<Result<Vec<_>, _>>()?;
+        let listed = components.iter().map(|each| &*each.name).zip(stores.iter().zip(&tensors));
+        if self.json {
+            let components = listed.map(|(name, (store, all))| (name, Listing::new(store, all)));
+            let pipeline = BTreeMap::from([("components", BTreeMap::from_iter(components))]);
+            return Status::Fine.after(write_json(out, &pipeline));
+        }
+        Status::Fine.after(listed.enumerate().try_for_each(|(at, (name, (store, tensors)))| {
+            writeln!(out, "{}{}/", if at > 0 { "\n" } else { "" }, Inert(name))?;
+            write_tables(out, store, tensors)
+        }))
     }
 }
 

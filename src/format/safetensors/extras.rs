@@ -18,10 +18,10 @@ pub(super) const CHECKSUMS: &str = "tensorfile.crc32";
 pub(super) const ALIASES: &str = "tensorfile.aliases";
 /// Owned by the tree layer, which passes it in with the rest of the metadata.
 pub(crate) const TREE: &str = "tensorfile.tree";
-/// The key and value that we add when the extras would be the only metadata.
-pub(super) const FORMAT: (&str, &str) = ("format", "pt");
+/// The key and value that we add to the extras if the metadata lacks that key.
+pub(crate) const FORMAT: (&str, &str) = ("format", "pt");
 /// Present when [`FORMAT`] was our addition, and so is not shown as the user's.
-pub(super) const FORMAT_IS_OURS: &str = "tensorfile.added_format";
+pub(crate) const FORMAT_IS_OURS: &str = "tensorfile.added_format";
 
 pub(super) const CURRENT_VERSION: u64 = 1;
 

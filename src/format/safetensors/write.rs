@@ -115,11 +115,11 @@ impl Header {
         if all.keys().any(|key| key.starts_with(extras::PREFIX)) {
             all.insert(extras::VERSION.into(), extras::CURRENT_VERSION.to_string());
             all.insert(extras::HEADER_LEN.into(), len.to_string());
-        }
-        // Many releases of `transformers` accept a file with no metadata, but not metadata that names no format.
-        if self.metadata.keys().all(|key| key.starts_with(extras::PREFIX)) && !all.is_empty() {
-            all.insert(extras::FORMAT.0.into(), extras::FORMAT.1.into());
-            all.insert(extras::FORMAT_IS_OURS.into(), String::new());
+            // huggingface_hub accepts a file with no metadata, but not metadata that names no format.
+            if !all.contains_key(extras::FORMAT.0) {
+                all.insert(extras::FORMAT.0.into(), extras::FORMAT.1.into());
+                all.insert(extras::FORMAT_IS_OURS.into(), String::new());
+            }
         }
         Ok(all)
     }

@@ -5,6 +5,7 @@ mod original;
 mod replace;
 #[cfg(test)]
 mod tests;
+mod ties;
 
 use std::borrow::Borrow;
 use std::collections::{BTreeSet, HashMap};
@@ -14,7 +15,8 @@ use std::path::Path;
 use self::in_place::InPlace;
 use super::open::Opener;
 use super::save::pending::Pending;
-use super::save::target::blame;
+use super::save::target::{Target, blame};
+use super::save::warn::Warn;
 use super::{OpenOptions, Progress, Renaming, SaveOptions, Store};
 use crate::dtype::Element;
 use crate::error::{Error, Quoted, Result, bail, error};
@@ -32,7 +34,9 @@ use crate::tree::renamed::renamed;
 /// that is refused leaves it as it was.
 ///
 /// The tensors that it is given are read at the commit, some megabytes at a time. Changing one of
-/// two tied tensors unties it. Checksums stay true, and metadata that is not touched survives.
+/// two tied tensors unties it, unless the tie is [kept](Self::set_keep_ties). Checksums stay true,
+/// metadata that is not touched survives, and `vocab_size` in a model's `config.json` follows the
+/// rows of its token embedding.
 ///
 /// ```
 /// use tensorfile::{Edit, Store, Tensor};
@@ -67,6 +71,7 @@ pub struct Edit<'a> {
     /// The shape of the saved tree.
     tree: Option<String>,
     adds_checksums: bool,
+    keeps_ties: bool,
     progress: Progress,
     /// The other settings of a commit by replacement.
     options: SaveOptions,
@@ -247,6 +252,27 @@ impl<'a> Edit<'a> {
             .count())
     }
 
+    /// Makes a change to one of some tied tensors change them all. That is so anyway for a token
+    /// embedding whose tie `config.json` declares. Only safetensors can keep a tie.
+    pub fn set_keep_ties(&mut self, keep_ties: bool) {
+        self.keeps_ties = keep_ties;
+    }
+
+    /// Like [`SaveOptions::no_clobber`], for [`commit_to`](Self::commit_to).
+    pub fn set_no_clobber(&mut self, no_clobber: bool) {
+        self.options.no_clobber = no_clobber;
+    }
+
+    /// Like [`SaveOptions::max_shard_size`], for [`commit_to`](Self::commit_to).
+    pub fn set_max_shard_size(&mut self, bytes: u64) {
+        self.options.max_shard_size = Some(bytes);
+    }
+
+    /// Copies no side files, and leaves `config.json` alone.
+    pub fn set_weights_only(&mut self, weights_only: bool) {
+        self.options.weights_only = weights_only;
+    }
+
     /// Allows the file to be replaced although it has [unread](Store::unread) bytes, which are then
     /// lost.
     pub fn set_drop_unread(&mut self, drop_unread: bool) {
@@ -264,9 +290,14 @@ impl<'a> Edit<'a> {
     /// is wholly new.
     pub fn commit(mut self) -> Result<()> {
         let path = self.source.path().map(Path::to_owned);
-        let committed = self.check_committable().and_then(|()| match self.in_place.take() {
+        self.options.max_shard_size = None;
+        let committed = self.prepare(true).and_then(|()| match self.in_place.take() {
             _ if !self.has_changes() => Ok(()),
-            Some(target) => in_place::commit(self, &target),
+            Some(file) => {
+                let target = Target::replacing(&self.source)?;
+                let folder = target.update_folder(&self.options, &mut Warn::Log)?;
+                folder.finish(in_place::commit(self, &file))
+            }
             None => replace::commit(self, None),
         });
         committed.map_err(|error| error.in_file(path.as_deref()))
@@ -275,10 +306,11 @@ impl<'a> Edit<'a> {
     /// Saves the result at `path`, as [`save`](crate::save) would, and leaves the original alone.
     ///
     /// The extension picks the format. A model in shards stays so if `path` is a folder or an
-    /// index, and otherwise becomes one file.
-    pub fn commit_to(self, path: impl AsRef<Path>) -> Result<()> {
+    /// index, and otherwise becomes one file. In a folder the weights keep their name, and if the
+    /// edit was of a folder, its side files are copied there too.
+    pub fn commit_to(mut self, path: impl AsRef<Path>) -> Result<()> {
         let path = path.as_ref();
-        self.check_committable()
+        self.prepare(Format::for_path(path).is_none_or(|format| format == Format::Safetensors))
             .and_then(|()| replace::commit(self, Some(path)))
             .map_err(|error| blame(error, path))
     }
@@ -302,6 +334,7 @@ impl<'a> Edit<'a> {
             metadata: source.metadata().clone(),
             tree: source.catalog().tree.clone(),
             adds_checksums: false,
+            keeps_ties: false,
             progress: Progress::default(),
             options: SaveOptions { locking: options.locking, ..SaveOptions::new() },
             source,
@@ -323,6 +356,16 @@ impl<'a> Edit<'a> {
         let slot = self.slot(name)?;
         let tensor = self.tensors[slot].as_mut().expect("a name leads to a live slot");
         change(tensor).map_err(|error| error.in_tensor(name).in_file(self.source.path()))
+    }
+
+    /// Works out what follows from the changes.
+    fn prepare(&mut self, holds_ties: bool) -> Result<()> {
+        self.check_committable()?;
+        self.settle_ties(
+            holds_ties && !matches!(self.source.format(), Format::Gguf | Format::Npz),
+        )?;
+        self.options.config.vocabulary = self.resized_vocabulary();
+        Ok(())
     }
 
     fn check_committable(&self) -> Result<()> {

@@ -19,6 +19,8 @@ pub(super) fn commit(edit: Edit<'_>, path: Option<&Path>) -> Result<()> {
     let Edit { source, tensors, metadata, tree, progress, options, .. } = edit;
     let mut options = SaveOptions { tree, omits_checksums, ..options };
     (options.metadata, options.progress) = (metadata, progress);
+    // A file with no metadata loads anywhere, and must go on doing so.
+    options.names_format = source.metadata().is_empty();
     let target = match path {
         Some(path) => Target::choose(path, Caller::Edit, Some(&source), &options, &mut Warn::Log)?,
         None => check_replaceable(&source).and_then(|()| Target::replacing(&source))?,
@@ -26,7 +28,7 @@ pub(super) fn commit(edit: Edit<'_>, path: Option<&Path>) -> Result<()> {
     // A checksum that cannot be carried over is checked, since a new one would call damage sound.
     options.trusts_source = [source.format(), target.format] == [Format::Safetensors; 2];
     let tensors = tensors.into_iter().flatten().collect();
-    match is_sharded(&source) && target.is_index {
+    match is_sharded(&source) && target.is_index && options.max_shard_size.is_none() {
         true => {
             plan_same_shards(&source, &options, target, tensors, touched)?.commit(&mut Warn::Log)
         }
@@ -77,6 +79,10 @@ fn plan_same_shards<'p, 'a>(
     }
     let mut members: Vec<Vec<Pending<'_>>> = (0..count).map(|_| Vec::new()).collect();
     merge_tied(tensors).into_iter().for_each(|tensor| members[tensor.file].push(tensor));
+    let is_renamed = |tensor: &&Pending<'_>| {
+        tensor.entry().is_some_and(|at| source.catalog().name(at) != tensor.spec.name)
+    };
+    touched.extend(members.iter().flatten().filter(is_renamed).map(|tensor| tensor.file));
     touched.extend(keep_orphaned_metadata(&mut headers, |file| !members[file].is_empty())?);
     // What the index omits has been given up by now, and goes when its shard is rewritten.
     let has_strays = |&file: &usize| headers[file].names().any(|name| !source.contains(name));

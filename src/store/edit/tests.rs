@@ -342,7 +342,7 @@ fn ensure(holds: bool, fault: &str) -> Result<(), String> {
 }
 
 fn index_of(path: &Path) -> std::path::PathBuf {
-    crate::store::locate::index_beside(path)
+    crate::model::names::index_beside(path)
 }
 
 fn read(path: &Path) -> Result<Version> {

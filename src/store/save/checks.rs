@@ -3,14 +3,18 @@
 use std::fs;
 use std::path::Path;
 
+use super::pending::Pending;
 use super::plan::WritePlan;
 use super::warn::Warn;
 use crate::error::{Result, bail};
-use crate::format::Unread;
+use crate::format::{Format, Unread};
+use crate::model::names::{ADAPTER, WeightsName};
+use crate::store::shadow;
 
 impl WritePlan<'_, '_> {
     /// Fails if the write would destroy what the caller has not given up.
     pub fn check(&self) -> Result<()> {
+        self.target.check_vacant()?;
         let real = |path: &Path| fs::canonicalize(path).ok();
         let is_replaced = |unread: &Unread| {
             let file = unread.file.as_deref().and_then(real);
@@ -34,6 +38,11 @@ impl WritePlan<'_, '_> {
                 "the header is too full to record {extras}; smaller shards have room"
             ));
         }
+        if self.index.is_some()
+            && WeightsName::of(&self.target.file).is_some_and(|name| name.stem() == ADAPTER)
+        {
+            warn.other("peft does not load an adapter that is in shards".to_owned());
+        }
         let mut unread = self.unread();
         if let Some(first) = unread.next() {
             warn.loss(match unread.count() {
@@ -41,6 +50,46 @@ impl WritePlan<'_, '_> {
                 more => format!("left out: {first}, and those in {more} more places"),
             });
         }
+    }
+
+    /// Gives what warns of other models that the commit affected, to be called once it is done.
+    pub(super) fn other_models(&self) -> impl FnOnce(&mut Warn<'_>) + use<> {
+        let target = &self.target;
+        let old =
+            [Some(&target.file), self.index.as_ref().map(|_| &target.index)].into_iter().flatten();
+        // To save over a file is routine.
+        let replaced = old
+            .filter(|_| target.source.is_some() && !target.is_source)
+            .find(|path| path.exists())
+            .cloned();
+        let is_plain_file =
+            target.format == Format::Safetensors && self.index.is_none() && !target.is_index;
+        let shadowing = (is_plain_file && target.index.exists() && !self.is_plain_join())
+            .then(|| target.file.clone());
+        move |warn| {
+            if let Some(path) = replaced {
+                warn.replace(format!(
+                    "replaced the model at {}; `--no-clobber` (`no_clobber`) would refuse to",
+                    path.display()
+                ));
+            }
+            let written = shadowing.and_then(|file| shadow::open(&file, Default::default()).ok());
+            written.iter().filter_map(shadow::conflict).for_each(|conflict| warn.replace(conflict));
+        }
+    }
+
+    /// Whether the tensors are just those of the shards that the file goes beside.
+    fn is_plain_join(&self) -> bool {
+        let source = self.target.source.filter(|_| self.target.is_source);
+        source.filter(|source| source.inventory().index.is_some()).is_some_and(|source| {
+            let is_same = |tensor: &Pending<'_>| {
+                tensor
+                    .unchanged_entry()
+                    .is_some_and(|at| source.catalog().entry(at).spec() == tensor.spec)
+            };
+            self.tensors().all(is_same)
+                && self.tensors().flat_map(Pending::names).count() == source.len()
+        })
     }
 
     fn unread(&self) -> impl Iterator<Item = Unread> {

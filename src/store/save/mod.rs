@@ -3,6 +3,8 @@
 mod checks;
 pub(crate) mod commit;
 mod draft;
+pub(crate) mod folder;
+pub(crate) mod lossy;
 pub(crate) mod pending;
 pub(crate) mod plan;
 pub(crate) mod target;
@@ -21,12 +23,13 @@ use self::pending::Pending;
 use self::plan::WritePlan;
 use self::target::{Caller, Target, blame};
 use self::warn::Warn;
-use super::Progress;
+use super::{Progress, converted_dtype};
 use crate::dtype::DType;
 use crate::error::{Quoted, Result, bail, error};
 use crate::format::safetensors::extras;
 use crate::format::{Contents, Format, Metadata, Plan, TensorSpec};
 use crate::limits::{Limits, within};
+use crate::model::config::ConfigChanges;
 use crate::storage::{Locking, MapPermit};
 use crate::tensor::TensorRef;
 
@@ -76,6 +79,13 @@ pub struct SaveOptions {
     pub(crate) trusts_source: bool,
     /// Whether a store may be replaced although it has unread bytes.
     pub(crate) drops_unread: bool,
+    pub(crate) no_clobber: bool,
+    /// Whether side files are neither copied nor changed.
+    pub(crate) weights_only: bool,
+    /// What the write makes untrue in the model's `config.json`.
+    pub(crate) config: ConfigChanges,
+    /// Whether safetensors' metadata must name a format even if we have no other extras to add.
+    pub(crate) names_format: bool,
 }
 
 impl SaveOptions {
@@ -113,10 +123,16 @@ impl SaveOptions {
     }
 
     /// Writes tied tensors, those that are the very same bytes, once for each name. By default
-    /// safetensors holds them once, under the name given first; this crate reads them back under
-    /// every name, but other readers see only that one.
+    /// safetensors holds them once, under the name given first, or that of a token embedding; this
+    /// crate reads them back under every name, but other readers see only that one.
     pub fn duplicate_tied(self, duplicate_tied: bool) -> Self {
         Self { duplicate_tied, ..self }
+    }
+
+    /// Fails with [`AlreadyExists`](std::io::ErrorKind::AlreadyExists) rather than replace a file,
+    /// or the shards that stand for it. A [`Writer`] or a [`Draft`] looks only when it is created.
+    pub fn no_clobber(self, no_clobber: bool) -> Self {
+        Self { no_clobber, ..self }
     }
 
     /// Blocks at the commit until the old file is no longer open for update, where by default that
@@ -145,6 +161,10 @@ impl SaveOptions {
     ) -> Result<()> {
         let owned = tensors.into_iter().map(|(name, t)| (name.as_ref().into(), t.borrow().clone()));
         let (path, tensors) = (path.as_ref(), Pending::all_given(owned.collect()));
+        let specs = tensors.iter().map(|tensor| (tensor.spec.name(), tensor.spec.dtype));
+        let casts =
+            specs.clone().map(|(name, from)| (name, from, converted_dtype(from, self.float_dtype)));
+        lossy::warn_of_casts(casts, specs.map(|(name, _)| name), &mut Warn::Log);
         Target::choose(path, Caller::Save, None, self, &mut Warn::Log)
             .and_then(|target| WritePlan::new(self, target, tensors)?.commit(&mut Warn::Log))
             .map_err(|error| blame(error, path))
@@ -157,11 +177,16 @@ impl SaveOptions {
         specs: impl IntoIterator<Item = TensorSpec>,
     ) -> Result<Writer> {
         let (path, specs) = (path.as_ref(), specs.into_iter().collect::<Vec<_>>());
-        let create = |Target { format, .. }| {
+        let create = |target: Target<'_>| {
+            let format = target.format;
+            target.check()?;
             if self.max_shard_size.is_some() {
                 bail!(Unsupported, "a writer makes one file; only `save` makes shards");
             }
             let (plan, total) = (self.plan(format, &specs, &[])?, total_len(&specs)?);
+            if format == Format::Safetensors && !target.is_index && target.index.exists() {
+                Warn::Log.replace(super::shadow::describe(&target.file, &target.index));
+            }
             Writer::new(path, format, specs, plan, self.progress.start(total).into(), self.locking)
         };
         let target = Target::choose(path, Caller::Save, None, self, &mut Warn::Log);
@@ -223,6 +248,10 @@ impl SaveOptions {
             bail!(Unsupported, "{format} files cannot hold the shape of a tree; safetensors can");
         }
         let mut metadata = self.metadata.clone();
+        let lacks_format = !metadata.is_empty() && metadata.get(extras::FORMAT.0).is_none();
+        if self.names_format && lacks_format && format == Format::Safetensors {
+            metadata.insert(extras::FORMAT_IS_OURS, "");
+        }
         metadata.extend(self.tree.as_deref().map(|tree| (extras::TREE, tree)));
         Ok(metadata)
     }

@@ -7,10 +7,13 @@ use std::ops::{Bound, Range};
 use crc32fast::Hasher;
 
 use super::Writer;
+use super::lossy::Overflow;
+use super::warn::Warn;
 use crate::dtype::{ByteOrder, DType, Element};
 use crate::error::{Result, bail};
 use crate::format::{Format, Placement, TensorSpec};
 use crate::kernel::{self, Conversion, Grid};
+use crate::model::ties;
 use crate::storage::zeroed_vec;
 use crate::store::{Part, Store, converted_dtype, first_of_each};
 use crate::tensor::{Layout, TensorRef};
@@ -143,17 +146,29 @@ impl<'a> Pending<'a> {
         let (dtype, row_bytes) = (self.spec.dtype, self.row_bytes());
         Conversion::new(dtype, ByteOrder::Little, T::DTYPE, ByteOrder::NATIVE)?;
         let back = Conversion::new(T::DTYPE, ByteOrder::NATIVE, dtype, ByteOrder::Little)?;
+        let mut unwarned = Some(self.spec.name.clone());
         let rewrite = move |start: u64, bytes: &mut [u8]| {
             let stored =
                 TensorRef::from_buffer(bytes, dtype, 0, None)?.with_byte_order(ByteOrder::Little);
             let mut values = stored.to_vec::<T>()?;
             function((start / row_bytes) as usize, &mut values)?;
             let grid = Grid::contiguous(0, size_of::<T>(), values.len());
-            kernel::read(bytemuck::cast_slice(&values), &grid, back, bytes)
+            kernel::read(bytemuck::cast_slice(&values), &grid, back, bytes)?;
+            let mut overflow = Overflow::new(T::DTYPE, dtype);
+            overflow.see(bytes)?;
+            if overflow.happened(&TensorRef::from_slice(&values, &[values.len()])?)? {
+                Overflow::warn(unwarned.take().as_deref(), &mut Warn::Log);
+            }
+            Ok(())
         };
         self.steps.push(Step::Map(Grid::contiguous(0, self.len() as usize, 1), Box::new(rewrite)));
         self.tie = None;
         Ok(())
+    }
+
+    /// Its name, and its aliases.
+    pub fn names(&self) -> impl Iterator<Item = &str> + Clone {
+        std::iter::once(&self.spec.name).chain(&self.aliases).map(|name| &**name)
     }
 
     pub fn len(&self) -> u64 {
@@ -249,6 +264,7 @@ impl<'a> Pending<'a> {
             None => needs_crc32.then(RunningCrc::default),
         };
         let base = self.base_tensor(Some(source))?;
+        self.warn_of_overflow()?;
         let (mut buffer, mut done) = (Vec::new(), 0);
         let (chunk_len, mut queue) = (self.chunk_len(), StepQueue::new(&self.steps));
         let chunks = |range: Range<u64>| {
@@ -289,6 +305,18 @@ impl<'a> Pending<'a> {
         if let Base::Stored(index) = self.base { Some(index) } else { None }
     }
 
+    fn warn_of_overflow(&self) -> Result<()> {
+        for step in &self.steps {
+            if let Step::Write(_, values) = step
+                && Overflow::would_happen(values, self.spec.dtype)?
+            {
+                Overflow::warn([self.spec.name()], &mut Warn::Log);
+                break;
+            }
+        }
+        Ok(())
+    }
+
     fn base_tensor(&self, source: Option<&Store>) -> Result<TensorRef<'a>> {
         match &self.base {
             Base::Stored(index) => source.expect("an entry has a store").tensor_at(*index),
@@ -320,12 +348,19 @@ impl<'a> Pending<'a> {
     }
 }
 
-/// Keeps the first of each set of tied tensors, and makes the others its aliases.
+/// Keeps the first of each set of tied tensors, and makes the others its aliases. If one is a token
+/// embedding, it is stored under that name, which is where transformers looks.
 pub(crate) fn merge_tied(mut tensors: Vec<Pending<'_>>) -> Vec<Pending<'_>> {
     let firsts = first_of_each(tensors.iter().map(|tensor| tensor.tie));
     for (position, &first) in firsts.iter().enumerate().filter(|(at, first)| at != *first) {
         let name = std::mem::take(&mut tensors[position].spec.name);
         tensors[first].aliases.push(name);
+    }
+    for Pending { spec, aliases, .. } in &mut tensors {
+        let best = aliases.iter_mut().min_by_key(|name| ties::rank(name));
+        if let Some(name) = best.filter(|name| ties::rank(name) < ties::rank(&spec.name)) {
+            std::mem::swap(name, &mut spec.name);
+        }
     }
     tensors.into_iter().enumerate().filter(|&(at, _)| firsts[at] == at).map(|(_, t)| t).collect()
 }

@@ -5,6 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::commit::{ShardCommit, names, rename_shards, shards_of};
+use super::lossy::Overflow;
 use super::pending::{Pending, merge_tied};
 use super::target::Target;
 use super::warn::Warn;
@@ -12,7 +13,7 @@ use super::{SaveOptions, Writer, check_specs};
 use crate::error::{Result, bail};
 use crate::format::{Format, Plan, ShardIndex, TensorSpec};
 use crate::kernel::pool;
-use crate::storage::{Locking, Replacement, Staged, disk, folder_of};
+use crate::storage::{Locking, Replacement, Staged, folder_of};
 use crate::store::{Meter, Store};
 
 /// Everything that a write will do. Making it refuses whatever cannot be written, and changes
@@ -59,30 +60,46 @@ impl<'p, 'a> WritePlan<'p, 'a> {
         self.files.iter().filter(|file| file.kept_as.is_none()).flat_map(|file| &file.tensors)
     }
 
-    /// Writes the files beside the target, syncs them, and renames them into place.
-    pub fn commit(mut self, warn: &mut Warn<'_>) -> Result<()> {
+    /// The bytes that [`commit`](Self::commit) will report.
+    pub fn work_len(&self) -> u64 {
+        self.checked()
+            .iter()
+            .map(|&(_, len)| len)
+            .fold(data_len(self.tensors()), u64::saturating_add)
+    }
+
+    /// Checks the source, writes the files beside the target, syncs them, and renames them into place.
+    pub fn commit(self, warn: &mut Warn<'_>) -> Result<()> {
         self.check()?;
         self.warn_of_losses(warn);
-        let source = self.target.source.filter(|_| !self.options.trusts_source);
-        let checked = source.map_or(Vec::new(), |source| checksummed(source, self.tensors()));
+        let checked = self.checked();
         let checked_len = checked.iter().fold(0, |sum: u64, &(_, len)| sum.saturating_add(len));
         let total = checked_len.saturating_add(data_len(self.tensors()));
         let meter = &Arc::new(self.options.progress.start(total));
-        if let Some(source) = source {
+        if let Some(source) = self.target.source {
             let verify = |&(entry, _): &(usize, u64)| source.verify_at(entry, meter).map(drop);
             pool::try_for_each(checked_len, checked.iter(), verify)?;
         }
 
+        let warn_of_other_models = self.other_models();
+        let folder = self.target.update_folder(self.options, warn)?;
+        folder.finish(self.commit_weights(meter, warn))?;
+        warn_of_other_models(warn);
+        Ok(())
+    }
+
+    fn checked(&self) -> Vec<(usize, u64)> {
+        let source = self.target.source.filter(|_| !self.options.trusts_source);
+        source.map_or(Vec::new(), |source| checksummed(source, self.tensors()))
+    }
+
+    fn commit_weights(mut self, meter: &Arc<Meter>, warn: &mut Warn<'_>) -> Result<()> {
         let (target, folder) = (&self.target, folder_of(&self.target.index));
-        if target.is_folder && !folder.exists() {
-            disk::create_folder(folder)?;
-            disk::sync_folder(folder_of(folder))?;
-        }
         if let Some(index) = self.index.take() {
-            return self.commit_shards(index, meter);
+            return self.commit_shards(index, meter, warn);
         }
         let locking = self.options.locking;
-        let staged = self.files.remove(0).write(&target.file, target, meter, locking)?;
+        let staged = self.files.remove(0).write(&target.file, target, meter, locking, warn)?;
         if !target.is_index {
             return staged.commit_if(|| target.check());
         }
@@ -94,7 +111,12 @@ impl<'p, 'a> WritePlan<'p, 'a> {
         Ok(())
     }
 
-    fn commit_shards(self, mut index: ShardIndex, meter: &Arc<Meter>) -> Result<()> {
+    fn commit_shards(
+        self,
+        mut index: ShardIndex,
+        meter: &Arc<Meter>,
+        warn: &mut Warn<'_>,
+    ) -> Result<()> {
         let Self { target, files, supersedes, options: &SaveOptions { locking, .. }, .. } = self;
         let superseded = supersedes.then_some(&*target.file);
         superseded.map(Replacement::target_of).transpose()?;
@@ -113,7 +135,7 @@ impl<'p, 'a> WritePlan<'p, 'a> {
                 .extend(file.specs.iter().map(|spec| (spec.name.clone(), name.clone())));
             if file.kept_as.is_none() {
                 let path = target.index.with_file_name(name);
-                commit.add(number, file.write(&path, &target, meter, locking)?)?;
+                commit.add(number, file.write(&path, &target, meter, locking, warn)?)?;
             }
         }
         commit.finish(&index.to_json()?, superseded, || target.check())
@@ -235,6 +257,7 @@ impl<'a> FilePlan<'a> {
         target: &Target<'_>,
         meter: &Arc<Meter>,
         locking: Locking,
+        warn: &mut Warn<'_>,
     ) -> Result<Staged> {
         let mut tensors: Vec<_> = self.tensors.into_iter().enumerate().collect();
         tensors.sort_by_key(|&(index, _)| self.layout.offsets[index]);
@@ -246,6 +269,7 @@ impl<'a> FilePlan<'a> {
             let written = tensor.write(target.source, &mut writer, index);
             checksums[index] = written.map_err(|error| error.in_tensor(&tensor.spec.name))?;
         }
+        Overflow::warn(writer.overflowed.iter().map(|&index| writer.specs[index].name()), warn);
         writer.stage_with(&checksums)
     }
 }

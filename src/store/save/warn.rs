@@ -14,6 +14,11 @@ impl Warn<'_> {
         self.emit("tensorfile::loss", &message);
     }
 
+    /// A model is replaced or shadowed.
+    pub fn replace(&mut self, message: String) {
+        self.emit("tensorfile::replace", &message);
+    }
+
     pub fn other(&mut self, message: String) {
         self.emit("tensorfile", &message);
     }

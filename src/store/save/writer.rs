@@ -1,6 +1,6 @@
 //! Streaming tensors into a new file.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::fmt;
 use std::ops::Range;
 use std::path::Path;
@@ -9,6 +9,8 @@ use std::sync::Arc;
 use crc32fast::Hasher;
 
 use super::SaveOptions;
+use super::lossy::Overflow;
+use super::warn::Warn;
 use crate::dtype::ByteOrder;
 use crate::error::{Error, ErrorKind, Result, bail};
 use crate::format::{Format, Plan, TensorSpec};
@@ -52,6 +54,8 @@ pub struct Writer {
     by_name: HashMap<String, usize>,
     /// For each tensor: the bytes written so far, and their checksum.
     written: Vec<(u64, Hasher)>,
+    /// The tensors in which a conversion has made finite values infinite.
+    pub(super) overflowed: BTreeSet<usize>,
     gathered: Gathered,
     state: State,
 }
@@ -81,7 +85,12 @@ impl Writer {
     /// A part that does not fit is refused whole. After any other failure the writer is useless.
     pub fn write(&mut self, name: &str, part: &TensorRef<'_>) -> Result<()> {
         match self.by_name.get(name) {
-            Some(&index) => self.append(index, part).map(drop),
+            Some(&index) => {
+                let known = self.overflowed.len();
+                self.append(index, part)?;
+                Overflow::warn((self.overflowed.len() > known).then_some(name), &mut Warn::Log);
+                Ok(())
+            }
             None => Err(self.out.blame(Error::unknown_name(
                 "tensor",
                 name,
@@ -133,6 +142,7 @@ impl Writer {
             meter,
             by_name,
             written,
+            overflowed: BTreeSet::new(),
             gathered: Gathered::default(),
             state: State::Open,
         })
@@ -143,7 +153,9 @@ impl Writer {
         let dtype = self.specs[index].dtype;
         let appended = self.check_fits(index, part).and_then(|()| {
             self.state = State::Broken;
+            let mut overflow = Overflow::new(part.dtype(), dtype);
             part.for_each_chunk(dtype, |chunk| {
+                overflow.see(chunk)?;
                 self.put(index, self.written[index].0, chunk)?;
                 let (written, hasher) = &mut self.written[index];
                 *written += chunk.len() as u64;
@@ -152,6 +164,7 @@ impl Writer {
                 }
                 Ok(())
             })?;
+            self.overflowed.extend(overflow.happened(part)?.then_some(index));
             self.state = State::Open;
             Ok(self.written[index].1.clone().finalize())
         });

@@ -1,0 +1,116 @@
+//! The files that a model needs beside its weights: its config, its tokenizer, small sub-folders.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use super::names::{ADAPTER, WeightsName};
+use crate::error::{IoContext, Result};
+
+/// A file or a sub-folder of more bytes or more files than this is data, and no side file.
+const MOST_BYTES: u64 = 256 << 20;
+const MOST_FILES: usize = 1000;
+
+/// A file with one of these holds a whole model, for another runtime.
+const EXPORT_EXTENSIONS: &[&str] =
+    &["gguf", "ggml", "onnx", "onnx_data", "h5", "keras", "ot", "tflite", "mlmodel", "nemo"];
+
+/// A file with one of these may be the weights, or else something small that goes with them.
+const TENSOR_EXTENSIONS: &[&str] = &["safetensors", "bin", "pt", "pth", "ckpt", "msgpack", "npz"];
+
+/// Stems of the weights, or of a trainer's state, beyond those that we write.
+const OTHER_STEMS: &[&str] =
+    &["consolidated", "flax_model", "diffusion_flax_model", "openvino_model", "optimizer"];
+
+/// Sub-folders that are known to hold other copies of the weights, by how their names start.
+const EXPORT_FOLDERS: &[&str] = &["onnx", "openvino", "coreml", "original", "checkpoint"];
+
+/// What of a folder to copy, and what is left out although it may be needed.
+#[derive(Default)]
+pub(crate) struct SideFiles {
+    /// Relative to the folder, in order.
+    pub files: Vec<PathBuf>,
+    pub left_out: Vec<PathBuf>,
+}
+
+/// The weights that are being written, whose other copies are not side files.
+pub(crate) struct Weights {
+    pub name: Option<WeightsName>,
+    pub bytes: u64,
+}
+
+impl SideFiles {
+    /// Looks through `folder`, but for hidden files and whatever is or holds a `skipped` path.
+    pub fn find(folder: &Path, weights: &Weights, skipped: &[&Path]) -> Result<Self> {
+        let skipped: Vec<_> =
+            skipped.iter().filter_map(|path| fs::canonicalize(path).ok()).collect();
+        let mut found = Self::default();
+        for entry in entries(folder)? {
+            let Some(name) = entry.file_name().map(PathBuf::from) else { continue };
+            if fs::canonicalize(&entry)
+                .is_ok_and(|real| skipped.iter().any(|it| it.starts_with(&real)))
+            {
+                continue;
+            }
+            let (mut files, mut visits, text) = (Vec::new(), 0, name.to_string_lossy());
+            walk(&entry, &mut files, &mut visits);
+            // The numbered folders of sentence-transformers are further layers of the model.
+            let is_layer = entry.is_dir()
+                && text.split_once('_').is_some_and(|(number, _)| number.parse::<u8>().is_ok());
+            let has_weights =
+                !is_layer && files.iter().any(|(file, len)| weights.resemble(file, *len));
+            let bytes = files.iter().fold(0, |sum: u64, (_, len)| sum.saturating_add(*len));
+            let is_known_copy =
+                entry.is_file() || EXPORT_FOLDERS.iter().any(|s| text.starts_with(s));
+            if !has_weights && bytes <= MOST_BYTES && visits <= MOST_FILES {
+                let relative =
+                    |(file, _): &(PathBuf, _)| Some(file.strip_prefix(folder).ok()?.into());
+                found.files.extend(files.iter().filter_map(relative));
+            } else if !(has_weights && is_known_copy) {
+                found.left_out.push(name);
+            }
+        }
+        Ok(found)
+    }
+}
+
+impl Weights {
+    /// Whether a file of `len` bytes is these weights in some form, or the index of such.
+    fn resemble(&self, file: &Path, len: u64) -> bool {
+        let Some(name) = WeightsName::of(file) else { return false };
+        let has_our_stem = self.name.as_ref().is_some_and(|ours| ours.stem() == name.stem());
+        // An adapter beside a whole model is loaded on top of it.
+        let is_other_model = || {
+            let is_known = name.rank().is_some() || OTHER_STEMS.contains(&name.stem());
+            // Four bits for each 32 is as small as a copy gets.
+            name.stem() != ADAPTER && (is_known || name.is_shard || len >= self.bytes / 8)
+        };
+        name.is_index
+            || EXPORT_EXTENSIONS.contains(&&*name.extension)
+            || (TENSOR_EXTENSIONS.contains(&&*name.extension) && (has_our_stem || is_other_model()))
+    }
+}
+
+/// Adds the regular files at or under `path`, with their lengths. Links are followed, since a cache
+/// is made of them, so the count of `visits` is what ends a loop.
+fn walk(path: &Path, files: &mut Vec<(PathBuf, u64)>, visits: &mut usize) {
+    *visits += 1;
+    match fs::metadata(path) {
+        Ok(file) if file.is_file() => files.push((path.to_owned(), file.len())),
+        Ok(folder) if folder.is_dir() && *visits <= MOST_FILES => match entries(path) {
+            Ok(entries) => entries.iter().for_each(|entry| walk(entry, files, visits)),
+            // One that cannot be listed, such as `lost+found`, is left out like one too large.
+            Err(_) => *visits += MOST_FILES,
+        },
+        _ => {}
+    }
+}
+
+/// What `folder` holds, in order. Hidden files include the `._name` that macOS leaves beside others.
+pub(crate) fn entries(folder: &Path) -> Result<Vec<PathBuf>> {
+    let entries = fs::read_dir(folder).while_trying("list the folder");
+    let entries = entries.map_err(|error| error.in_file(folder))?.flatten();
+    let shown = entries.filter(|entry| !entry.file_name().as_encoded_bytes().starts_with(b"."));
+    let mut paths: Vec<_> = shown.map(|entry| entry.path()).collect();
+    paths.sort();
+    Ok(paths)
+}
