@@ -7,6 +7,7 @@ import signal
 import threading
 import time
 from collections.abc import Mapping
+from pathlib import Path
 
 import gguf
 import numpy as np
@@ -209,7 +210,9 @@ def test_ctrl_c_stops_a_long_write_and_aborts_the_writer(path, ctrl_c):
 
     before, slow = path.read_bytes(), np.broadcast_to(np.arange(1.0, 1025), (1 << 18, 1024))
     writer = tensorfile.writer(path, {"w": ("f32", slow.shape)})
-    (draft,) = set(path.parent.iterdir()) - {path}
+    # On Linux it has no name, and only its descriptor leads to it.
+    files = [*path.parent.iterdir(), *Path("/proc/self/fd").glob("*")]
+    (draft,) = [f for f in files if f.resolve().parent == path.parent and f.resolve() != path]
     with open(draft, "rb") as file, pytest.raises(KeyboardInterrupt):
         threading.Thread(target=interrupt_once_it_has_begun, daemon=True).start()
         try:

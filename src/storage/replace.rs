@@ -89,6 +89,7 @@ pub(crate) struct Replacement {
     target: PathBuf,
     shown: PathBuf,
     wait: LockWait,
+    is_set_aside: bool,
 }
 
 /// A [`Replacement`] whose bytes are all on the disk.
@@ -127,7 +128,7 @@ impl Replacement {
         }
         let temporary = Temporary::create(folder_of(&target), TEMPORARY_SUFFIX, old.is_some())?;
         attributes::inherit(temporary.file().file().handle(), path);
-        Ok(Self { temporary, target, shown: path.to_owned(), wait })
+        Ok(Self { temporary, target, shown: path.to_owned(), wait, is_set_aside: false })
     }
 
     /// The file that replacing `path` would replace. Fails if that must not be changed.
@@ -161,10 +162,18 @@ impl Replacement {
         self.temporary.sync().map_err(|error| self.blame(error))
     }
 
-    /// Renames a file that has been synced into place. If that fails, nothing has changed.
+    /// Renames a file that has been synced into place. If that fails the target is as it was, and if
+    /// the cause is a lock, the file is set aside: dropping no longer removes it.
     pub fn try_install(&mut self) -> Result<()> {
         let folder = folder_of(&self.target).to_owned();
-        self.install_under(&folder, || Ok(()))
+        match self.install_under(&folder, || Ok(())) {
+            Err(error) if error.kind() == ErrorKind::Locked => {
+                self.set_aside();
+                let kept = self.temporary.path();
+                Err(error.noting(&format!("the new file is complete and was kept as {kept:?}")))
+            }
+            installed => installed.inspect(|()| self.is_set_aside = false),
+        }
     }
 
     /// Makes the rename durable.
@@ -172,19 +181,24 @@ impl Replacement {
         disk::sync_folder(folder_of(&self.target)).map_err(Error::after_commit)
     }
 
-    /// Keeps a synced file that `error` stopped from being installed, under a name that `repair`
-    /// leaves alone, and adds that name to the error.
-    pub fn set_aside(&mut self, error: Error) -> Error {
-        let Self { temporary, target, .. } = self;
-        let hidden = temporary.path().file_stem().unwrap_or_default().to_string_lossy();
-        let unique = hidden.rsplit('-').next().unwrap_or_default();
-        let mut kept = target.with_added_extension(format!("{unique}.unsaved"));
-        if temporary.rename(&kept).is_err() {
-            kept = temporary.path().to_owned();
-            temporary.release();
+    /// Removes the file, even if it was set aside.
+    pub fn discard(self) {
+        if self.is_set_aside && !self.file().is_inherited() {
+            let _may_have_been_moved = disk::remove(self.temporary.path());
         }
-        let _the_lock_is_the_error_to_report = disk::sync_folder(folder_of(&kept));
-        error.noting(&format!("the new file is complete and was kept as {kept:?}"))
+    }
+
+    /// Gives the file a visible name, which `repair` leaves alone.
+    fn set_aside(&mut self) {
+        if std::mem::replace(&mut self.is_set_aside, true) {
+            return;
+        }
+        let hidden = self.temporary.path().file_stem().unwrap_or_default().to_string_lossy();
+        let unique = hidden.rsplit('-').next().unwrap_or_default();
+        let kept = self.target.with_added_extension(format!("{unique}.unsaved"));
+        if self.temporary.rename(&kept).and_then(|()| self.sync_folder()).is_err() {
+            self.temporary.release();
+        }
     }
 
     fn install_under(

@@ -104,6 +104,7 @@ impl Temporary {
     pub fn rename(&mut self, to: &Path) -> Result<()> {
         self.file.check_usable()?;
         disk::rename(&self.path, to)?;
+        to.clone_into(&mut self.path);
         self.release();
         Ok(())
     }

@@ -1,10 +1,11 @@
 //! What writers leave behind, and `repair` beside writers that are still at work.
 
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::thread;
+use std::{fs, thread};
 
+use tensorfile::dataset::{Appender, Column, Schema};
 use tensorfile::ops::{Repair, repair};
-use tensorfile::{Edit, ErrorKind, SaveOptions};
+use tensorfile::{DType, Edit, ErrorKind, SaveOptions};
 
 use crate::{contents, file_names, filled, scratch};
 
@@ -12,7 +13,7 @@ use crate::{contents, file_names, filled, scratch};
 #[test]
 fn a_file_has_no_name_while_it_is_written_so_a_kill_leaves_nothing() {
     let (folder, path) = scratch("model.safetensors");
-    let spec = tensorfile::TensorSpec::new("w", tensorfile::DType::F32, &[4]);
+    let spec = tensorfile::TensorSpec::new("w", DType::F32, &[4]);
     let mut writer = tensorfile::Writer::create(&path, [spec]).unwrap();
     writer.write("w", &filled(1.0, &[4])).unwrap();
     assert_eq!(file_names(folder.path()), [""; 0]);
@@ -26,7 +27,7 @@ fn a_child_forked_during_a_save_does_not_keep_the_file_locked() {
     let (_folder, path) = scratch("model.safetensors");
     let writer = tensorfile::Writer::create(&path, []).unwrap();
     let theirs = |descriptor: &i32| {
-        let file = std::fs::read_link(format!("/proc/self/fd/{descriptor}"));
+        let file = fs::read_link(format!("/proc/self/fd/{descriptor}"));
         !file.is_ok_and(|file| file.starts_with(path.parent().unwrap()))
     };
     let others: Vec<i32> = (3..1024).filter(theirs).collect();
@@ -49,6 +50,17 @@ fn a_child_forked_during_a_save_does_not_keep_the_file_locked() {
         libc::waitpid(child, std::ptr::null_mut(), 0);
     }
     reopened.unwrap();
+}
+
+#[test]
+fn repair_finds_a_part_that_was_killed_at_creation() {
+    let folder = tempfile::tempdir().unwrap();
+    let schema = Schema::new([Column::fixed("x", DType::U8, &[])]).unwrap();
+    drop(Appender::create_part(&folder, "0", &schema).unwrap());
+    let draft = folder.path().join("part-1/.tensorfile-abcdefghijkl.tmp");
+    fs::create_dir(draft.parent().unwrap()).unwrap();
+    fs::write(&draft, "{").unwrap();
+    assert_eq!(repair(&folder).unwrap(), [Repair::RemovedLeftover(draft)]);
 }
 
 #[test]

@@ -97,6 +97,19 @@ fn try_finish_can_be_called_again() {
 }
 
 #[test]
+fn a_file_that_met_a_lock_outlives_its_writer_unless_it_is_discarded() {
+    let (folder, path) = scratch("model.safetensors");
+    tensorfile::save(&path, model(1.0)).unwrap();
+    let (mut writer, mut draft) = (full_writer(&SaveOptions::new(), &path), full_draft(&path));
+    let _updater = lock(&path);
+    assert!(writer.try_finish().is_err() && draft.try_finish().is_err());
+    drop(writer);
+    draft.discard();
+    let names = file_names(folder.path());
+    assert!(names.len() == 2 && names[1].ends_with(".unsaved"), "{names:?}");
+}
+
+#[test]
 fn an_incomplete_writer_can_go_on_after_try_finish() {
     let (_folder, path) = scratch("model.safetensors");
     let mut writer = Writer::create(&path, specs()).unwrap();

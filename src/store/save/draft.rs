@@ -98,7 +98,7 @@ impl Draft {
     /// Reads the tensors back for their checksums, then syncs the file and renames it into place.
     /// If the target is locked, the file is kept, as by [`Writer::finish`].
     pub fn finish(mut self) -> Result<()> {
-        self.try_finish().map_err(|error| self.writer.keep_if_locked(error))
+        self.try_finish()
     }
 
     /// Like [`Writer::try_finish`]. The tensors can no longer be viewed once it has synced them.
@@ -115,6 +115,12 @@ impl Draft {
             self.writer.sync(&checksums)?;
         }
         self.writer.try_finish()
+    }
+
+    /// Like [`Writer::discard`].
+    pub fn discard(self) {
+        drop(self.store);
+        self.writer.discard();
     }
 
     fn change<'s, T>(&'s mut self, act: impl FnOnce(&'s mut StoreMut) -> Result<T>) -> Result<T> {

@@ -12,7 +12,7 @@ use super::SaveOptions;
 use super::lossy::Overflow;
 use super::warn::Warn;
 use crate::dtype::ByteOrder;
-use crate::error::{Error, ErrorKind, Result, bail};
+use crate::error::{Error, Result, bail};
 use crate::format::{Format, Plan, TensorSpec};
 use crate::kernel;
 use crate::storage::{DiskFile, Locking, Replacement, Staged};
@@ -101,14 +101,14 @@ impl Writer {
 
     /// Checks that every tensor is complete, then syncs the file and renames it into place.
     ///
-    /// If the target is [`Locked`](ErrorKind::Locked), the new file is kept beside it as
+    /// If the target is [`Locked`](crate::ErrorKind::Locked), the new file is kept beside it as
     /// `NAME.*.unsaved`, and the error names it. See also [`SaveOptions::wait_for_lock`].
     pub fn finish(mut self) -> Result<()> {
-        self.try_finish().map_err(|error| self.keep_if_locked(error))
+        self.try_finish()
     }
 
     /// Like [`finish`](Self::finish), but can be called again if a tensor was incomplete, the
-    /// target was locked, or a wait was cancelled. Until it succeeds, dropping discards the file.
+    /// target was locked, or a wait was cancelled.
     pub fn try_finish(&mut self) -> Result<()> {
         if self.state != State::Synced {
             self.check_complete().map_err(|error| self.out.blame(error))?;
@@ -118,6 +118,11 @@ impl Writer {
         self.out.try_install()?;
         self.state = State::Finished;
         self.out.sync_folder()
+    }
+
+    /// Like dropping the writer, but also deletes a file that was kept because of a lock.
+    pub fn discard(self) {
+        self.out.discard();
     }
 
     pub(crate) fn new(
@@ -217,11 +222,6 @@ impl Writer {
         self.out.sync()?;
         self.state = State::Synced;
         Ok(())
-    }
-
-    pub(super) fn keep_if_locked(&mut self, error: Error) -> Error {
-        let is_complete = self.state == State::Synced && error.kind() == ErrorKind::Locked;
-        if is_complete { self.out.set_aside(error) } else { error }
     }
 
     fn write_frame(&mut self, checksums: &[u32]) -> Result<()> {

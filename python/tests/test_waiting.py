@@ -1,0 +1,56 @@
+"""Writers whose target is open for update."""
+
+import signal
+import threading
+
+import numpy as np
+import pytest
+import tensorfile
+
+
+@pytest.fixture
+def path(tmp_path):
+    tensorfile.save(tmp_path / "model.safetensors", {"w": np.zeros(2)})
+    return tmp_path / "model.safetensors"
+
+
+def full_writer(path, **options):
+    writer = tensorfile.writer(path, {"w": ("f64", (2,))}, **options)
+    writer.write("w", np.ones(2))
+    return writer
+
+
+def save(path, wait):
+    tensorfile.save(path, {"w": np.ones(2)}, wait=wait)
+
+
+def write(path, wait):
+    with full_writer(path, wait=wait):
+        pass
+
+
+def edit(path, wait):
+    source = path.with_name("source.npz")
+    tensorfile.save(source, {"w": np.ones(2)})
+    with tensorfile.edit(source, output=path, wait=wait):
+        pass
+
+
+@pytest.mark.parametrize("commit", [save, write, edit])
+def test_a_commit_waits_gives_up_and_answers_ctrl_c(path, commit):
+    store = tensorfile.open(path, "r+")
+    with pytest.raises(BlockingIOError):
+        commit(path, 0.1)
+
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        threading.Timer(0.3, signal.raise_signal, [signal.SIGINT]).start()
+        with pytest.raises(KeyboardInterrupt):
+            commit(path, True)
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    assert not list(path.parent.glob(".*"))
+
+    threading.Timer(0.3, store.close).start()
+    commit(path, True)
+    assert tensorfile.load(path)["w"][0] == 1
