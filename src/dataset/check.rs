@@ -39,7 +39,7 @@ pub(crate) fn verify(path: &Path, limits: &Limits, progress: &Progress) -> Resul
         let opener = ColumnOpener::new(folder, manifest.id, &options, None);
         let known_damage = findings.damage.len();
         for file in &manifest.files {
-            match LazyTensor::in_file(&opener, file).and_then(|array| array.verify(&meter)) {
+            match LazyTensor::in_file(&opener, file, None).and_then(|array| array.verify(&meter)) {
                 Ok(()) => findings.verified += 1,
                 Err(error) => findings.note(error.in_tensor(manifest.column_name(file)))?,
             }

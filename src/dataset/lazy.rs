@@ -1,29 +1,29 @@
 //! A column's files: opened when first needed, and closed when too many are open.
-//!
-//! No lock here is ever waited for, since a forked child may have inherited it taken. Whoever finds
-//! one taken opens the file for itself.
 
 use std::borrow::Cow;
 use std::collections::VecDeque;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, RwLock, Weak};
+use std::sync::{Arc, RwLock, Weak};
 
 use super::folder;
 use super::manifest::ColumnFile;
 use super::recovery;
 use crate::dtype::ByteOrder;
 use crate::error::{Result, error};
-use crate::storage::{Buffer, Extent, MapPermit, MemoryMut};
+use crate::storage::fork::Mutex;
+use crate::storage::{Buffer, Extent, MapPermit, MemoryMut, descriptor_limit};
 use crate::store::{Meter, OpenOptions, crc32_of};
 use crate::tensor::{Provenance, Tensor};
 
 /// A quarter of the mappings that Linux allows a process by default.
-static MAPPINGS: Cap = Cap::new(if cfg!(target_pointer_width = "64") { 16_384 } else { 64 });
+const MOST_MAPPINGS: usize = if cfg!(target_pointer_width = "64") { 16_384 } else { 64 };
 
-/// A quarter of the smallest limit on descriptors in common use.
-static DESCRIPTORS: Cap = Cap::new(64);
+static MAPPINGS: Cap = Cap::new(|| MOST_MAPPINGS);
+
+/// Files that are not mapped, and those whose mapping needs a descriptor to keep its lock.
+static DESCRIPTORS: Cap = Cap::new(|| (descriptor_limit() / 4).min(MOST_MAPPINGS as u64) as usize);
 
 /// The folder that some files are in, and how to open them.
 pub(super) struct ColumnOpener {
@@ -57,26 +57,34 @@ pub(super) struct LazyFile {
     /// If only the first of the committed items are wanted, all of them, which the checksum covers.
     whole: Option<Arc<LazyFile>>,
     is_verified: AtomicBool,
-    open: RwLock<Option<Extent<'static>>>,
+    open: Arc<Slot>,
 }
+
+/// A file while it is open, and how many bytes of items it had then. All the lengths that a column
+/// has had share one. Its lock is never waited for, since a forked child may find it taken.
+type Slot = RwLock<Option<(Extent<'static>, u64)>>;
 
 impl LazyTensor {
     pub fn of(tensor: Tensor) -> Self {
         Self::Ready(Arc::new(tensor))
     }
 
-    pub fn in_file(opener: &Arc<ColumnOpener>, file: &ColumnFile) -> Result<Self> {
+    /// `earlier` is the same file before it grew, whose mapping may have room for the rest.
+    pub fn in_file(
+        opener: &Arc<ColumnOpener>,
+        file: &ColumnFile,
+        earlier: Option<&Self>,
+    ) -> Result<Self> {
         if file.is_blank() {
             let zeros = MemoryMut::zeroed(file.data_len() as usize)?.freeze();
             return Ok(Self::of(Tensor::over(zeros, file.item.layout(file.items)?)));
         }
-        Ok(Self::lazy(opener, file.clone(), None))
-    }
-
-    fn lazy(opener: &Arc<ColumnOpener>, file: ColumnFile, whole: Option<Arc<LazyFile>>) -> Self {
-        let (opener, is_verified, open) =
-            (opener.clone(), AtomicBool::new(false), RwLock::default());
-        Self::File(Arc::new(LazyFile { opener, file, whole, is_verified, open }))
+        let open = match earlier {
+            Some(Self::File(earlier)) if earlier.file.name == file.name => earlier.open.clone(),
+            _ => Arc::default(),
+        };
+        let (opener, file, is_verified) = (opener.clone(), file.clone(), false.into());
+        Ok(Self::File(Arc::new(LazyFile { opener, file, whole: None, is_verified, open })))
     }
 
     /// The first `items`, which must be no more than there are.
@@ -85,7 +93,15 @@ impl LazyTensor {
             Self::Ready(tensor) => tensor.slice(0, ..items).map(Self::of),
             Self::File(lazy) => {
                 let file = ColumnFile { items, ..lazy.file.clone() };
-                Ok(Self::lazy(&lazy.opener, file, Some(lazy.clone())))
+                let (opener, whole, open) =
+                    (lazy.opener.clone(), Some(lazy.clone()), lazy.open.clone());
+                Ok(Self::File(Arc::new(LazyFile {
+                    opener,
+                    file,
+                    whole,
+                    is_verified: false.into(),
+                    open,
+                })))
             }
         }
     }
@@ -130,19 +146,22 @@ impl LazyTensor {
             Self::Ready(tensor) => return tensor.extent(),
             Self::File(lazy) => lazy,
         };
-        if let Some(extent) = lazy.open.try_read().ok().and_then(|open| open.clone()) {
-            return Ok(extent);
-        }
-        let extent = lazy.open_anew()?;
+        let extent = match lazy.open.try_read().ok().and_then(|open| open.clone()) {
+            Some((extent, len)) if len >= lazy.file.data_len() => extent,
+            shorter => {
+                let extent = lazy.open_anew(shorter.as_ref().map(|(extent, _)| &*extent.buffer))?;
+                let cap = match &*extent.buffer {
+                    Buffer::Memory(memory) if !memory.holds_descriptor() => &MAPPINGS,
+                    _ => &DESCRIPTORS,
+                };
+                drop(shorter);
+                cap.keep(&lazy.open, extent, lazy.file.data_len())
+            }
+        };
         if lazy.opener.options.verify && !lazy.is_verified.load(Relaxed) {
             lazy.verify(extent.clone(), &Meter::silent())?;
         }
-        let holds_descriptor = match &*extent.buffer {
-            Buffer::Memory(memory) => memory.holds_descriptor(),
-            _ => true,
-        };
-        let cap = if holds_descriptor { &DESCRIPTORS } else { &MAPPINGS };
-        Ok(cap.keep(lazy, &extent).unwrap_or(Extent { is_transient: true, ..extent }))
+        Ok(extent)
     }
 
     /// Whether the memory that it lies in has any of `addresses`. It opens nothing.
@@ -154,8 +173,9 @@ impl LazyTensor {
         };
         match self {
             Self::Ready(tensor) => overlaps(tensor.buffer()),
-            Self::File(lazy) => (lazy.open.try_read())
-                .is_ok_and(|open| open.as_ref().is_some_and(|extent| overlaps(&extent.buffer))),
+            Self::File(lazy) => (lazy.open.try_read()).is_ok_and(|open| {
+                open.as_ref().is_some_and(|(extent, _)| overlaps(&extent.buffer))
+            }),
         }
     }
 
@@ -163,7 +183,7 @@ impl LazyTensor {
     pub fn verify(&self, meter: &Meter) -> Result<()> {
         match self {
             Self::Ready(_) => Ok(()),
-            Self::File(lazy) => lazy.verify(lazy.open_anew()?, meter),
+            Self::File(lazy) => lazy.verify(lazy.open_anew(None)?, meter),
         }
     }
 }
@@ -173,7 +193,7 @@ impl LazyFile {
         self.opener.folder.join(&self.file.name)
     }
 
-    fn open_anew(&self) -> Result<Extent<'static>> {
+    fn open_anew(&self, shorter: Option<&Buffer<'_>>) -> Result<Extent<'static>> {
         let ColumnOpener { folder, id, options, permit } = &*self.opener;
         let file = folder::open_file(&self.path(), options.locking);
         // Asked after opening, so that the answer holds for the file that we got.
@@ -184,7 +204,11 @@ impl LazyFile {
         let start = self.file.header()?.len() as u64;
         let committed = start..start + self.file.data_len();
         recovery::expect_len(&file, committed.end)?;
-        Ok(match permit.map(|permit| permit.map(&file, committed)) {
+        let map = |permit: MapPermit| match shorter {
+            Some(Buffer::Memory(earlier)) => permit.map_grown(&file, committed, earlier),
+            _ => permit.map(&file, committed),
+        };
+        Ok(match permit.map(map) {
             Some(Ok(memory)) => Extent::new(Cow::Owned(Buffer::Memory(memory)), 0),
             _ => Extent::new(Cow::Owned(Buffer::File(file)), start),
         })
@@ -198,7 +222,7 @@ impl LazyFile {
 
     fn verify(&self, extent: Extent<'_>, meter: &Meter) -> Result<()> {
         if let Some(whole) = &self.whole {
-            whole.verify(whole.open_anew()?, meter)?;
+            whole.verify(whole.open_anew(None)?, meter)?;
         } else {
             let (recorded, found) = (self.file.crc32, crc32_of(&self.tensor(extent)?, meter)?);
             if recorded != found {
@@ -215,48 +239,57 @@ impl LazyFile {
 /// The files that this process has open for all its datasets, oldest first. A file counts for as
 /// long as anything holds it, such as a row that the caller has kept.
 struct Cap {
-    most: usize,
+    most: fn() -> usize,
     kept: Mutex<VecDeque<Kept>>,
 }
 
 struct Kept {
-    file: Weak<LazyFile>,
+    slot: Weak<Slot>,
     holders: Weak<dyn Send + Sync>,
 }
 
 impl Cap {
-    const fn new(most: usize) -> Self {
+    const fn new(most: fn() -> usize) -> Self {
         Self { most, kept: Mutex::new(VecDeque::new()) }
     }
 
-    /// Keeps `file` open as `extent`, unless that would pass the cap, and gives what is kept.
-    fn keep(&self, file: &Arc<LazyFile>, extent: &Extent<'static>) -> Option<Extent<'static>> {
+    /// Puts `extent`, which has `len` bytes, in `slot`. Past the cap it comes back as transient.
+    fn keep(&self, slot: &Arc<Slot>, extent: Extent<'static>, len: u64) -> Extent<'static> {
         /// How many of the oldest files are looked at, for one that nobody is using.
         const CANDIDATES: usize = 16;
+        let holders = extent.buffer.downgrade().expect("it is a file or a mapping");
         // Declared first, so that the slow work of closing is done after the locks are let go.
-        let mut closed = Vec::new();
-        let mut kept = self.kept.try_lock().ok()?;
+        let (mut closed, most) = (Vec::new(), (self.most)());
+        let mut kept = self.kept.lock();
         for _ in 0..CANDIDATES {
-            if kept.len() < self.most {
-                break;
-            }
-            let oldest = kept.pop_front()?;
-            let owner = oldest.file.upgrade();
-            let slot = owner.as_ref().and_then(|owner| owner.open.try_write().ok());
-            match (slot, oldest.holders.strong_count()) {
+            let is_full = kept.len() >= most;
+            let Some(oldest) = kept.pop_front_if(|_| is_full) else { break };
+            let owner = oldest.slot.upgrade();
+            let open = owner.as_ref().and_then(|owner| owner.try_write().ok());
+            match (open.filter(|open| holds(open, &oldest.holders)), oldest.holders.strong_count())
+            {
                 (_, 0) => {}
-                (Some(mut slot), 1) => closed.push(slot.take()),
+                (Some(mut open), 1) => closed.push(open.take()),
                 _ => kept.push_back(oldest),
             }
         }
-        let mut slot = file.open.try_write().ok()?;
-        if slot.is_none() && kept.len() < self.most {
-            kept.push_back(Kept {
-                file: Arc::downgrade(file),
-                holders: extent.buffer.downgrade()?,
-            });
-            *slot = Some(extent.clone());
+        if let Ok(mut open) = slot.try_write() {
+            if let Some((raced, _)) = open.as_ref().filter(|(_, has)| *has >= len) {
+                return raced.clone();
+            }
+            let is_counted = holds(&open, &holders);
+            if is_counted || kept.len() < most {
+                kept.extend((!is_counted).then(|| Kept { slot: Arc::downgrade(slot), holders }));
+                closed.push(open.replace((extent.clone(), len)));
+                return extent;
+            }
         }
-        slot.clone()
+        Extent { is_transient: true, ..extent }
     }
+}
+
+fn holds(open: &Option<(Extent<'_>, u64)>, file: &Weak<dyn Send + Sync>) -> bool {
+    open.as_ref()
+        .and_then(|(extent, _)| extent.buffer.downgrade())
+        .is_some_and(|it| it.ptr_eq(file))
 }

@@ -89,7 +89,7 @@ impl RowSource {
         }
     }
 
-    /// Row groups among `known` that have not grown keep their open files.
+    /// Row groups among `known` keep their open files.
     fn from_folder(
         path: PathBuf,
         options: &OpenOptions,
@@ -100,16 +100,21 @@ impl RowSource {
         let mut options = options.clone();
         options.locking = folder::column_locking(&path, options.locking);
         let options = &options;
-        let known: HashMap<_, _> = known.iter().map(|s| ((s.key(), s.rows), &s.columns)).collect();
+        let known: HashMap<_, _> = known.iter().map(|group| (group.key(), group)).collect();
         let group = |folder: &Path, part: Option<&str>, manifest: &Manifest, origin| {
             let Manifest { id, rows, state, .. } = manifest;
-            let columns = match known.get(&((*id, part), *rows)) {
-                Some(&columns) => columns.clone(),
-                None => columns(
-                    &ColumnOpener::new(folder, *id, options, permit),
-                    manifest,
-                    &root.schema,
-                )?,
+            let columns = match known.get(&(*id, part)) {
+                Some(same) if same.rows == *rows => same.columns.clone(),
+                known => {
+                    let earlier =
+                        known.filter(|it| it.rows < *rows).map_or(&[][..], |it| &it.columns);
+                    columns(
+                        &ColumnOpener::new(folder, *id, options, permit),
+                        manifest,
+                        &root.schema,
+                        earlier,
+                    )?
+                }
             };
             let (part, state) = (part.map(Arc::from), state.as_deref().map(Arc::from));
             Ok(RowGroup { id: *id, rows: *rows, columns, part, state, manifest: Some(origin) })
@@ -222,15 +227,18 @@ fn columns(
     opener: &Arc<ColumnOpener>,
     manifest: &Manifest,
     schema: &Schema,
+    earlier: &[ColumnChunk],
 ) -> Result<Arc<[ColumnChunk]>> {
     let of_column: Vec<_> = manifest.files.chunk_by(|a, b| a.column == b.column).collect();
-    let chunk = |column: &Column| {
-        let files = of_column[manifest.schema.position(column.name())?];
-        let values = LazyTensor::in_file(opener, &files[0])?;
-        let offsets = files.get(1).map(|file| LazyTensor::in_file(opener, file)).transpose()?;
-        Ok(ColumnChunk { values, offsets, megatron: None })
+    let chunk = |(position, column): (usize, &Column)| {
+        let (files, earlier) =
+            (of_column[manifest.schema.position(column.name())?], earlier.get(position));
+        let values = LazyTensor::in_file(opener, &files[0], earlier.map(|it| &it.values))?;
+        let offsets =
+            |file| LazyTensor::in_file(opener, file, earlier.and_then(|it| it.offsets.as_ref()));
+        Ok(ColumnChunk { values, offsets: files.get(1).map(offsets).transpose()?, megatron: None })
     };
-    schema.columns().iter().map(chunk).collect()
+    schema.columns().iter().enumerate().map(chunk).collect()
 }
 
 fn megatron_columns(store: &Store) -> Result<Vec<(Column, ColumnChunk)>> {

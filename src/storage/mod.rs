@@ -27,7 +27,7 @@ pub(crate) use buffer::{Buffer, Deferred, Route};
 pub(crate) use disk::DiskFile;
 pub(crate) use file_copy::FileCopy;
 pub(crate) use inflate::{gunzip, inflate};
-pub(crate) use local::descriptors::{ClosedFile, GroupLock};
+pub(crate) use local::descriptors::{ClosedFile, GroupLock, descriptor_limit};
 pub(crate) use local::file::{Access, OpenFile};
 pub(crate) use local::lock::{self, FolderLock, Locking};
 pub(crate) use local::mapping::{MapPermit, Sharing};

@@ -99,6 +99,10 @@ fn five_thousand_parts_are_read_with_256_descriptors() {
         assert!(all_tokens.into_iter().eq(ids().flat_map(tokens)));
         let held: Vec<_> = (0..300).map(|row| unmapped.row(row).unwrap()).collect();
         assert_eq!(held[299].tensor("x").unwrap().to_vec::<f32>().unwrap(), x(299 % KINDS + 1));
+        let kept: Vec<_> = (0..PARTS).map(|row| mapped.row(row).unwrap()).collect();
+        let first =
+            |row: &tensorfile::dataset::Row| row.tensor("x").unwrap().to_vec::<f32>().unwrap();
+        assert!(kept.iter().map(first).eq((0..PARTS).map(|row| x(row % KINDS + 1))));
         if let Ok(maps) = fs::read_to_string("/proc/self/maps") {
             assert!(maps.lines().filter(|line| line.ends_with(".npy")).count() <= 16_384);
         }

@@ -246,3 +246,25 @@ fn cold_batches_fetch_just_their_own_pages_and_those_of_the_next_few() {
     });
     assert!(has_read_ahead && cached_rows() < 4 * 32 * 2, "{} pages", cached_rows());
 }
+
+#[cfg(all(target_os = "linux", target_pointer_width = "64"))]
+#[test]
+fn rows_kept_from_each_refresh_share_their_mappings() {
+    let folder = scratch();
+    let mut appender = Appender::create(&folder, &schema()).unwrap();
+    let (mut dataset, mut kept) = (open(&folder), Vec::new());
+    for id in 0..40 {
+        append(&mut appender, id..id + 1).and_then(|()| appender.commit()).unwrap();
+        assert_eq!(dataset.refresh().unwrap(), 1);
+        kept.push(dataset.row(id).unwrap());
+    }
+    // These outgrow the room that was reserved.
+    append(&mut appender, 40..90_000).and_then(|()| appender.commit()).unwrap();
+    dataset.refresh().unwrap();
+    assert_row(&dataset.row(89_999).unwrap(), 89_999);
+
+    kept.iter().enumerate().for_each(|(id, row)| assert_row(row, id));
+    let column = folder.path().canonicalize().unwrap().join("x.npy");
+    let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
+    assert_eq!(maps.lines().filter(|line| line.ends_with(column.to_str().unwrap())).count(), 3);
+}

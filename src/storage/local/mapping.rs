@@ -70,6 +70,32 @@ impl MapPermit {
         Ok(Memory { slice, owner: Owner::Mapping(Arc::new(mapping)), borrow: PhantomData })
     }
 
+    /// Like [`map`](Self::map) for a range that has grown since it was mapped as `earlier`. It maps
+    /// beyond the file's end and uses that room later, so that mappings stay few however often.
+    pub fn map_grown(
+        self,
+        file: &Arc<OpenFile>,
+        range: Range<u64>,
+        earlier: &Memory<'_>,
+    ) -> io::Result<Memory<'static>> {
+        let (mut options, len) = (options(file, &range)?, (range.end - range.start) as usize);
+        let metadata = file.handle().metadata()?;
+        let has_room = |it: &&Arc<Mapping>| {
+            it.file_offset == range.start && it.map.len() >= len && it.origin().is(&metadata)
+        };
+        let mapping = match earlier.owner.mapping().filter(has_room) {
+            Some(mapping) => mapping.clone(),
+            // Windows would extend the file, and a narrow address space has no room to spare.
+            None if !cfg!(all(unix, target_pointer_width = "64")) => return self.map(file, range),
+            None => match options.len((2 * len).max(1 << 20)).map_raw_read_only(file.handle()) {
+                Ok(map) => Arc::new(Mapping::new(map, file, range.start, Sharing::Shared, None)),
+                Err(_) => return self.map(file, range),
+            },
+        };
+        let slice = NonNull::slice_from_raw_parts(mapping.bytes().cast(), len);
+        Ok(Memory { slice, owner: Owner::Mapping(mapping), borrow: PhantomData })
+    }
+
     /// Maps a range of `file` for reading and writing.
     pub fn map_mut(
         self,
