@@ -12,11 +12,24 @@ use tensorfile::{
 
 use crate::error::{OrRaise, raise};
 use crate::gil::{Exclusive, Keep, lock};
+use crate::imports::from_attributes;
 use crate::tensor::{Hold, PyTensor, copy_of, to_numpy};
 use crate::{gil, metadata};
 
 pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<Edit>()
+}
+
+from_attributes! {
+    /// `tensorfile._edit.Choices`.
+    struct Choices {
+        variant: Option<String>,
+        keep_ties: bool,
+        max_shard_size: Option<u64>,
+        no_clobber: bool,
+        weights_only: bool,
+        drop_unread: bool,
+    }
 }
 
 #[pyclass(module = "tensorfile._native", frozen)]
@@ -69,17 +82,29 @@ impl Edit {
 #[pymethods]
 impl Edit {
     #[new]
-    fn new(py: Python<'_>, path: PathBuf, in_place: bool, wait: f64) -> PyResult<Self> {
+    fn new(
+        py: Python<'_>,
+        path: PathBuf,
+        in_place: bool,
+        wait: f64,
+        asked: Choices,
+    ) -> PyResult<Self> {
+        let opening = || asked.variant.iter().fold(OpenOptions::new(), OpenOptions::variant);
         let open = |options: OpenOptions| match in_place {
             true => options.edit_in_place(&path),
             false => options.edit(&path),
         };
-        let mut edit = gil::until_unlocked(py, wait, || open(OpenOptions::new()))?;
+        let mut edit = gil::until_unlocked(py, wait, || open(opening()))?;
         // The commit should wait too. The library's own wait at opening would not answer Ctrl-C.
         if let Some(timeout) = gil::timeout(wait).filter(|_| !in_place) {
             drop(edit);
-            edit = gil::released(py, || open(OpenOptions::new().lock_timeout(timeout)))?;
+            edit = gil::released(py, || open(opening().lock_timeout(timeout)))?;
         }
+        edit.set_keep_ties(asked.keep_ties);
+        edit.set_no_clobber(asked.no_clobber);
+        edit.set_weights_only(asked.weights_only);
+        edit.set_drop_unread(asked.drop_unread);
+        asked.max_shard_size.into_iter().for_each(|bytes| edit.set_max_shard_size(bytes));
         Ok(Self { edit: Exclusive::new(edit), raised: Arc::default() })
     }
 

@@ -5,7 +5,6 @@ use std::path::{Path, PathBuf};
 
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
-use tensorfile::dataset::is_dataset;
 use tensorfile::ops::{self, ConvertOptions, DiffOptions, Integrity, Statistics, VerifyOptions};
 use tensorfile::{OpenOptions, Store};
 
@@ -48,6 +47,10 @@ from_attributes! {
         renaming: Renaming,
         max_shard_size: Option<u64>,
         duplicate_tied: bool,
+        variant: Option<String>,
+        no_clobber: bool,
+        weights_only: bool,
+        drop_unread: bool,
         verify: bool,
         wait: f64,
     }
@@ -82,6 +85,8 @@ fn convert(
     let mut options =
         ConvertOptions::new().duplicate_tied(asked.duplicate_tied).verify(asked.verify);
     options = options.rename(asked.renaming.for_library()?);
+    options = options.no_clobber(asked.no_clobber).weights_only(asked.weights_only);
+    options = options.drop_unread(asked.drop_unread);
     options = asked.only.into_iter().fold(options, ConvertOptions::only);
     options = asked.exclude.into_iter().fold(options, ConvertOptions::exclude);
     options = asked.max_shard_size.into_iter().fold(options, ConvertOptions::max_shard_size);
@@ -90,11 +95,9 @@ fn convert(
         options = options.float_dtype(dtype.native()?);
     }
     let opening = opening(&limits)?;
+    let opening = asked.variant.into_iter().fold(opening, OpenOptions::variant);
     gil::committing(py, progress, |progress| {
-        // Offsets that span a dataset's parts have no checksum, but the files behind them do.
-        let store = open(&source, &opening.verify(asked.verify && is_dataset(&source)))?;
-        let warn = |loss: &str| log::warn!(target: "tensorfile::loss", "{loss}");
-        ops::convert(&store, target, &options.progress(progress), warn)
+        ops::convert_path(source, target, &opening, open, &options.progress(progress))
     })
 }
 

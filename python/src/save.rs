@@ -35,6 +35,7 @@ from_attributes! {
         dtype: Option<DTypeArg>,
         max_shard_size: Option<u64>,
         duplicate_tied: bool,
+        no_clobber: bool,
         wait: f64,
     }
 }
@@ -44,6 +45,7 @@ impl Settings {
         let mut options = SaveOptions::new()
             .metadata(metadata::from_mapping(self.metadata.as_ref().map(|map| map.bind(py)))?)
             .checksums(self.checksums)
+            .no_clobber(self.no_clobber)
             .duplicate_tied(self.duplicate_tied);
         if let Some(name) = &self.format {
             let Some(&format) = Format::WRITABLE.iter().find(|format| format.name() == name) else {

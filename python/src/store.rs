@@ -56,6 +56,7 @@ from_attributes! {
         byte_order: String,
         limits: limits::Changes,
         detect_changes: bool,
+        variant: Option<String>,
     }
 }
 
@@ -66,6 +67,7 @@ impl Options {
         if self.detect_changes {
             options = options.detect_changes(true);
         }
+        options = self.variant.iter().fold(options, OpenOptions::variant);
         if !self.lock {
             // SAFETY: by the user's promise (see the crate's docs), nothing changes bytes in use.
             options = unsafe { options.without_locks() };

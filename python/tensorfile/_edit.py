@@ -2,18 +2,28 @@
 
 import os
 from collections.abc import Callable, Iterator, MutableMapping, Sequence
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from . import _native
 from ._copies import Copies
+from ._io import byte_count
 from ._native import Tensor, as_tensor
 from ._order import axes, natural
 from ._renaming import Prefixes, Replacements, renaming
 from ._store import absolute, wait_seconds
 from ._types import Progress, StrPath
+
+
+class Choices(NamedTuple):
+    variant: str | None
+    keep_ties: bool
+    max_shard_size: int | None
+    no_clobber: bool
+    weights_only: bool
+    drop_unread: bool
 
 
 class _Metadata(MutableMapping[str, Any]):
@@ -173,6 +183,12 @@ def edit(
     output: StrPath | None = None,
     strip_prefix: Prefixes = None,
     rename_regex: Replacements = None,
+    variant: str | None = None,
+    keep_ties: bool = False,
+    max_shard_size: int | str | None = None,
+    no_clobber: bool = False,
+    weights_only: bool = False,
+    drop_unread: bool = False,
     wait: bool | float = False,
     progress: Progress | None = None,
 ) -> Edit:
@@ -184,17 +200,26 @@ def edit(
     Args:
         in_place: Change one safetensors file itself, at a cost that follows the change. Readers
             that took no lock see their arrays change, and crash if the file shrinks under them.
-        output: Save the result here, and leave `path` alone.
+        output: Save the result here, and leave `path` alone. A name that ends in "/" is a folder.
         strip_prefix, rename_regex: Begin with `Edit.rename_all`.
+        variant: As in `open`.
+        keep_ties: Make a change to one of some tied tensors change them all. That is so anyway
+            for a token embedding whose tie `config.json` declares.
+        max_shard_size, no_clobber: As in `save`, for the `output`.
+        weights_only, drop_unread: As in `convert`.
         wait: Wait for a lock that someone else holds, forever or for so many seconds, before
             raising `BlockingIOError`.
         progress: Called during the commit with the bytes done and the bytes in all.
     """
     if in_place and output is not None:
         raise ValueError("an edit is either in place or saved to an output, not both")
+    if output is None and (no_clobber or max_shard_size is not None):
+        raise ValueError("no_clobber and max_shard_size need an output")
+    size = byte_count(max_shard_size)
+    choices = Choices(variant, keep_ties, size, no_clobber, weights_only, drop_unread)
     target = None if output is None else absolute(os.fsdecode(output))
     transaction = Edit(
-        _native.Edit(os.fspath(path), in_place, wait_seconds(wait)), target, progress
+        _native.Edit(os.fspath(path), in_place, wait_seconds(wait), choices), target, progress
     )
     if strip_prefix is not None or rename_regex is not None:
         try:

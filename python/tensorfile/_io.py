@@ -30,6 +30,7 @@ def load(
     verify: bool = False,
     lock: bool = False,
     wait: bool | float = False,
+    variant: str | None = None,
     limits: Limits | None = None,
 ) -> Tree:
     """The tree that `save` was given, or for any other file a dict of its tensors.
@@ -47,7 +48,7 @@ def load(
         lock: Keep this library's writers out while the file is read. Without it, a change in
             place meanwhile raises `OSError`, and arrays that are mapped see later changes.
         wait: As in `open`. It implies `lock`.
-        limits: As in `open`.
+        variant, limits: As in `open`.
     """
     if framework not in _AS_FRAMEWORK:
         raise ValueError(f"framework must be 'numpy', 'torch' or 'tensorfile', not {framework!r}")
@@ -81,6 +82,7 @@ def load(
         verify,
         mmap,
         limits=limit_changes(limits),
+        variant=variant,
         detect_changes=not is_on_host,
     )
     with Store(as_source(path), options) as store:
@@ -101,6 +103,7 @@ class Settings(NamedTuple):
     max_shard_size: int | None = None
     duplicate_tied: bool = False
     wait: float = 0.0
+    no_clobber: bool = False
 
 
 def save(
@@ -113,6 +116,7 @@ def save(
     max_shard_size: int | str | None = None,
     checksums: bool = True,
     duplicate_tied: bool = False,
+    no_clobber: bool = False,
     wait: bool | float = False,
     progress: Progress | None = None,
 ) -> None:
@@ -129,6 +133,7 @@ def save(
         max_shard_size: Saves safetensors in shards of at most this size, such as "5GB".
         checksums: Whether a safetensors file records each tensor's CRC-32.
         duplicate_tied: Write the same memory once for each name, for readers other than this one.
+        no_clobber: Raise `FileExistsError` rather than replace a file, or shards of its name.
         wait: Wait, forever or for so many seconds, while the old file is open for update.
         progress: Called with the bytes done and the bytes in all.
     """
@@ -142,6 +147,7 @@ def save(
         size,
         duplicate_tied,
         wait_seconds(wait),
+        no_clobber,
     )
     _native.save(os.fspath(path), tree, settings, False, progress)
 

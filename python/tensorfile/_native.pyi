@@ -9,6 +9,7 @@ from numpy import dtype as _NumPyDType
 from numpy.typing import NDArray
 from typing_extensions import disjoint_base
 
+from ._edit import Choices
 from ._hooks import Hooks
 from ._io import Settings
 from ._ops import Comparison, Conversion
@@ -185,7 +186,7 @@ class Writer:
 
 @final
 class Edit:
-    def __new__(cls, path: str, in_place: bool, wait: float) -> Self: ...
+    def __new__(cls, path: str, in_place: bool, wait: float, asked: Choices) -> Self: ...
     @property
     def closed(self) -> bool: ...
     def names(self) -> list[str]: ...

@@ -24,6 +24,10 @@ class Conversion(NamedTuple):
     renaming: Renaming
     max_shard_size: int | None
     duplicate_tied: bool
+    variant: str | None
+    no_clobber: bool
+    weights_only: bool
+    drop_unread: bool
     verify: bool
     wait: float
 
@@ -39,6 +43,10 @@ def convert(
     rename_regex: Replacements = None,
     max_shard_size: int | str | None = None,
     duplicate_tied: bool = False,
+    variant: str | None = None,
+    no_clobber: bool = False,
+    weights_only: bool = False,
+    drop_unread: bool = False,
     verify: bool = True,
     wait: bool | float = False,
     limits: Limits | None = None,
@@ -50,6 +58,11 @@ def convert(
     against its checksums. The rest are as in `save`. Whatever is lost is a `LossWarning`.
 
     `strip_prefix` and `rename_regex` rename the tensors that are kept, as in `Edit.rename_all`.
+
+    A `target` that is a folder, or ends in "/", takes a safetensors model or a diffusers pipeline.
+    If `source` is a folder, its side files are copied there, and the dtype in `config.json` follows
+    `dtype`; `weights_only` does neither. `variant` is as in `open`. `drop_unread` allows `source`
+    itself to be replaced although it has bytes that were not read.
     """
     asked = Conversion(
         None if dtype is None else DType(dtype),
@@ -58,6 +71,10 @@ def convert(
         renaming(strip_prefix, rename_regex),
         byte_count(max_shard_size),
         duplicate_tied,
+        variant,
+        no_clobber,
+        weights_only,
+        drop_unread,
         verify,
         wait_seconds(wait),
     )

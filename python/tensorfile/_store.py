@@ -29,6 +29,7 @@ class Options(NamedTuple):
     byte_order: str = "little"
     limits: dict[str, int] = {}  # noqa: RUF012 (never changed)
     detect_changes: bool = False
+    variant: str | None = None
 
 
 class Store(_native.Store, Mapping[str, Tensor]):
@@ -117,6 +118,7 @@ def open(
     shape: Sequence[int] | None = None,
     offset: int = 0,
     byte_order: ByteOrder = "little",
+    variant: str | None = None,
     limits: Limits | None = None,
 ) -> Store:
     """Opens a file of any format, a shard index or a model's folder. It reads only headers.
@@ -131,6 +133,7 @@ def open(
         mmap: If false, nothing is mapped, and just the bytes that are needed are read.
         dtype: Takes the file to be bare elements, with `shape`, `offset` and `byte_order`. Its one
             tensor is called "data".
+        variant: Chooses among a folder's weights: "fp16" is `model.fp16.safetensors`.
         limits: Changes bounds on what the file may cost, as in `{"header_bytes": 1 << 20}`.
     """
     if mode not in ("r", "r+", "c"):
@@ -148,6 +151,7 @@ def open(
         offset=natural("offset", offset),
         byte_order="big" if str(dtype).startswith(">") else byte_order,
         limits=limit_changes(limits),
+        variant=variant,
     )
     return Store(as_source(path), options)
 

@@ -15,7 +15,7 @@ class LossWarning(TensorfileWarning):
 
 
 class ReplaceWarning(TensorfileWarning):
-    """A save replaced or shadowed a model other than the file that it names."""
+    """A conversion or an edit replaced another model, or a save shadowed one."""
 
 
 class ReadOnlyWarning(TensorfileWarning):

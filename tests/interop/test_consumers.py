@@ -5,7 +5,7 @@ import json
 import re
 from pathlib import Path
 
-import huggingface_hub
+import huggingface_hub.constants
 import pytest
 import tensorfile
 import torch

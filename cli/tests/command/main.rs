@@ -4,6 +4,7 @@ mod changing;
 mod checking;
 mod completions;
 mod datasets;
+mod folders;
 #[cfg(unix)]
 mod interrupting;
 mod reading;
