@@ -8,7 +8,7 @@ use bytemuck::{Pod, bytes_of, pod_read_unaligned};
 use super::cpu::{Cpu, Loop, Misfit, best_loop};
 use super::rounding::*;
 #[cfg(target_arch = "x86_64")]
-use super::x86::{narrow_to_f16, widen_e5m2, widen_f16};
+use super::x86::{narrow_to_f16, widen_e4m3, widen_e5m2, widen_f16};
 use crate::dtype::small_float::f4_to_f32;
 use crate::dtype::{self, DType, DTypeKind};
 
@@ -78,7 +78,10 @@ pub(super) fn next_hop(from: DType, to: DType, cpu: Cpu) -> Option<(DType, Loop)
         I64 => (F32, each!(i64_to_odd_f32)),
 
         F4 => (F32, each!(|pair: u8| [f4_to_f32(pair), f4_to_f32(pair >> 4)])),
-        F8E4M3 => (F32, each!(dtype::F8E4M3::to_f32)),
+        F8E4M3 => (
+            F32,
+            best_loop!(cpu, |src, out| map(src, out, dtype::F8E4M3::to_f32), avx2: widen_e4m3(src, out)),
+        ),
         F8E5M2 => (
             F32,
             best_loop!(cpu, |src, out| map(src, out, dtype::F8E5M2::to_f32), avx2: widen_e5m2(src, out)),

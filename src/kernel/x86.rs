@@ -8,7 +8,7 @@ use super::cpu::Misfit;
 use super::elementwise::map;
 use super::lanes::{Floats, Lanes, Simd};
 use super::rounding::{f16_to_f32, f32_to_f16};
-use crate::dtype::F8E5M2;
+use crate::dtype::{F8E4M3, F8E5M2};
 
 #[target_feature(enable = "avx2,f16c")]
 pub(super) fn widen_f16(src: &[u8], out: &mut [u8]) -> Result<(), Misfit> {
@@ -17,6 +17,27 @@ pub(super) fn widen_f16(src: &[u8], out: &mut [u8]) -> Result<(), Misfit> {
         *out = cast(_mm256_cvtph_ps(cast(halves)));
     }
     map(rest, out_rest, f16_to_f32)
+}
+
+/// With its exponent and mantissa where an `f16` has them, an `e4m3` number is 256 times too small.
+#[target_feature(enable = "avx2,f16c")]
+pub(super) fn widen_e4m3(src: &[u8], out: &mut [u8]) -> Result<(), Misfit> {
+    const MAGNITUDE: i16 = 0x7f << 7;
+    const PLAIN_NAN: i16 = 0x7e00;
+    let ((vectors, rest), (outs, out_rest)) = (src.as_chunks::<16>(), out.as_chunks_mut::<64>());
+    for (&codes, out) in vectors.iter().zip(outs) {
+        let shifted = _mm256_slli_epi16::<7>(_mm256_cvtepi8_epi16(cast(codes)));
+        let magnitudes = _mm256_and_si256(shifted, _mm256_set1_epi16(MAGNITUDE));
+        let is_nan = _mm256_cmpeq_epi16(magnitudes, _mm256_set1_epi16(MAGNITUDE));
+        let halves = _mm256_xor_si256(
+            _mm256_and_si256(shifted, _mm256_set1_epi16(i16::MIN | MAGNITUDE)),
+            _mm256_and_si256(is_nan, _mm256_set1_epi16(MAGNITUDE ^ PLAIN_NAN)),
+        );
+        let [low, high]: [__m128i; 2] = cast(halves);
+        let widen = |halves| _mm256_mul_ps(_mm256_cvtph_ps(halves), _mm256_set1_ps(256.0));
+        *out = cast([widen(low), widen(high)]);
+    }
+    map(rest, out_rest, F8E4M3::to_f32)
 }
 
 /// An `e5m2` number is the high byte of an `f16`.
