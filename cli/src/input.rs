@@ -66,6 +66,9 @@ pub struct Opening {
     /// Read the file instead of mapping it
     #[arg(long)]
     no_mmap: bool,
+    /// Decode a quantized model's weights, by the scheme in its config.json
+    #[arg(long)]
+    dequantize: bool,
     /// A file name for standard input, for formats such as .fvecs that only a name can tell
     #[arg(long, value_name = "NAME")]
     stdin_name: Option<OsString>,
@@ -111,7 +114,7 @@ impl Opening {
     }
 
     pub fn options(&self) -> OpenOptions {
-        let options = self.access.options();
+        let options = self.access.options().dequantize(self.dequantize);
         let Some(dtype) = self.raw_dtype else { return options };
         let elements = Headerless::new(dtype)
             .offset(self.raw_offset.unwrap_or(0))

@@ -159,10 +159,12 @@ impl RowSource {
         let (schema, rows, columns) = joined.map_err(|error| error.in_file(store.path()))?;
         let (id, inventory) = (store.fingerprint().into(), store.inventory());
         let index = inventory.index.as_ref().map(|(origin, _)| origin.clone());
+        let origin = index.or_else(|| inventory.origins.first()?.clone());
         Ok(Self {
             schema,
             groups: vec![RowGroup { id, rows, columns, part: None, state: None, manifest: None }],
-            origin: index.or_else(|| inventory.origins.first()?.clone()),
+            // Its path alone would open the codes in place of the weights.
+            origin: origin.filter(|_| !store.is_derived()),
             id,
             kind: SourceKind::Store(store.format()),
         })

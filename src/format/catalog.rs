@@ -301,6 +301,11 @@ impl Catalog {
         self.unread.extend(other.unread().map(|(_, bytes, what)| (file, bytes, what.to_owned())));
     }
 
+    /// Takes in what was not read of `other`, a catalog of the same files.
+    pub fn copy_unread(&mut self, other: &Self) {
+        self.unread.extend_from_slice(&other.unread);
+    }
+
     /// The number of each file that has unread bytes, those bytes, and what they are.
     pub fn unread(&self) -> impl ExactSizeIterator<Item = (usize, Range<u64>, &str)> {
         self.unread.iter().map(|(file, bytes, what)| (*file, bytes.clone(), &**what))

@@ -18,6 +18,7 @@ mod lanes;
 mod neon;
 pub(crate) mod pool;
 mod rounding;
+pub(crate) mod scaled;
 mod signs;
 mod strided;
 mod transpose;

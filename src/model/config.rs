@@ -64,6 +64,15 @@ impl Config {
         self.members.iter().filter(|member| member.parent.is_empty()).map(|member| &*member.key)
     }
 
+    pub fn text(&self) -> &str {
+        &self.text
+    }
+
+    /// The text of each value that `key` has: the object's own, and then those of its sub-configs.
+    pub fn values<'c>(&'c self, key: &'c str) -> impl Iterator<Item = &'c str> {
+        self.members.iter().filter(move |member| member.key == key).map(|member| self.value(member))
+    }
+
     /// Whether transformers will tie the output layer to the token embedding.
     pub fn ties_embeddings(&self) -> bool {
         let is_it = |member: &&Member| member.is_of_text() && member.key == "tie_word_embeddings";

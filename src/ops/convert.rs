@@ -11,6 +11,7 @@ use crate::error::{Error, Quoted, Result, bail, suggest};
 use crate::format::safetensors::extras;
 use crate::format::{Format, Metadata};
 use crate::model::config::{CONFIG, Config};
+use crate::model::quantization;
 use crate::model::ties::is_embedding_tie;
 use crate::store::save::lossy::warn_of_casts;
 use crate::store::save::pending::Pending;
@@ -210,6 +211,9 @@ pub(super) fn with_plan<T>(
         *tree = renamed(tree, old_names().zip(names.iter().map(|name| &**name)))?;
     }
     save.config.dtype = save.float_dtype;
+    if source.is_derived() {
+        save.config.removed_keys.extend(quantization::KEYS);
+    }
     let plan = WritePlan::new(&save, target, tensors).map_err(|refusal| {
         let alone = |&index: &usize| check_holds(source, index, format, save.float_dtype).err();
         summarize(kept.iter().filter_map(alone)).unwrap_or(refusal)

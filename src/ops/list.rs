@@ -55,7 +55,7 @@ pub fn list(store: &Store) -> Result<Vec<TensorInfo<'_>>> {
         let first = if byte_len > 0 { *firsts.entry(identity).or_insert(index) } else { index };
         let is_indirect = matches!(
             store.parts()[file].fallback,
-            Some(Fallback::Compressed | Fallback::InterruptedEdit)
+            Some(Fallback::Compressed | Fallback::InterruptedEdit | Fallback::Dequantized)
         );
         Ok(TensorInfo {
             name: entry.name,

@@ -148,8 +148,9 @@ pub fn verify(store: &Store, options: &VerifyOptions) -> Result<Verification> {
     let tensors = checked.into_iter().map(|(_, check)| check).chain(unreadable).collect();
     let notes = store.unread().map(|unread| unread.to_string()).collect();
     let mut found = Verification { tensors, faults: Vec::new(), notes };
-    (0..store.parts().len()).try_for_each(|file| check_file(store, file, &mut found))?;
-    found.faults.extend(shadow::conflict(store).map(|why| Error::new(ErrorKind::Conflict, why)));
+    let stored = store.stored();
+    (0..stored.parts().len()).try_for_each(|file| check_file(stored, file, &mut found))?;
+    found.faults.extend(shadow::conflict(stored).map(|why| Error::new(ErrorKind::Conflict, why)));
     let stray = |shard: &PathBuf| format!("{}: no index names this shard", shard.display());
     found.notes.extend(shadow::stray_shards(store).iter().map(stray));
     Ok(found)

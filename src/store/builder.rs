@@ -41,13 +41,7 @@ impl StoreBuilder {
             self.parts.len() - 1
         });
         let (dtype, shape, stored) = (tensor.dtype(), tensor.shape(), layout.span());
-        let placement = Placement {
-            byte_order: tensor.byte_order(),
-            skip: layout.offset() - stored.start,
-            strides: (!tensor.is_contiguous()).then(|| tensor.strides().to_vec()),
-            numpy_descr: tensor.numpy_descr().map(Into::into),
-            ..Placement::default()
-        };
+        let placement = Placement::of(tensor);
         let entry = Entry { name, dtype, shape, stored, placement: Some(&placement) };
         let index = self.catalog.push_in_file(entry, file)?;
         crc32.map_or(Ok(()), |crc32| {

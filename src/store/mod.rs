@@ -2,6 +2,7 @@
 
 mod builder;
 mod decode;
+mod derived;
 mod edit;
 mod file_tensor;
 mod inventory;
@@ -29,6 +30,7 @@ use std::hash::Hash;
 use std::sync::Arc;
 
 pub(crate) use builder::StoreBuilder;
+pub(crate) use derived::Derived;
 pub use edit::Edit;
 pub use file_tensor::FileTensor;
 pub(crate) use inventory::Inventory;
@@ -78,6 +80,7 @@ pub struct Store {
     decoded: decode::Cache,
     /// When checksums are checked on first use: the file and offset of those that have passed.
     verified: Option<Mutex<HashSet<(usize, u64)>>>,
+    derivation: Option<Arc<derived::Derivation>>,
 }
 
 listing_methods!(Store);
@@ -148,7 +151,8 @@ impl Store {
     /// Each entry of the inventory lies within the part that it names.
     pub(crate) fn new(inventory: Inventory, parts: Vec<Part>, verify: bool) -> Self {
         let verified = verify.then(Mutex::default);
-        Self { inventory: Arc::new(inventory), parts, decoded: decode::Cache::default(), verified }
+        let (inventory, decoded) = (Arc::new(inventory), decode::Cache::default());
+        Self { inventory, parts, decoded, verified, derivation: None }
     }
 
     pub(crate) fn inventory(&self) -> &Arc<Inventory> {
@@ -198,7 +202,9 @@ impl Store {
 
     /// Reads an entry and compares it with its checksum. Says whether it has one.
     pub(crate) fn verify_at(&self, index: usize, meter: &Meter) -> Result<bool> {
-        let Some(checksum) = self.catalog().checksum(index) else { return Ok(false) };
+        let Some(checksum) = self.catalog().checksum(index) else {
+            return self.verify_inputs(index);
+        };
         let (recorded, found) = (checksum.crc32, crc32_of(&self.checksummed_bytes(index)?, meter)?);
         if recorded != found {
             let error =

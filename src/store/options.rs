@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::open::Opener;
 use super::{Source, Store, StoreMut};
 use crate::dtype::{ByteOrder, DType};
-use crate::error::Result;
+use crate::error::{Result, bail};
 use crate::limits::Limits;
 use crate::storage::{Access, Locking, MapPermit};
 
@@ -30,6 +30,7 @@ pub struct OpenOptions {
     pub(super) detect_changes: Option<bool>,
     pub(super) copy_on_write: bool,
     prepare_private: bool,
+    pub(super) dequantize: bool,
     pub(super) headerless: Option<Headerless>,
 }
 
@@ -109,6 +110,16 @@ impl OpenOptions {
         Self { variant: Some(variant.into()), ..self }
     }
 
+    /// Gives a quantized model as it would be unquantized, by the scheme that its `config.json`
+    /// names. Each quantized weight is listed as `f32`, and is decoded, as far as it is asked for,
+    /// whenever it is read. The scales are not listed. A model with no scheme opens as it is.
+    ///
+    /// Opening fails if the scheme is unknown, if the tensors do not fit it, or if it is for
+    /// changing the files.
+    pub fn dequantize(self, dequantize: bool) -> Self {
+        Self { dequantize, ..self }
+    }
+
     /// Takes the file to be bare elements, whatever it looks like.
     pub fn headerless(self, description: Headerless) -> Self {
         Self { headerless: Some(description), ..self }
@@ -148,13 +159,27 @@ impl OpenOptions {
     }
 
     pub(crate) fn open_with(&self, source: Source<'_>, permit: Option<MapPermit>) -> Result<Store> {
-        Opener { options: self, access: Access::Read, permit }.open(source)
+        let mut store = Opener { options: self, access: Access::Read, permit }.open(source)?;
+        if !self.dequantize {
+            return Ok(store);
+        }
+        // Or every tensor would be checked now, when the weights are put together.
+        let verified = store.verified.take();
+        Ok(Store { verified, ..crate::model::quantization::dequantize(store)? })
+    }
+
+    pub(super) fn check_allows_changes(&self) -> Result<()> {
+        if self.dequantize {
+            bail!(ReadOnly, "dequantized weights cannot be changed in their files; convert them");
+        }
+        Ok(())
     }
 
     fn open_mut_with(&self, source: Source<'_>, permit: Option<MapPermit>) -> Result<StoreMut> {
         if self.copy_on_write {
             return StoreMut::new(self.open_with(source, permit)?, Access::Read, permit);
         }
+        self.check_allows_changes()?;
         let access = Access::Update;
         StoreMut::new(Opener { options: self, access, permit: None }.open(source)?, access, permit)
     }

@@ -26,6 +26,8 @@ pub enum Fallback {
     InterruptedEdit,
     /// Its tensors are pieced together from the parts of a dataset.
     Joined,
+    /// Its weights are [dequantized](crate::OpenOptions::dequantize) as they are read.
+    Dequantized,
 }
 
 impl fmt::Display for Fallback {
@@ -37,10 +39,12 @@ impl fmt::Display for Fallback {
             Self::Compressed => "it is gzipped",
             Self::InterruptedEdit => "an edit of it was interrupted",
             Self::Joined => "it is joined from several parts",
+            Self::Dequantized => "its weights are dequantized as they are read",
         })
     }
 }
 
+#[derive(Clone)]
 pub(crate) struct Part {
     pub buffer: Buffer<'static>,
     pub fallback: Option<Fallback>,

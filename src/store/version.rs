@@ -75,6 +75,7 @@ impl Store {
 
     fn hash_of_contents(&self) -> Result<u64> {
         let (catalog, mut numbers) = (self.catalog(), Vec::new());
+        let parts = self.stored().parts();
         for index in 0..catalog.len() {
             let entry = catalog.entry(index);
             let shape = entry.shape.iter().flat_map(|&len| (len as u64).to_le_bytes());
@@ -82,8 +83,8 @@ impl Store {
                 .push(hash(entry.name.bytes().chain(entry.dtype.to_string().bytes()).chain(shape)));
             numbers.extend(catalog.checksum(index).map(|checksum| u64::from(checksum.crc32)));
         }
-        let samples = (SAMPLED_BYTES / SAMPLE_BYTES / self.parts.len().max(1) as u64).max(3);
-        for part in &self.parts {
+        let samples = (SAMPLED_BYTES / SAMPLE_BYTES / parts.len().max(1) as u64).max(3);
+        for part in parts {
             let file = part.buffer.reader()?;
             let (size, last) =
                 (file.len().min(SAMPLE_BYTES), file.len().saturating_sub(SAMPLE_BYTES));

@@ -9,7 +9,7 @@ use tensorfile::ops::{self, Component, TensorInfo};
 use tensorfile::{ByteOrder, Format, Metadata, Store};
 
 use crate::input::Opening;
-use crate::outcome::{Outcome, Status};
+use crate::outcome::{Outcome, Status, warn};
 use crate::table::Column::{Left, Right};
 use crate::table::write_table;
 use crate::text::{Inert, abbreviated, counted, size, write_json};
@@ -66,6 +66,9 @@ fn write_tables(out: &mut impl Write, store: &Store, tensors: &[TensorInfo]) -> 
     });
     let (count, elements) = (counted(tensors.len() as u64, "tensor"), counted(elements, "element"));
     writeln!(out, "{}: {count}, {elements}, {}", store.format(), size(bytes))?;
+    if let Some(scheme) = scheme_of(store) {
+        writeln!(out, "quantization: {}", Inert(&scheme))?;
+    }
     // A dataset's parts are mapped one by one, even though the columns that span them are not.
     if let Some(fallback) = store.fallback().filter(|_| store.format() != Format::Dataset) {
         writeln!(out, "not mapped: {fallback}")?;
@@ -83,6 +86,11 @@ fn write_tables(out: &mut impl Write, store: &Store, tensors: &[TensorInfo]) -> 
     }
     write_unreadable(out, store)?;
     store.unread().try_for_each(|unread| writeln!(out, "note: {}", Inert(&unread.to_string())))
+}
+
+/// A config that makes no sense does not keep the tensors from being listed.
+fn scheme_of(store: &Store) -> Option<String> {
+    store.quantization().inspect_err(|error| warn(error)).ok()?
 }
 
 pub fn write_unreadable(out: &mut impl Write, store: &Store) -> io::Result<()> {
@@ -106,6 +114,8 @@ fn row(tensor: &TensorInfo) -> [String; 5] {
 #[derive(Serialize)]
 struct Listing<'a> {
     format: &'static str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    quantization: Option<String>,
     metadata: &'a Metadata,
     tensors: Vec<Listed<'a>>,
     unreadable: Vec<Unreadable<'a>>,
@@ -166,6 +176,7 @@ impl<'a> Listing<'a> {
         let unreadable = store.unreadable();
         Self {
             format: store.format().name(),
+            quantization: scheme_of(store),
             metadata: store.metadata(),
             tensors: tensors.iter().map(listed).collect(),
             unreadable: unreadable

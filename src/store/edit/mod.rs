@@ -316,6 +316,7 @@ impl<'a> Edit<'a> {
     }
 
     fn new(options: &OpenOptions, path: &Path, in_place: bool) -> Result<Self> {
+        options.check_allows_changes()?;
         let access = if in_place { Access::Update } else { Access::Read };
         let mut source = Opener { options, access, permit: None }.open(path.into())?;
         let in_place =

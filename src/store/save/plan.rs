@@ -176,7 +176,10 @@ fn checksummed<'t>(
 ) -> Vec<(usize, u64)> {
     let (catalog, mut seen) = (source.catalog(), HashSet::new());
     let to_check = |index| {
-        let (entry, checksum) = (catalog.entry(index), catalog.checksum(index)?);
+        let (entry, Some(checksum)) = (catalog.entry(index), catalog.checksum(index)) else {
+            // What it is computed from may have checksums.
+            return source.is_derived().then_some((index, 0));
+        };
         let is_deflated = entry.placement.is_some_and(|placement| placement.deflated.is_some());
         let is_new = seen.insert((catalog.file(index), entry.stored.clone(), checksum.crc32));
         (is_new && !is_deflated).then(|| (index, entry.stored.end - entry.stored.start))

@@ -11,6 +11,7 @@ use crate::format::Format;
 use crate::model::config::ConfigChanges;
 use crate::model::locate;
 use crate::model::names::{self, WeightsName};
+use crate::model::quantization;
 use crate::model::side_files::{SideFiles, Weights};
 use crate::storage::folder_of;
 use crate::store::Store;
@@ -188,6 +189,12 @@ impl<'s> Target<'s> {
             false => &ConfigChanges::default(),
         };
         update.stage_config(changes, warn)?;
+        if source.is_some_and(Store::is_derived) {
+            let schemes = quantization::OWN_FILES.map(|name| folder.join(name));
+            for path in schemes.iter().filter(|path| path.exists()) {
+                warn.other(format!("{} describes quantized weights; remove it", path.display()));
+            }
+        }
         if !self.is_folder {
             return Ok(update);
         }
@@ -245,12 +252,14 @@ fn name_in_folder(source: &Store, format: Format) -> Option<String> {
 }
 
 fn side_files(source: &Store, from: &Path, to: &Path) -> Result<SideFiles> {
-    let (inventory, catalog) = (source.inventory(), source.catalog());
+    let (inventory, catalog) = (source.inventory(), source.stored().catalog());
     let lengths =
         (0..catalog.len()).filter_map(|index| catalog.entry(index).spec().byte_len().ok());
     let name = inventory.absolute_path().and_then(WeightsName::of);
     let own = inventory.all_origins().filter_map(|origin| origin.absolute_path());
-    let skipped: Vec<_> = own.chain([to]).collect();
+    let schemes = quantization::OWN_FILES.map(|name| from.join(name));
+    let outdated = schemes.iter().filter(|_| source.is_derived()).map(PathBuf::as_path);
+    let skipped: Vec<_> = own.chain(outdated).chain([to]).collect();
     SideFiles::find(from, &Weights { name, bytes: lengths.fold(0, u64::saturating_add) }, &skipped)
 }
 
