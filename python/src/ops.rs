@@ -53,6 +53,7 @@ from_attributes! {
         drop_unread: bool,
         verify: bool,
         wait: f64,
+        dequantize: bool,
     }
 }
 
@@ -94,7 +95,7 @@ fn convert(
     if let Some(dtype) = asked.dtype {
         options = options.float_dtype(dtype.native()?);
     }
-    let opening = opening(&limits)?;
+    let opening = opening(&limits)?.dequantize(asked.dequantize);
     let opening = asked.variant.into_iter().fold(opening, OpenOptions::variant);
     gil::committing(py, progress, |progress| {
         ops::convert_path(source, target, &opening, open, &options.progress(progress))

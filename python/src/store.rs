@@ -57,6 +57,7 @@ from_attributes! {
         limits: limits::Changes,
         detect_changes: bool,
         variant: Option<String>,
+        dequantize: bool,
     }
 }
 
@@ -64,6 +65,7 @@ impl Options {
     fn for_library(&self) -> PyResult<OpenOptions> {
         let mut options = OpenOptions::new().verify(self.verify).copy_on_write(self.mode == "c");
         options = options.prepare_private(true).limits(limits::defaults_with(&self.limits)?);
+        options = options.dequantize(self.dequantize);
         if self.detect_changes {
             options = options.detect_changes(true);
         }

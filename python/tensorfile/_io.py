@@ -27,6 +27,7 @@ def load(
     mmap: bool = False,
     *,
     device: "Device | None" = None,
+    dequantize: bool = False,
     verify: bool = False,
     lock: bool = False,
     wait: bool | float = False,
@@ -44,6 +45,7 @@ def load(
         mmap: Give arrays over the mapped file, as a store does, in place of writable copies.
             The file is read in the background for as long as any of them lives.
         device: Where PyTorch should put the tensors.
+        dequantize: As in `open`.
         verify: Check the tensors against their checksums.
         lock: Keep this library's writers out while the file is read. Without it, a change in
             place meanwhile raises `OSError`, and arrays that are mapped see later changes.
@@ -84,6 +86,7 @@ def load(
         limits=limit_changes(limits),
         variant=variant,
         detect_changes=not is_on_host,
+        dequantize=dequantize,
     )
     with Store(as_source(path), options) as store:
         for why in store.unreadable.values():

@@ -30,6 +30,7 @@ class Conversion(NamedTuple):
     drop_unread: bool
     verify: bool
     wait: float
+    dequantize: bool
 
 
 def convert(
@@ -37,6 +38,7 @@ def convert(
     target: StrPath,
     *,
     dtype: "DTypeLike | None" = None,
+    dequantize: bool = False,
     only: str | Iterable[str] = (),
     exclude: str | Iterable[str] = (),
     strip_prefix: Prefixes = None,
@@ -58,6 +60,7 @@ def convert(
     against its checksums. The rest are as in `save`. Whatever is lost is a `LossWarning`.
 
     `strip_prefix` and `rename_regex` rename the tensors that are kept, as in `Edit.rename_all`.
+    `dequantize` is as in `open`.
 
     A `target` that is a folder, or ends in "/", takes a safetensors model or a diffusers pipeline.
     If `source` is a folder, its side files are copied there, and the dtype in `config.json` follows
@@ -77,6 +80,7 @@ def convert(
         drop_unread,
         verify,
         wait_seconds(wait),
+        dequantize,
     )
     paths = os.fspath(source), os.fspath(target)
     _native.convert(*paths, asked, limit_changes(limits), progress)

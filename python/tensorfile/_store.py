@@ -30,6 +30,7 @@ class Options(NamedTuple):
     limits: dict[str, int] = {}  # noqa: RUF012 (never changed)
     detect_changes: bool = False
     variant: str | None = None
+    dequantize: bool = False
 
 
 class Store(_native.Store, Mapping[str, Tensor]):
@@ -114,6 +115,7 @@ def open(
     wait: bool | float = False,
     verify: bool = False,
     mmap: bool = True,
+    dequantize: bool = False,
     dtype: "DTypeLike | None" = None,
     shape: Sequence[int] | None = None,
     offset: int = 0,
@@ -131,6 +133,8 @@ def open(
             raising `BlockingIOError`.
         verify: Check each tensor against its checksum when it is first asked for.
         mmap: If false, nothing is mapped, and just the bytes that are needed are read.
+        dequantize: Give a quantized model's weights as float32 tensors that are decoded as they
+            are read, by the scheme in its config.json, and leave out their scales.
         dtype: Takes the file to be bare elements, with `shape`, `offset` and `byte_order`. Its one
             tensor is called "data".
         variant: Chooses among a folder's weights: "fp16" is `model.fp16.safetensors`.
@@ -152,6 +156,7 @@ def open(
         byte_order="big" if str(dtype).startswith(">") else byte_order,
         limits=limit_changes(limits),
         variant=variant,
+        dequantize=dequantize,
     )
     return Store(as_source(path), options)
 
