@@ -221,6 +221,41 @@ def shard_indexes() -> Seeds:
     yield from (text.encode(encoding) for encoding in ("utf-8", "utf-8-sig", "utf-16"))
 
 
+def quantized_models() -> Seeds:
+    def model(method: str, tensors: str, text: str = "", **scheme: Any) -> bytes:
+        config = {"quantization_config": {"quant_method": method, **scheme}, "model_type": "gpt2"}
+        lines = "\n".join(f"c_fc.{tensor.strip()}" for tensor in tensors.split(","))
+        return join(json.dumps(config).encode(), lines.encode(), text.encode())
+
+    def compressed(tensors: str, text: str = "", **weights: Any) -> bytes:
+        groups = {
+            "a": {"targets": ["re:c_.*", "Embedding"], "weights": weights},
+            "b": {"targets": ["Linear", "x.y"], "weights": {"block_structure": "2x2"}},
+        }
+        return model("compressed-tensors", tensors, text, config_groups=groups)
+
+    fp8 = "weight f8_e4m3 5 6, input_scale f32, "
+    yield model("fp8", fp8 + "weight_scale_inv f32 2 2", weight_block_size=[4, 4])
+    yield model("fp8", "weight i8 2 32, scale u8 2 2", weight_block_size=[4, 4])
+    yield model("fbgemm_fp8", fp8 + "weight_scale bf16 5 1")
+    yield model("mxfp4", "up_blocks u8 2 3 2 16, up_scales u8 2 3 2")
+    nvfp4 = "weight u8 2 16, weight_scale f8_e4m3 2 2, weight_scale_2 f32"
+    layers = {"c_fc": {"quant_algo": "NVFP4", "group_size": 16}}
+    yield model("modelopt", nvfp4, quant_algo="MIXED_PRECISION", quantized_layers=layers)
+    nvfp4 = "weight_packed u8 2 16, weight_scale f8_e4m3 2 2, weight_global_scale f32 1"
+    yield compressed(nvfp4, num_bits=4, type="float", strategy="tensor_group", group_size=16)
+    packed = "weight_packed i32 5 2, weight_scale f16 5 2, weight_shape i64 2 = 5 12, "
+    packed += "weight_zero_point i32 1 2, weight_g_idx i32 12 = 1 0"
+    yield compressed(packed, num_bits=3, symmetric=False, group_size=6)
+    gptq = "qweight i32 2 8, qzeros i32 2 1, scales f16 2 8, g_idx i32 16 = 1 0"
+    yield model("gptq", gptq, bits=8, group_size=8, dynamic={"+:c.*": {"bits": 4}})
+    yield model("awq", "qweight i32 6 1, qzeros i32 2 1, scales f16 2 8", group_size=4)
+    state = {"blocksize": 4, "shape": [3, 5], "nested_blocksize": 2, "nested_offset": 0.5}
+    nf4 = "weight u8 8 1, weight.absmax u8 4, weight.quant_map f32 16, weight.nested_absmax f32 2, "
+    nf4 += "weight.nested_quant_map f32 256, weight.quant_state.bitsandbytes__nf4 text"
+    yield model("bitsandbytes", nf4, json.dumps(state), bnb_4bit_quant_type="nf4")
+
+
 def main() -> None:
     checksums = "".join(f"={zlib.crc32(bytes([1] * size)):08x}" for size in (8, 4)) + "?00000000"
     targets = {
@@ -233,6 +268,7 @@ def main() -> None:
         "npy": npy_files(),
         "packed_tree": packed_trees(),
         "pickle": pickles(),
+        "quantized": quantized_models(),
         "safetensors": safetensors_files(),
         "saved_tree": saved_trees(),
         "shard_index": shard_indexes(),

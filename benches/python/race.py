@@ -64,6 +64,12 @@ def race(
         _report(work, label, peer.target, seconds["tensorfile"], seconds[best])
 
 
+def bound(work: str, found: float, limit: float, unit: str) -> None:
+    """Reports a cost that has no peer, and should stay under `limit`."""
+    print(f"{work}\n    {found:.1f} {unit} (target under {limit})", flush=True)
+    _record({"work": work, "found": found, "limit": limit, "unit": unit})
+
+
 def crc(array: np.ndarray | torch.Tensor) -> int:
     """A checksum of a row-major array's bytes, to serve as an answer."""
     if isinstance(array, torch.Tensor):
@@ -105,7 +111,10 @@ def _report(
         f"{statistics.median(ours) * 1e3:.3f} ms against {statistics.median(theirs) * 1e3:.3f} ms",
         flush=True,
     )
+    _record({"work": work, "peer": peer, "target": target, "ours": ours, "theirs": theirs})
+
+
+def _record(line: dict[str, Any]) -> None:
     if path := os.environ.get("BENCH_RESULTS"):
-        line = {"work": work, "peer": peer, "target": target, "ours": ours, "theirs": theirs}
         with open(path, "a") as results:
             print(json.dumps(line), file=results)

@@ -12,6 +12,7 @@ import pack
 import quantized
 import rows
 import save
+import scaled
 import slow_mount
 import tensorfile
 import torch
@@ -22,6 +23,7 @@ JOBS = {
     "mount": slow_mount.run,
     "convert": convert.run,
     "gguf": quantized.run,
+    "fp8": scaled.run,
     "rows": rows.run,
     "save": save.run,
     "pack": pack.run,
