@@ -200,7 +200,11 @@ def little_endian_bytes(tensor: Tensor) -> "bytes | _native.Bytes":
 def _own(metadata: Mapping[str, str] | None) -> dict[str, str]:
     """Without our extras, which another reader may have handed on from the file that they describe."""
     items = (metadata or {}).items()
-    return {key: value for key, value in items if not key.startswith("tensorfile.")}
+    own = {key: value for key, value in items if not key.startswith("tensorfile.")}
+    # The format that we added beside the user's keys is one of those extras.
+    if "tensorfile.added_format" in (metadata or {}) and len(own) > 1:
+        own.pop("format", None)
+    return own
 
 
 def _check(arrays: Mapping[str, Any], metadata: Mapping[str, str] | None) -> None:
