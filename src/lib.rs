@@ -26,6 +26,7 @@
 //! | read a file, a shard index or a model's folder | [`Store`], [`OpenOptions`] |
 //! | slice, view or convert elements | [`Tensor`], [`View`] |
 //! | write through the mapping | [`StoreMut`], [`ViewMut`] |
+//! | create a store that grows, and read it meanwhile | [`StoreMut::create`], [`LiveStore`] |
 //! | write a new file | [`save`], [`Writer`], [`Draft`] |
 //! | change a file, all or nothing | [`Edit`] |
 //! | wrap bytes, or an open file at its cursor | [`TensorRef::from_buffer`], [`FileTensor`] |
@@ -78,11 +79,12 @@ pub use kernel::pool::{set_threads, threads};
 pub use limits::Limits;
 pub use storage::{Advice, Isolation, Residency};
 pub use store::{
-    Draft, Edit, Fallback, FileTensor, Headerless, OpenOptions, Progress, RawStore, Renaming,
-    SaveOptions, Source, Store, StoreMut, StoreVersion, Writer, save,
+    Draft, Edit, Fallback, FileTensor, Headerless, LiveStore, OpenOptions, Progress, RawStore,
+    Renaming, SaveOptions, Source, Store, StoreMut, StoreVersion, Writer, save,
 };
 pub use tensor::{
     ByteCursor, CopyReason, RawTensor, Subscript, Tensor, TensorMut, TensorRef, View, ViewMut,
+    WholeRows,
 };
 
 /// Runs the manual's Rust examples as tests.

@@ -305,7 +305,7 @@ impl DiskFile {
 
     /// Makes the file's bytes and its length durable.
     pub fn sync(&self) -> Result<()> {
-        self.sync_after(|| Ok(()))
+        self.sync_with(|| Ok(()), File::sync_data)
     }
 
     /// Makes the rest of the file's metadata durable too.
@@ -313,9 +313,10 @@ impl DiskFile {
         self.sync_with(|| Ok(()), File::sync_all)
     }
 
-    /// Syncs after `first`, whose failure counts as a failed sync.
-    pub fn sync_after(&self, first: impl FnOnce() -> Result<()>) -> Result<()> {
-        self.sync_with(first, File::sync_data)
+    /// Makes durable the pages of a mapping that `flush` writes. Its failure counts as a failed sync.
+    pub fn sync_mapped(&self, flush: impl FnOnce() -> Result<()>) -> Result<()> {
+        // On Linux that is a sync of its own, and another would write every other page too.
+        self.sync_with(flush, if cfg!(target_os = "linux") { |_| Ok(()) } else { File::sync_data })
     }
 
     fn sync_with(

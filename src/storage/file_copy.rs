@@ -69,6 +69,32 @@ impl FileCopy {
         if writable { self.as_raw() } else { self.as_raw().into_read_only() }
     }
 
+    /// The length that the copy can grow to.
+    pub fn capacity(&self) -> u64 {
+        self.blocks.memory.len()
+    }
+
+    /// Follows the file, now `source`, whose range has been cut or extended with zeros to `len`.
+    pub fn resize(&mut self, source: Buffer<'static>, len: usize) {
+        let (Blocks { memory, .. }, mut state) = (&*self.blocks, self.blocks.state.lock());
+        assert!(len as u64 <= memory.len());
+        if len < state.len {
+            for &block in state.loaded.range(len / BLOCK..) {
+                let cut = len.max(block * BLOCK)..self.blocks.bytes_of(block).end;
+                memory.store(cut.start, &[0; BLOCK][..cut.len()]);
+            }
+            state.loaded.split_off(&len.div_ceil(BLOCK));
+            state.watched.split_off(&len.div_ceil(BLOCK));
+            // A hash of the last block no longer matches, so that block is written once more.
+            if let Some(Watch { original: Original::Bytes(bytes), .. }) =
+                state.watched.get_mut(&(len / BLOCK))
+            {
+                bytes[len % BLOCK..].fill(0);
+            }
+        }
+        (state.source, state.len) = (source, len);
+    }
+
     /// Passes what has changed in or near `range` of the file to `write`, with its offset there.
     pub fn write_back(
         &self,

@@ -150,6 +150,10 @@ impl MemoryMut {
                 let mut options = memmap2::MmapOptions::new();
                 options.len(len.saturating_add(room as usize)).no_reserve_swap();
                 if let Ok(map) = options.map_anon() {
+                    // A small tensor would otherwise cost a whole huge page.
+                    #[cfg(target_os = "linux")]
+                    let _only_a_hint =
+                        (len < LARGE).then(|| map.advise(memmap2::Advice::NoHugePage));
                     return Ok(Self::from_owner(map));
                 }
             }
@@ -177,6 +181,17 @@ impl MemoryMut {
     /// `mapping` is writable, and nothing else reads or changes its bytes while they are borrowed.
     pub(super) unsafe fn from_mapping(mapping: Mapping) -> Self {
         Self { slice: mapping.bytes(), owner: Owner::Mapping(Arc::new(mapping)), shared: false }
+    }
+
+    /// How long a mapping can become, as its file grows.
+    pub fn capacity(&self) -> u64 {
+        self.owner.mapping().map_or(self.slice.len(), |mapping| mapping.bytes().len()) as u64
+    }
+
+    /// Follows a mapped file, which is now `len` long. Panics if that is beyond the capacity.
+    pub fn resize(&mut self, len: u64) {
+        assert!(len <= self.capacity());
+        self.slice = NonNull::slice_from_raw_parts(self.slice.cast(), len as usize);
     }
 
     /// Lends the bytes. Panics once they are shared.

@@ -14,6 +14,7 @@ mod memory;
 mod page_cache;
 mod raw_memory;
 mod replace;
+mod row_log;
 pub(crate) mod shared_memory;
 #[cfg(test)]
 pub(crate) mod simulator;
@@ -40,6 +41,7 @@ pub use page_cache::{Advice, Residency};
 pub(crate) use page_cache::{Pages, read_ahead};
 pub(crate) use raw_memory::RawMemory;
 pub(crate) use replace::{LockWait, Replacement, Staged, exclude_updaters, folder_of};
+pub(crate) use row_log::{RowLog, Rows};
 pub(crate) use temporary::Temporary;
 pub(crate) use tiles::{Extent, Run, Tiled, Tiles, Tiling};
 

@@ -116,6 +116,13 @@ impl Replacement {
         Ok(Self { target, shown: path.to_owned(), ..Self::begin(&unused)? })
     }
 
+    /// Like [`begin`](Self::begin), for the writer that has the old file open for update.
+    pub fn begin_own(path: &Path) -> Result<Self> {
+        // Only one that will not wait looks for updaters now.
+        let locking = Locking::Wait(std::time::Duration::ZERO);
+        Self::begin_waiting(path, LockWait { locking, cancel: None })
+    }
+
     fn create_temporary(path: &Path, wait: LockWait) -> Result<Self> {
         let old = fs::metadata(path).ok();
         if old.as_ref().is_some_and(|old| !old.is_file()) {
@@ -241,6 +248,21 @@ impl Staged {
     pub fn commit_under(mut self, folder: &Path, check: impl FnMut() -> Result<()>) -> Result<()> {
         self.0.install_under(folder, check)?;
         self.0.sync_folder()
+    }
+
+    /// Like [`install`](Self::install), but the file gets its name already locked for update, and
+    /// the caller answers for updaters of the old one.
+    pub fn install_for_update(
+        mut self,
+        locking: Locking,
+        _: &FolderLock,
+    ) -> Result<super::OpenFile> {
+        // While this is held, the rename leaves the lock alone.
+        let staged = self.0.file().file().clone();
+        let installed = staged.locked_for_update(&self.0.shown, locking);
+        let installed =
+            installed.and_then(|new| self.0.temporary.rename(&self.0.target).map(|()| new));
+        installed.map_err(|error| self.0.blame(error))
     }
 
     /// Renames the file into place. That is durable only once the folder has been synced.

@@ -163,7 +163,7 @@ impl FileTensor {
         let part = Part { buffer: Buffer::Memory(Memory::borrowed(&[])), fallback: None };
         let store =
             lone_store(&memory.lend(), part, &Layout::contiguous(tensor.dtype(), tensor.shape())?)?;
-        let store = StoreMut::over(store, vec![Some(memory)], Vec::new(), Some(Fallback::Stream))?;
+        let store = StoreMut::over(store, vec![Some(memory)], Some(Fallback::Stream))?;
         Ok(Self { store, copy_reason: Some(reason) })
     }
 }

@@ -29,6 +29,18 @@ impl Inventory {
         Self { catalog, origins, index: None, located_from: None, variant: None }
     }
 
+    /// The same files, holding `catalog`.
+    pub fn with_catalog(&self, catalog: Catalog) -> Self {
+        let (origins, index) = (self.origins.clone(), self.index.clone());
+        Self {
+            catalog,
+            origins,
+            index,
+            located_from: self.located_from.clone(),
+            variant: self.variant.clone(),
+        }
+    }
+
     /// The index, or else the first file.
     pub fn path(&self) -> Option<&Path> {
         self.all_origins().next()?.path()
@@ -90,7 +102,7 @@ impl Inventory {
     }
 
     /// Whether the folder that was opened now stands for another file.
-    fn leads_elsewhere(&self) -> bool {
+    pub fn leads_elsewhere(&self) -> bool {
         let is_ours = |now: PathBuf| self.all_origins().any(|it| it.absolute_path() == Some(&now));
         self.located_from
             .as_ref()

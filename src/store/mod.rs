@@ -1,5 +1,6 @@
 //! Stores: files opened as named tensors, and the ways to write them.
 
+mod align;
 mod builder;
 mod decode;
 mod derived;
@@ -7,6 +8,8 @@ mod edit;
 mod file_tensor;
 mod inventory;
 mod join;
+mod journal;
+mod live;
 mod open;
 mod options;
 mod part;
@@ -35,6 +38,7 @@ pub use edit::Edit;
 pub use file_tensor::FileTensor;
 pub(crate) use inventory::Inventory;
 use inventory::listing_methods;
+pub use live::LiveStore;
 pub use options::{Headerless, OpenOptions};
 pub use part::Fallback;
 pub(crate) use part::Part;

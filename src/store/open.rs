@@ -129,7 +129,10 @@ impl Opener<'_> {
                 inventory.located_from = std::path::absolute(asked).ok().filter(|_| asked != path);
                 inventory.variant.clone_from(&self.options.variant);
                 let is_mixed = inventory.index.is_some() && inventory.is_replaced();
-                Ok((!is_mixed).then(|| Store::new(inventory, parts, self.options.verify)))
+                let store = Store::new(inventory, parts, self.options.verify);
+                // A writer that keeps growing keeps rewriting the index.
+                let has_grown = || self.options.locking == Locking::Live && !store.is_replaced();
+                Ok((!is_mixed || has_grown()).then_some(store))
             }
         }
     }
@@ -184,14 +187,49 @@ impl Opener<'_> {
 
     /// The file's catalog, or else the index that it is.
     fn parse(&self, opened: &mut Opened) -> Result<Result<Catalog, ShardIndex>> {
+        const PATIENCE: std::time::Duration = std::time::Duration::from_secs(2);
+        // A change can leave a file's length and times as they were, if it is quick.
+        const RETRIES_IF_LIVE: usize = 8;
+        let is_live = self.options.locking == Locking::Live;
+        let is_unlocked =
+            self.access == Access::Read && (is_live || self.options.locking == Locking::Skip);
+        let Some(mut file) = opened.part.file().filter(|_| is_unlocked).cloned() else {
+            return self.parse_once(opened);
+        };
+        // With no lock, the header and the length may each be of a different version.
+        let mut failures = 0;
+        let attempt = || match self.parse_once(opened) {
+            Err(_)
+                if file.origin().is_stale() && !file.origin().is_replaced()
+                    || is_live && failures < RETRIES_IF_LIVE =>
+            {
+                *opened = Opened { name: opened.name.take(), ..self.adopt(file.duplicate()?)? };
+                (file, failures) = (opened.part.file().unwrap_or(&file).clone(), failures + 1);
+                Ok(None)
+            }
+            outcome => outcome.map(Some),
+        };
+        lock::poll(PATIENCE, attempt)?.map_or_else(|| self.parse_once(opened), Ok)
+    }
+
+    fn parse_once(&self, opened: &mut Opened) -> Result<Result<Catalog, ShardIndex>> {
+        let mut in_place = None;
         if self.options.headerless.is_none()
             && let Some(interruption) =
                 Interruption::find(opened.part.buffer.reader()?, &self.options.limits)?
             && !self.recover(opened, |file| interruption.resolve(file))?
         {
+            if let (Some(file), Locking::Live) = (opened.part.file(), self.options.locking) {
+                in_place = interruption
+                    .len_if_only_the_header_changes(&**file)?
+                    .map(|len| file.resized(len));
+            }
             opened.part = interruption.read_past(opened.part.buffer.clone());
         }
         let parsed = self.parse_whole_version(opened)?;
+        if let Some(file) = in_place {
+            opened.part = Part::from_file(file)?;
+        }
         if let (Ok(catalog), Access::Update) = (&parsed, self.access)
             && let Some(end) = recover::start_of_zero_tail(catalog, opened.part.buffer.reader()?)?
         {

@@ -29,7 +29,8 @@ pub struct OpenOptions {
     pub(crate) variant: Option<String>,
     pub(super) detect_changes: Option<bool>,
     pub(super) copy_on_write: bool,
-    prepare_private: bool,
+    pub(super) prepare_private: bool,
+    pub(super) sparse: bool,
     pub(super) dequantize: bool,
     pub(super) headerless: Option<Headerless>,
 }
@@ -77,6 +78,27 @@ impl OpenOptions {
     pub unsafe fn for_listing(self) -> Self {
         let is_default = self.locking == Locking::Try;
         Self { locking: if is_default { Locking::IfCheap } else { self.locking }, ..self }
+    }
+
+    /// Shares the files with a live writer. A reader keeps no writer out, as in a
+    /// [`LiveStore`](crate::LiveStore). A writer admits other live ones, each to write its own rows,
+    /// and can resize and add only while it is alone. Other than on a local disk under Linux, it
+    /// admits none.
+    ///
+    /// # Safety
+    ///
+    /// Nothing changes the file's bytes while they are viewed. [Raw tensors](crate::RawTensor)
+    /// tolerate that.
+    #[allow(unsafe_code)]
+    pub unsafe fn live(self) -> Self {
+        Self { locking: Locking::Live, ..self }
+    }
+
+    /// Makes a [`StoreMut`] reserve no blocks, whether it creates, grows or writes a tensor, so that
+    /// its files take only the space that is written. A write through a mapping that finds the disk
+    /// full then ends the process.
+    pub fn sparse(self, sparse: bool) -> Self {
+        Self { sparse, ..self }
     }
 
     /// Checks each tensor against its checksum, if it has one, when it is first asked for.
@@ -175,13 +197,18 @@ impl OpenOptions {
         Ok(())
     }
 
-    fn open_mut_with(&self, source: Source<'_>, permit: Option<MapPermit>) -> Result<StoreMut> {
+    pub(super) fn open_mut_with(
+        &self,
+        source: Source<'_>,
+        permit: Option<MapPermit>,
+    ) -> Result<StoreMut> {
         if self.copy_on_write {
             return StoreMut::new(self.open_with(source, permit)?, Access::Read, permit);
         }
         self.check_allows_changes()?;
         let access = Access::Update;
-        StoreMut::new(Opener { options: self, access, permit: None }.open(source)?, access, permit)
+        let store = Opener { options: self, access, permit: None }.open(source)?;
+        StoreMut::with_options(store, access, permit, self.clone())
     }
 }
 

@@ -29,6 +29,17 @@ impl Interruption {
         Part { buffer, fallback: Some(Fallback::InterruptedEdit) }
     }
 
+    /// The length of that version, if all its tensors are in the file where it has them.
+    pub fn len_if_only_the_header_changes(&self, file: &dyn Blob) -> Result<Option<u64>> {
+        let data_start = safetensors::data_start(file)?;
+        Ok(match self {
+            Self::Begun(trailer) => Some(trailer.old_len),
+            Self::Committed(Journal { trailer, writes }) => {
+                writes.iter().all(|(extent, _)| extent.end <= data_start).then_some(trailer.new_len)
+            }
+        })
+    }
+
     /// Finishes or discards the edit. The caller holds the file's exclusive lock.
     pub fn resolve(&self, file: &DiskFile) -> Result<()> {
         match self {

@@ -14,6 +14,7 @@ mod read;
 mod subscript;
 mod tiled;
 mod view;
+mod whole_rows;
 
 use std::fmt;
 use std::sync::Arc;
@@ -26,6 +27,7 @@ pub use raw::RawTensor;
 pub use subscript::Subscript;
 pub(crate) use tiled::Compute;
 pub use view::{CopyReason, View, ViewMut};
+pub use whole_rows::WholeRows;
 
 use crate::error::{Error, Result};
 use crate::format::TensorSpec;
@@ -103,6 +105,12 @@ impl<'a> TensorRef<'a> {
             buffer => buffer.address()?,
         };
         Some(start.wrapping_add(self.layout.offset() as usize))
+    }
+
+    /// Whether the elements are in memory or mapped. If not, [`as_ptr`](Self::as_ptr) gives `None`,
+    /// or for a [raw tensor](RawTensor) reads them in.
+    pub fn is_in_memory(&self) -> bool {
+        self.buffer.address().is_some()
     }
 
     /// For an opaque dtype from NumPy, its `descr` as a Python literal, such as `'<U3'`.

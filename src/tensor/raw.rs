@@ -202,7 +202,7 @@ impl RawTensor {
     }
 
     /// The bytes of `source` as this tensor stores them. Copying first lets `source` overlap it.
-    fn encode(&self, source: &TensorRef<'_>) -> Result<Vec<u8>> {
+    pub(super) fn encode(&self, source: &TensorRef<'_>) -> Result<Vec<u8>> {
         self.check_writable()?;
         let mut bytes = zeroed_vec(Layout::contiguous(self.dtype(), source.shape())?.byte_len())?;
         source.read_ordered(self.dtype(), self.byte_order(), &mut bytes)?;
@@ -217,7 +217,7 @@ impl RawTensor {
         Ok(())
     }
 
-    fn memory(&self) -> &RawMemory {
+    pub(super) fn memory(&self) -> &RawMemory {
         match &self.0.buffer {
             Buffer::Raw(memory) => memory,
             _ => unreachable!("a raw tensor is made only from raw memory"),

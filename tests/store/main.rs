@@ -15,7 +15,10 @@ mod dtypes;
 mod file_tensor;
 #[cfg(target_os = "linux")]
 mod fork_stress;
+mod growth;
 mod interop;
+#[cfg(target_os = "linux")]
+mod live;
 mod locks;
 mod model;
 mod modes;

@@ -2,6 +2,7 @@
 
 mod descr;
 mod literal;
+mod resize;
 #[cfg(test)]
 mod tests;
 
@@ -10,6 +11,7 @@ use std::io::Read;
 pub(super) use descr::holds_objects;
 pub(crate) use descr::{parse_type_string, type_string};
 use literal::Literal;
+pub(crate) use resize::with_rows;
 
 use super::{Catalog, Contents, Entry, Format, Input, Placement, Plan, TensorSpec, UNNAMED, torch};
 use crate::dtype::{ByteOrder, DType, DTypeKind, element_count};

@@ -95,6 +95,23 @@ impl OpenFile {
         Self::over(self.handle.clone(), self.path())
     }
 
+    /// The same file and lock, taken to be `len` long.
+    pub fn resized(&self, len: u64) -> Self {
+        let (handle, mut origin) = (self.handle.clone(), self.origin.clone());
+        origin.len = len;
+        Self { handle, origin, bulk_reader: Default::default(), ..*self }
+    }
+
+    /// The same file, which we made and is about to be at `path`, locked for update.
+    pub fn locked_for_update(&self, path: &Path, locking: Locking) -> Result<Self> {
+        let file = self.handle().try_clone().while_trying("duplicate the file")?;
+        lock::unlock(&file);
+        let lock = lock::lock(&file, Access::Update, locking)?;
+        let locked = Self::over(Handle { file, lock }.into(), Some(path))?;
+        locked.open_gate();
+        Ok(locked)
+    }
+
     /// Makes reads fail with `Conflict` once the file has been written, for one more call each.
     pub fn detecting_changes(self, detects_changes: bool) -> Self {
         Self { detects_changes, ..self }

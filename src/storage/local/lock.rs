@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use super::file::Access;
+use super::live;
 use super::origin::Identity;
 use super::rules::Rules;
 use crate::error::{Error, ErrorKind, IoContext, Result, bail};
@@ -23,6 +24,8 @@ pub(crate) enum Locking {
     Wait(Duration),
     /// Like `Try`, but skip it where taking it would drop the file's cached pages.
     IfCheap,
+    /// Keep out no other [live](super::live) reader or writer.
+    Live,
     Skip,
 }
 
@@ -51,6 +54,17 @@ impl Locking {
 
 /// Takes a shared lock for reading or an exclusive one for updating.
 pub(crate) fn lock(file: &File, access: Access, locking: Locking) -> Result<Lock> {
+    if locking == Locking::Live {
+        return live::join(file, access);
+    }
+    match lock_file_itself(file, access, locking)? {
+        Lock::Held if access == Access::Read && live::has_writers(file) => Err(in_use(access)),
+        lock => Ok(lock),
+    }
+}
+
+/// Like [`lock`], with no regard for live writers, who share this lock.
+pub(super) fn lock_file_itself(file: &File, access: Access, locking: Locking) -> Result<Lock> {
     if locking == Locking::Skip || locking == Locking::IfCheap && Rules::of(file).lock_drops_cache {
         return Ok(Lock::Needless);
     }
@@ -89,8 +103,8 @@ pub(super) fn in_use(access: Access) -> Error {
 /// Takes a shared lock, and does not wait even an instant.
 pub(crate) fn share_now(file: &File) -> Result<()> {
     match attempt(file, Access::Read) {
-        Ok(true) => Ok(()),
-        Ok(false) => Err(in_use(Access::Read)),
+        Ok(true) if !live::has_writers(file) => Ok(()),
+        Ok(_) => Err(in_use(Access::Read)),
         Err(cause) => without_lock(cause).map(drop),
     }
 }

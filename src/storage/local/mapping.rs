@@ -15,7 +15,7 @@ use super::private::PrivateMaps;
 use crate::error::{IoContext, Result};
 use crate::storage::memory::Owner;
 use crate::storage::page_cache::bulk::LazyBulkReader;
-use crate::storage::{Memory, MemoryMut, OpenFile, Origin};
+use crate::storage::{Blob, Memory, MemoryMut, OpenFile, Origin};
 
 /// Proof that the caller of a public `unsafe fn` has accepted the contract of mapping.
 ///
@@ -94,6 +94,19 @@ impl MapPermit {
         };
         let slice = NonNull::slice_from_raw_parts(mapping.bytes().cast(), len);
         Ok(Memory { slice, owner: Owner::Mapping(mapping), borrow: PhantomData })
+    }
+
+    /// Maps a file that is about to be `len` long for update, with room for it to double, so that
+    /// mappings stay few however often it grows. Only Unix can map beyond a file's end.
+    pub fn map_mut_with_room(self, file: &Arc<OpenFile>, len: u64) -> io::Result<MemoryMut> {
+        let len = usize::try_from(len).map_err(|_| io::ErrorKind::OutOfMemory)?;
+        let map = |len| MmapOptions::new().len(len).map_raw(file.handle());
+        let map = map(len.saturating_mul(2).max(1 << 20)).or_else(|_| map(len))?;
+        // SAFETY: as in `map_mut`.
+        let mut memory =
+            unsafe { MemoryMut::from_mapping(Mapping::new(map, file, 0, Sharing::Shared, None)) };
+        memory.resize(file.len().min(len as u64));
+        Ok(memory)
     }
 
     /// Maps a range of `file` for reading and writing.
@@ -176,8 +189,11 @@ impl Mapping {
         range: Range<usize>,
     ) -> io::Result<Self> {
         let range = self.file_offset + range.start as u64..self.file_offset + range.end as u64;
+        // It may reach beyond the file's end, as this one does if it has room to grow.
+        let mut options = options(file, &(range.start..range.start))?;
+        options.len((range.end - range.start) as usize);
         // SAFETY: this mapping was made under a permit; the slice that `map_copy` offers is never used.
-        let map = unsafe { options(file, &range)?.no_reserve_swap().map_copy(file.handle())? };
+        let map = unsafe { options.no_reserve_swap().map_copy(file.handle())? };
         Ok(Self::new(map.into(), file, range.start, Sharing::Private, self._group.clone()))
     }
 

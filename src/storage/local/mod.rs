@@ -2,6 +2,7 @@
 
 pub(super) mod descriptors;
 pub(super) mod file;
+pub(super) mod live;
 pub(crate) mod lock;
 pub(super) mod mapping;
 pub(super) mod origin;

@@ -85,6 +85,17 @@ impl Origin {
         }
     }
 
+    /// The file that is at the same path now.
+    pub fn found_again(&self) -> crate::Result<Self> {
+        let metadata = fs::metadata(self.absolute_path().unwrap_or(Path::new("")));
+        let metadata = metadata.map_err(|cause| crate::Error::io("examine the file", cause))?;
+        Ok(Self { paths: self.paths.clone(), ..Self::new(None, &metadata) })
+    }
+
+    pub fn identity(&self) -> Identity {
+        self.identity
+    }
+
     pub fn path(&self) -> Option<&Path> {
         self.paths.as_ref().map(|(given, _)| given.as_path())
     }

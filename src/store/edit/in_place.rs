@@ -5,23 +5,18 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 
-use crc32fast::Hasher;
-
 use super::Edit;
 use super::original::Original;
 use crate::error::{Quoted, Result, bail};
-use crate::format::Format;
-use crate::format::safetensors::journal::{Journal, Trailer};
 use crate::format::safetensors::{self, Header, PREFIX_LEN, Slot};
-use crate::kernel;
+use crate::format::{Format, TensorSpec};
 use crate::storage::{Blob, Buffer, DiskFile, OpenFile};
+use crate::store::align::{self, CHEAP_MOVE, Placeable};
+use crate::store::journal::{self, Payload};
 use crate::store::save::check_specs;
 use crate::store::save::pending::{Chunk, Pending, merge_tied};
 use crate::store::save::plan::listing;
-use crate::store::{Meter, SaveOptions, Store, recover};
-
-/// safetensors allows no holes, so closing one moves what follows. This much is always cheap.
-const CHEAP_MOVE: u64 = 64 << 20;
+use crate::store::{SaveOptions, Store};
 
 const INSTEAD: &str = "edit it by replacement instead";
 
@@ -69,6 +64,12 @@ pub(super) fn commit(edit: Edit<'_>, InPlace { file, original }: &InPlace) -> Re
     let mut placed = place(&source, tensors, data_start);
     let new_len = placed.last().map_or(data_start, |last| last.start + last.tensor.len());
     refuse_long_moves(&source, &placed, old_len.saturating_sub(new_len))?;
+    let disturbs =
+        new_len < old_len || placed.iter().any(|it| it.home.is_some_and(|home| home != it.start));
+    let no_live_readers = disturbs.then(|| file.file().exclude_live_readers());
+    if let Some(None) = no_live_readers {
+        bail!(Locked, "a live reader has bytes that would move or be cut; {INSTEAD}");
+    }
 
     for Placed { tensor, needs_crc32, .. } in &mut placed {
         *needs_crc32 = adds_checksums || (keeps_checksums && tensor.verbatim(&source).is_none());
@@ -86,86 +87,42 @@ pub(super) fn commit(edit: Edit<'_>, InPlace { file, original }: &InPlace) -> Re
 
     let mut extents: Vec<_> = placed.iter().flat_map(|placed| placed.extents(&source)).collect();
     extents.push(0..data_start);
-    let trailer = Trailer::new(old_len, new_len, &extents)?;
     let meter = progress.start(extents.iter().map(|extent| extent.end - extent.start).sum());
-    let journaled = begin(file, &trailer, &extents).and_then(|holds_room| {
-        let mut payload = Payload { file, next: trailer.start, hasher: Hasher::new(), meter };
+    let sealed = journal::seal(file, new_len, extents, meter, |payload| {
         for (placed, slot) in placed.iter_mut().zip(&mut header.slots) {
-            slot.crc32 = placed.write(&source, &mut payload)?;
+            slot.crc32 = placed.write(&source, payload)?;
         }
-        payload.push(&header.encode(room).expect("checksums have a fixed width"))?;
-        file.write_at(payload.next, &trailer.seal(payload.hasher, &extents)).map(|()| holds_room)
-    });
-    let holds_room = journaled.inspect_err(|_| {
-        let _left_for_the_next_writer = recover::cut(file, old_len);
+        payload.push(&header.encode(room).expect("checksums have a fixed width"))
     })?;
-    // Readers follow a sealed journal, whether or not it is durable yet.
     original.expire();
-    let apply = || {
-        file.sync()?;
-        if holds_room {
-            // This frees the blocks past the end, for the writes that follow.
-            file.set_len(trailer.file_len())?;
-        }
-        recover::apply(file, &Journal::new(trailer, extents)?)
-    };
-    apply()
-        .map_err(|error| error.committed_as("the change is committed and `repair` will finish it"))
-}
-
-/// Marks the tail as ours before anything else is there, and finds out now if the disk is full.
-///
-/// Where overwriting takes new blocks that cannot be reserved, as on Btrfs, as many are held past
-/// the end of the file instead. Says whether any are.
-fn begin(file: &DiskFile, trailer: &Trailer, extents: &[Range<u64>]) -> Result<bool> {
-    const BLOCK: u64 = 4096;
-    let (offset, bytes) = trailer.encode();
-    file.write_at(offset, &bytes)?;
-    file.sync()?;
-    let end = trailer.file_len();
-    file.reserve(trailer.start..end)?;
-
-    // Cutting the journal off clears the rest of the last block.
-    let last_block = trailer.new_len..trailer.new_len.next_multiple_of(BLOCK);
-    let mut room = 0;
-    for range in extents.iter().chain([&last_block]) {
-        if !file.reserve_overwrite(range.clone())? {
-            room += range.end - range.start + 2 * BLOCK;
-        }
+    sealed.apply()?;
+    if let Some(warning) = align::misalignment(&placed, data_start) {
+        log::warn!(target: "tensorfile", "{warning}");
     }
-    Ok(room > 0 && file.reserve(end..end + room)?)
-}
-
-/// The journal's payload as it is written.
-struct Payload<'f> {
-    file: &'f DiskFile,
-    next: u64,
-    hasher: Hasher,
-    meter: Meter,
-}
-
-impl Payload<'_> {
-    fn push(&mut self, bytes: &[u8]) -> Result<()> {
-        self.hasher.combine(&kernel::crc32(bytes));
-        self.file.write_at(self.next, bytes)?;
-        self.next += bytes.len() as u64;
-        self.meter.advance(bytes.len() as u64)
-    }
-
-    fn push_stored(&mut self, range: Range<u64>) -> Result<()> {
-        const CHUNK: u64 = 4 << 20;
-        let mut starts = range.clone().step_by(CHUNK as usize);
-        starts.try_for_each(|start| {
-            self.push(&self.file.file().read_vec(start, CHUNK.min(range.end - start))?)
-        })
-    }
+    Ok(())
 }
 
 /// A tensor and where in the file it will start.
 struct Placed<'a> {
     tensor: Pending<'a>,
     start: u64,
+    /// Where it starts now, if it is in the file.
+    home: Option<u64>,
     needs_crc32: bool,
+}
+
+impl Placeable for Placed<'_> {
+    fn spec(&self) -> &TensorSpec {
+        &self.tensor.spec
+    }
+
+    fn len(&self) -> u64 {
+        self.tensor.len()
+    }
+
+    fn home(&self) -> Option<u64> {
+        self.home
+    }
 }
 
 impl Placed<'_> {
@@ -199,7 +156,7 @@ impl Placed<'_> {
 }
 
 /// Lays the tensors end to end, leaving as many as it can where they are. A new tensor takes the
-/// place of one of its size that went, and otherwise goes last.
+/// place of one of its size that went, and otherwise goes last, or as late as keeps it aligned.
 fn place<'a>(source: &Store, mut tensors: Vec<Pending<'a>>, data_start: u64) -> Vec<Placed<'a>> {
     let home = |tensor: &Pending<'_>| tensor.verbatim(source).filter(|old| !old.is_empty());
     let last_home = tensors.iter().filter_map(home).map(|old| old.start).max();
@@ -236,13 +193,17 @@ fn place<'a>(source: &Store, mut tensors: Vec<Pending<'a>>, data_start: u64) -> 
     order.extend(loose.iter_mut().find_map(|tensor| tensor.take_if(starts_here)));
     order.extend(loose.into_iter().flatten());
 
-    let mut next = data_start;
     let placed = order.into_iter().map(|tensor| {
-        let start = next;
-        next += tensor.len();
-        Placed { tensor, start, needs_crc32: false }
+        let home = home(&tensor).map(|old| old.start);
+        Placed { tensor, start: 0, home, needs_crc32: false }
     });
-    placed.collect()
+    let (mut placed, mut next) = (placed.collect::<Vec<_>>(), data_start);
+    align::realign(&mut placed, data_start, 0);
+    for placed in &mut placed {
+        placed.start = next;
+        next += placed.tensor.len();
+    }
+    placed
 }
 
 /// The ranges that the source's tensors fill, each once and in order.

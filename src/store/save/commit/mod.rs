@@ -16,8 +16,8 @@ pub(crate) use self::names::plain_file_of;
 use crate::error::{Error, ErrorKind, Quoted, Result, bail, error};
 use crate::format::INDEX_SUFFIX;
 use crate::storage::{
-    Access, Blob, Identity, LockWait, Locking, OpenFile, Replacement, Staged, Temporary, disk,
-    exclude_updaters, folder_of,
+    Access, Blob, FolderLock, Identity, LockWait, Locking, OpenFile, Replacement, Staged,
+    Temporary, disk, exclude_updaters, folder_of,
 };
 use crate::store::repair::clear_leftovers;
 
@@ -56,6 +56,41 @@ impl ShardCommit {
         let mut commit = Self::listing(index_path, new.values(), old, wait)?;
         commit.names = new;
         Ok(commit)
+    }
+
+    /// Names shard `number`, to follow those that the caller has open for update.
+    pub fn begin_one_more(index_path: &Path, number: usize) -> Result<Self> {
+        let mut usual = (number..).map(|last| names::usual(index_path, last, last + 1));
+        let name = usual.find(|name| !exists(index_path, name)).expect("files are finite");
+        let mut commit =
+            Self::listing(index_path, [&name].into_iter(), Vec::new(), LockWait::default())?;
+        commit.names.insert(number, name);
+        Ok(commit)
+    }
+
+    /// Like [`add`](Self::add), for a caller that will go on to update the shard.
+    pub fn add_for_update(
+        &mut self,
+        number: usize,
+        shard: Staged,
+        locking: Locking,
+        lock: &FolderLock,
+    ) -> Result<OpenFile> {
+        shard.inherit_access(&self.index_path);
+        let file = shard.install_for_update(locking, lock)?;
+        self.added.push(self.name(number).to_owned());
+        Ok(file)
+    }
+
+    /// Ends a commit that only adds a shard.
+    pub fn finish_one_more(mut self, mut index: Staged, lock: &FolderLock) -> Result<()> {
+        disk::sync_folder(self.folder())?;
+        index.install(lock)?;
+        self.added.clear();
+        // Until the folder is synced, a crash could bring back the index that lacks the shard.
+        disk::sync_folder(self.folder())
+            .inspect_err(|_| self.list.release())
+            .map_err(Error::after_commit)
     }
 
     fn listing<'n>(

@@ -1,15 +1,25 @@
 //! Stores whose tensors can be written.
 
+mod change;
+mod claims;
+#[cfg(test)]
+mod crash_tests;
+mod create;
+mod grow;
+
 use std::collections::{BTreeSet, HashMap};
 use std::fmt;
+use std::ops::RangeBounds;
 
+use self::claims::{Claim, Claims};
+use self::grow::Renumbering;
 use super::decode::Recipe;
 use super::regions::{Key, Regions};
 use super::{Fallback, Inventory, OpenOptions, RawStore, Source, Store, listing_methods};
 use crate::error::{Result, bail, error};
 use crate::format::safetensors::extras;
-use crate::storage::{Access, Blob, DiskFile, MapPermit, MemoryMut, RawMemory, Sharing};
-use crate::tensor::{Layout, Provenance, TensorMut, TensorRef};
+use crate::storage::{Access, Blob, DiskFile, Locking, MapPermit, MemoryMut, Sharing};
+use crate::tensor::{Layout, Provenance, RawTensor, TensorMut, TensorRef};
 
 /// A store whose tensors can be written, in one of two modes.
 ///
@@ -48,6 +58,14 @@ pub struct StoreMut {
     /// The files that may hold writes which are not durable.
     unsynced: BTreeSet<usize>,
     fallback: Option<Fallback>,
+    access: Access,
+    options: OpenOptions,
+    permit: Option<MapPermit>,
+    claims: Claims,
+    /// Whether a change was committed and then failed, so that the files are not as they are listed.
+    is_out_of_step: bool,
+    /// Dropped last, once the files are closed.
+    renumbering: Option<Renumbering>,
 }
 
 listing_methods!(StoreMut);
@@ -175,6 +193,27 @@ impl StoreMut {
         Ok(())
     }
 
+    /// Makes the writes to some positions of a tensor's first axis durable, and blocks until they
+    /// are. Its cost follows those rows, whatever else has been written.
+    pub fn flush_rows(&mut self, name: &str, rows: impl RangeBounds<usize>) -> Result<()> {
+        let index = self.inventory().lookup(name)?;
+        let flush = || {
+            let bounds = (rows.start_bound().cloned(), rows.end_bound().cloned());
+            let whole = self.inventory().layout(index)?;
+            let (bytes, number) =
+                (whole.slice(0, bounds, 1)?.span(), self.store.catalog().file(index));
+            let Some(file) = self.files.get(number) else { return Ok(()) };
+            file.check_usable()?;
+            if bytes.is_empty() || !self.unsynced.contains(&number) {
+                return Ok(());
+            }
+            let key = self.regions.key(&self.store, index, whole.span());
+            self.regions.write_back_in(&key, bytes.clone(), &self.files)?;
+            self.sync(number, bytes)
+        };
+        flush().map_err(|error| self.inventory().blame(index, error))
+    }
+
     /// Flushes, then closes. Dropping writes copies back too, but neither syncs nor reports errors.
     pub fn close(mut self) -> Result<()> {
         self.flush()
@@ -182,7 +221,7 @@ impl StoreMut {
 
     /// Whether writes reach the file, as they do in update mode.
     pub fn writes_back(&self) -> bool {
-        !self.files.is_empty()
+        self.access == Access::Update
     }
 
     /// Why the store, or a shard of it, is not mapped.
@@ -197,47 +236,77 @@ impl StoreMut {
 
     /// The files of `store` were opened with `access`, and are mapped only if that is for reading.
     pub(super) fn new(store: Store, access: Access, permit: Option<MapPermit>) -> Result<Self> {
-        let (files, sharing) = match access {
-            Access::Update => {
-                (writable_files(&store).map_err(|e| e.in_file(store.path()))?, Sharing::Shared)
-            }
-            Access::Read => (Vec::new(), Sharing::Private),
-        };
-        let (mut mappings, mut fallback) = (Vec::new(), None);
-        for (number, part) in store.parts.iter().enumerate() {
-            let attempt = permit.zip(part.open_file()).map(|(permit, file)| {
-                let could_fault = files.get(number).is_some_and(DiskFile::could_fault_when_full);
-                permit.map_mut(&file, 0..file.len(), sharing).ok().filter(|_| !could_fault)
-            });
-            fallback = fallback.or(match attempt {
-                Some(Some(_)) => None,
-                Some(None) => Some(Fallback::Unmappable),
-                None => part.fallback,
-            });
-            mappings.push(attempt.flatten());
-        }
-        Self::over(store, mappings, files, fallback)
+        Self::with_options(store, access, permit, OpenOptions::new())
     }
 
-    /// A store whose files are, where a mapping is given, in that memory.
+    pub(super) fn with_options(
+        store: Store,
+        access: Access,
+        permit: Option<MapPermit>,
+        options: OpenOptions,
+    ) -> Result<Self> {
+        let files = match access {
+            Access::Update => writable_files(&store).map_err(|e| e.in_file(store.path()))?,
+            Access::Read => Vec::new(),
+        };
+        if options.locking == Locking::Live {
+            files.iter().for_each(|file| file.file().open_gate());
+        }
+        let mut new = Self::over(store, Vec::new(), None)?;
+        (new.files, new.access, new.options, new.permit) = (files, access, options, permit);
+        let mappings = (0..new.store.parts.len()).map(|number| new.map(number)).collect();
+        new.regions = Regions::new(&new.store, mappings)?;
+        new.regions.can_grow = new.writes_back();
+        new.regions.has_other_writers =
+            new.writes_back() && matches!(new.options.locking, Locking::Live | Locking::Skip);
+        Ok(new)
+    }
+
+    /// A copy-on-write store whose files are, where a mapping is given, in that memory.
     pub(super) fn over(
         store: Store,
         mappings: Vec<Option<MemoryMut>>,
-        files: Vec<DiskFile>,
         fallback: Option<Fallback>,
     ) -> Result<Self> {
-        let (regions, prepared) =
-            (Regions::new(&store, mappings, false)?, vec![false; store.len()]);
-        Ok(Self { store, regions, files, prepared, unsynced: BTreeSet::new(), fallback })
+        Ok(Self {
+            regions: Regions::new(&store, mappings)?,
+            prepared: vec![false; store.len()],
+            store,
+            files: Vec::new(),
+            unsynced: BTreeSet::new(),
+            fallback,
+            access: Access::Read,
+            options: OpenOptions::new(),
+            permit: None,
+            claims: Claims::default(),
+            is_out_of_step: false,
+            renumbering: None,
+        })
+    }
+
+    /// Maps file `number`, or else notes why not.
+    fn map(&mut self, number: usize) -> Option<MemoryMut> {
+        let part = &self.store.parts[number];
+        let Some((permit, file)) = self.permit.zip(part.open_file()) else {
+            self.fallback = self.fallback.or(part.fallback);
+            return None;
+        };
+        let sharing = if self.writes_back() { Sharing::Shared } else { Sharing::Private };
+        let disk = self.files.get(number).filter(|_| !self.options.sparse);
+        let mapping = permit.map_mut(&file, 0..file.len(), sharing).ok();
+        let mapping = mapping.filter(|_| !disk.is_some_and(DiskFile::could_fault_when_full));
+        self.fallback = self.fallback.or(mapping.is_none().then_some(Fallback::Unmappable));
+        mapping
     }
 
     /// Shares an entry's region for good. Only [`RawStore`] may call this, as no loan can follow.
+    /// The tensor holds what `keep` gives, and its bytes stay where they are while it lives.
     pub(super) fn share(
         &mut self,
-        name: &str,
+        index: usize,
         writable: bool,
-    ) -> Result<(RawMemory, Layout, Provenance)> {
-        let index = self.inventory().lookup(name)?;
+        keep: impl FnOnce() -> Claim,
+    ) -> Result<RawTensor> {
         if writable {
             self.prepare(&[index])?
         } else {
@@ -247,7 +316,10 @@ impl StoreMut {
         let region = self.regions.load(&self.store, index, &key);
         let memory =
             region.map_err(|error| self.store.inventory.blame(index, error))?.share(writable);
-        Ok((memory, layout, provenance))
+        let (catalog, span) = (self.store.catalog(), layout.span());
+        let end = if span.is_empty() { 0 } else { key.start() + span.end };
+        let claim = self.claims.claim(catalog.file(index), end, catalog.name(index), keep);
+        Ok(RawTensor::new(memory.guarded_by(claim), layout, provenance))
     }
 
     pub(super) fn write_and_sync(&self) -> Result<()> {
@@ -255,20 +327,34 @@ impl StoreMut {
             self.files.iter().try_for_each(DiskFile::check_usable)?;
             self.regions.write_back(&self.files)?;
             for &file in &self.unsynced {
-                let mapping = self.regions.mapping(file);
-                self.files[file]
-                    .sync_after(|| mapping.map_or(Ok(()), |it| it.flush(0..u64::MAX)))?;
+                self.sync(file, 0..u64::MAX)?;
             }
         }
         Ok(())
     }
 
-    fn inventory(&self) -> &Inventory {
+    /// Makes at least these bytes of a file durable, once they have been written back.
+    fn sync(&self, file: usize, bytes: std::ops::Range<u64>) -> Result<()> {
+        match self.regions.mapping(file) {
+            Some(mapping) => self.files[file].sync_mapped(|| mapping.flush(bytes)),
+            None => self.files[file].sync(),
+        }
+    }
+
+    fn check_in_step(&self) -> Result<()> {
+        if self.is_out_of_step {
+            bail!(Io, "an earlier change failed after its commit; open the store anew");
+        }
+        Ok(())
+    }
+
+    pub(super) fn inventory(&self) -> &Inventory {
         &self.store.inventory
     }
 
     /// An entry's region, and its place there.
     fn locate(&self, index: usize) -> Result<(Key, Layout, Provenance)> {
+        self.check_in_step()?;
         let layout = self.inventory().layout(index)?;
         let key = self.regions.key(&self.store, index, layout.span());
         let provenance =
@@ -299,7 +385,9 @@ impl StoreMut {
         let Some(file) = self.files.get(number) else { return Ok(()) };
         file.check_usable()?;
         if !self.prepared[index] {
-            file.reserve_mapped(self.inventory().layout(index)?.span())?;
+            if !self.options.sparse {
+                file.reserve_mapped(self.inventory().layout(index)?.span())?;
+            }
             if let Some(offset) = catalog.checksum(index).and_then(|checksum| checksum.flag_offset)
             {
                 file.write_at(offset, &[extras::UNKNOWN])?;
