@@ -5,10 +5,7 @@ use std::sync::{Arc, Mutex};
 
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
-use tensorfile::{
-    DType, DTypeKind, Element, Error, ErrorKind, Format, OpenOptions, TensorRef, TensorSpec, Value,
-    ops,
-};
+use tensorfile::{DType, DTypeKind, Element, Error, ErrorKind, OpenOptions, TensorRef, TensorSpec};
 
 use crate::error::{OrRaise, raise};
 use crate::gil::{Exclusive, Keep, lock};
@@ -169,20 +166,8 @@ impl Edit {
     }
 
     fn set_metadata(&self, key: &str, value: &Bound<'_, PyAny>) -> PyResult<()> {
-        let is_plain = value.is_exact_instance_of::<pyo3::types::PyInt>()
-            || value.is_exact_instance_of::<pyo3::types::PyFloat>();
         let value = metadata::from_object(key, value)?;
-        self.with(|edit| {
-            // Readers of GGUF insist on each key's type, and Python's numbers have no width.
-            let old = edit.metadata().get(key).filter(|old| old.as_f64().is_some());
-            let value: Value = match old {
-                Some(old) if is_plain && edit.original().format() == Format::Gguf => {
-                    ops::parse_like(&value.to_string(), old)?
-                }
-                _ => value,
-            };
-            edit.set_metadata(key, value)
-        })
+        self.with(|edit| edit.set_metadata(key, value))
     }
 
     fn remove_metadata(&self, key: &str) -> PyResult<()> {

@@ -96,6 +96,7 @@ from_attributes! {
         pub to_device: Py<PyAny>,
         pub to_torch: Py<PyAny>,
         pub torch_on_host: Py<PyAny>,
+        pub typed_metadata: Py<PyAny>,
         pub warn: Py<PyAny>,
     }
 }

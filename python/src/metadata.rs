@@ -3,10 +3,10 @@
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyBytes, PyDict, PyFloat, PyInt, PyList, PyMapping, PyString, PyTuple};
-use tensorfile::{Array, DType, Metadata, Value};
+use tensorfile::{Array, DType, Metadata, Value, ops};
 
 use crate::error::{OrRaise, raise};
-use crate::imports::{lookup, type_name};
+use crate::imports::{hooks, lookup, type_name};
 use crate::tensor::PyTensor;
 
 pub(crate) fn to_dict<'py>(py: Python<'py>, metadata: &Metadata) -> PyResult<Bound<'py, PyDict>> {
@@ -15,6 +15,43 @@ pub(crate) fn to_dict<'py>(py: Python<'py>, metadata: &Metadata) -> PyResult<Bou
         dict.set_item(key, to_object(py, value)?)?;
     }
     Ok(dict)
+}
+
+/// The values of a GGUF file with their types, which Python's lack.
+#[pyclass(module = "tensorfile._native", frozen)]
+pub(crate) struct TypedValues(Metadata);
+
+/// A `tensorfile._metadata.TypedMetadata`.
+pub(crate) fn to_typed_dict<'py>(
+    py: Python<'py>,
+    metadata: &Metadata,
+) -> PyResult<Bound<'py, PyDict>> {
+    let arguments = (to_dict(py, metadata)?, TypedValues(metadata.clone()));
+    Ok(hooks().typed_metadata.bind(py).call1(arguments)?.cast_into()?)
+}
+
+/// Like [`from_mapping`], with the types that the keys had in their file, or the standard ones.
+pub(crate) fn for_gguf(mapping: &Bound<'_, PyMapping>) -> PyResult<Metadata> {
+    const ARCHITECTURE: &str = "general.architecture";
+    let typed = mapping.getattr("_typed").ok().and_then(|it| it.cast_into::<TypedValues>().ok());
+    let mut known = typed.map(|typed| typed.get().0.clone()).unwrap_or_default();
+    if mapping.contains(ARCHITECTURE)? {
+        known.insert(ARCHITECTURE, from_object(ARCHITECTURE, &mapping.get_item(ARCHITECTURE)?)?);
+    }
+    collect(mapping, |key, object| {
+        // Python's values cannot say all that a file's can, such as the types in nested arrays.
+        let is_list = object.is_exact_instance_of::<PyList>();
+        if let Some(old) = known.get(key).filter(|_| is_list)
+            && to_object(object.py(), old)?.eq(object)?
+        {
+            return Ok(old.clone());
+        }
+        let value = from_object(key, object)?;
+        ops::gguf_value(key, value.clone(), &known).or_else(|error| {
+            let warning = ("tensorfile", format!("{error}; it is saved as it is"));
+            hooks().warn.call1(object.py(), warning).map(|_| value)
+        })
+    })
 }
 
 pub(crate) fn to_object<'py>(py: Python<'py>, value: &Value) -> PyResult<Bound<'py, PyAny>> {
@@ -33,13 +70,20 @@ pub(crate) fn to_object<'py>(py: Python<'py>, value: &Value) -> PyResult<Bound<'
 }
 
 pub(crate) fn from_mapping(mapping: Option<&Bound<'_, PyMapping>>) -> PyResult<Metadata> {
+    mapping.map_or_else(|| Ok(Metadata::new()), |mapping| collect(mapping, from_object))
+}
+
+fn collect(
+    mapping: &Bound<'_, PyMapping>,
+    convert: impl Fn(&str, &Bound<'_, PyAny>) -> PyResult<Value>,
+) -> PyResult<Metadata> {
     let mut metadata = Metadata::new();
-    for item in mapping.map(|mapping| mapping.items()).transpose()?.into_iter().flatten() {
+    for item in mapping.items()? {
         let (key, value): (Bound<'_, PyAny>, Bound<'_, PyAny>) = item.extract()?;
         let Ok(key) = key.extract::<String>() else {
             raise!(PyTypeError, "metadata keys must be str, not {}", type_name(&key));
         };
-        let value = from_object(&key, &value)?;
+        let value = convert(&key, &value)?;
         metadata.insert(key, value);
     }
     Ok(metadata)

@@ -1,6 +1,6 @@
 //! Writing new files.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
@@ -22,6 +22,7 @@ const BRIEF_ELEMENTS: usize = 4 << 20;
 
 pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<Writer>()?;
+    module.add_class::<metadata::TypedValues>()?;
     module.add_function(wrap_pyfunction!(safetensors_header, module)?)?;
     module.add_function(wrap_pyfunction!(save, module)?)
 }
@@ -41,9 +42,14 @@ from_attributes! {
 }
 
 impl Settings {
-    fn for_library(&self, py: Python<'_>) -> PyResult<SaveOptions> {
+    fn for_library(&self, py: Python<'_>, path: &Path) -> PyResult<SaveOptions> {
+        let format = self.format.as_deref().or(Format::for_path(path).map(Format::name));
+        let metadata = match self.metadata.as_ref().map(|mapping| mapping.bind(py)) {
+            Some(mapping) if format == Some(Format::Gguf.name()) => metadata::for_gguf(mapping)?,
+            mapping => metadata::from_mapping(mapping)?,
+        };
         let mut options = SaveOptions::new()
-            .metadata(metadata::from_mapping(self.metadata.as_ref().map(|map| map.bind(py)))?)
+            .metadata(metadata)
             .checksums(self.checksums)
             .no_clobber(self.no_clobber)
             .duplicate_tied(self.duplicate_tied);
@@ -74,7 +80,7 @@ fn save(
     progress: Option<&Bound<'_, PyAny>>,
 ) -> PyResult<()> {
     let (py, options, tree) =
-        (tree.py(), settings.for_library(tree.py())?, tree::from_python(tree)?);
+        (tree.py(), settings.for_library(tree.py(), &path)?, tree::from_python(tree)?);
     let tensors: Vec<_> = tree.leaves().map(|leaf| leaf.as_tensor().map(ReadGuard::new)).collect();
     let leaves = tree.leaves().zip(&tensors).map(|(leaf, tensor)| match tensor {
         Some(tensor) => Tree::from(tensor.get()),
@@ -126,7 +132,7 @@ impl Writer {
         let cancelled = Arc::new(AtomicBool::new(false));
         let flag = cancelled.clone();
         let progress = Progress::new(move |_, _| gil::until_cancelled(&flag));
-        let options = settings.for_library(py)?.progress(progress);
+        let options = settings.for_library(py, &path)?.progress(progress);
         let writer = gil::released(py, || options.writer(path, specs))?;
         Ok(Self { writer: Exclusive::new(writer), cancelled })
     }

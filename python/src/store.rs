@@ -231,7 +231,10 @@ impl PyStore {
     }
 
     fn _metadata<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
-        either!(self.opened()?, store => metadata::to_dict(py, store.metadata()))
+        either!(self.opened()?, store => match store.format() {
+            tensorfile::Format::Gguf => metadata::to_typed_dict(py, store.metadata()),
+            _ => metadata::to_dict(py, store.metadata()),
+        })
     }
 
     /// Names the version of the files, in a way that holds on other machines.

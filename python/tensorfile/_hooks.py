@@ -1,6 +1,6 @@
 """The functions of this package that the extension calls."""
 
-from . import _arrays, _dtypes, _files, _pickle, _torch, _warnings, tree
+from . import _arrays, _dtypes, _files, _metadata, _pickle, _torch, _warnings, tree
 
 
 class Hooks:
@@ -19,4 +19,5 @@ class Hooks:
         self.to_device = _arrays.to_device
         self.to_torch = _torch.to_torch
         self.torch_on_host = _torch.on_host
+        self.typed_metadata = _metadata.TypedMetadata
         self.warn = _warnings.warn_for_library

@@ -8,6 +8,7 @@ use super::{glob, pipeline};
 use crate::dataset::is_dataset;
 use crate::dtype::{DType, DTypeKind};
 use crate::error::{Error, Quoted, Result, bail, suggest};
+use crate::format::gguf::llama;
 use crate::format::safetensors::extras;
 use crate::format::{Format, Metadata};
 use crate::model::config::{CONFIG, Config};
@@ -215,7 +216,9 @@ pub(super) fn with_plan<T>(
         save.config.removed_keys.extend(quantization::KEYS);
     }
     let plan = WritePlan::new(&save, target, tensors).map_err(|refusal| {
-        let alone = |&index: &usize| check_holds(source, index, format, save.float_dtype).err();
+        let bare = SaveOptions { float_dtype: save.float_dtype, ..SaveOptions::new() };
+        let bare = bare.adapted(format, Some(source));
+        let alone = |&index: &usize| check_holds(source, index, format, &bare).err();
         summarize(kept.iter().filter_map(alone)).unwrap_or(refusal)
     })?;
     let tied = plan.tensors().filter(|tensor| !tensor.aliases.is_empty());
@@ -291,16 +294,8 @@ fn carried_metadata(
     }
     let mut metadata: Metadata =
         kept.into_iter().map(|(key, value)| (key, value.clone())).collect();
-
-    // llama.cpp's number for the type that most tensors have must not outlive that type.
-    const FILE_TYPE: &str = "general.file_type";
-    if let Some(dtype) = float_dtype.filter(|_| metadata.get(FILE_TYPE).is_some()) {
-        match dtype {
-            DType::F32 => metadata.insert(FILE_TYPE, 0u32),
-            DType::F16 => metadata.insert(FILE_TYPE, 1u32),
-            DType::BF16 => metadata.insert(FILE_TYPE, 32u32),
-            _ => metadata.remove(FILE_TYPE),
-        };
+    if let Some(dtype) = float_dtype {
+        llama::set_file_type(&mut metadata, dtype);
     }
     metadata
 }
@@ -322,9 +317,9 @@ fn carried_tree(
 }
 
 /// Fails if a file of `format` could not hold even this one entry.
-fn check_holds(source: &Store, index: usize, format: Format, dtype: Option<DType>) -> Result<()> {
+fn check_holds(source: &Store, index: usize, format: Format, alone: &SaveOptions) -> Result<()> {
     let mut tensor = Pending::stored(source, index);
-    tensor.convert(dtype).map_err(|error| source.inventory().blame(index, error))?;
-    let planned = FilePlan::new(&SaveOptions::new(), format, vec![tensor]);
+    tensor.convert(alone.float_dtype).map_err(|error| source.inventory().blame(index, error))?;
+    let planned = FilePlan::new(alone, format, vec![tensor]);
     planned.map(drop).map_err(|error| error.in_tensor(source.catalog().name(index)))
 }

@@ -32,4 +32,5 @@ pub use repair::repair;
 pub use statistics::{Bin, Statistics, histogram, statistics, summarize};
 pub use verify::{Integrity, TensorCheck, Verification, VerifyOptions, verify, verify_path};
 
+pub use crate::format::gguf::llama::gguf_value;
 pub use crate::store::repair::Repair;

@@ -88,7 +88,7 @@ impl Edit {
                 })?;
                 self.apply(&Change::Meta(key.clone(), text), edit)?;
             }
-            Change::TypedMeta(key, value) => edit.set_metadata(key, value.clone())?,
+            Change::TypedMeta(key, value) => edit.set_typed_metadata(key, value.clone())?,
             Change::RemoveMeta(key) => edit.remove_metadata(key)?,
         }
         Ok(())
@@ -133,7 +133,7 @@ impl Changes {
             flag(
                 "meta",
                 "K=V",
-                "Set a key of the metadata; it keeps its type, and a new one is text",
+                "Set a key of the metadata; in GGUF it keeps its type, or gets the standard one",
             )
             .value_parser(|text: &str| pair(text).map(|(key, text)| Change::Meta(key, text))),
             flag("meta-file", "KEY=FILE", "Like --meta, with the text of a file as the value")

@@ -8,8 +8,6 @@ use crate::format::{Array, Contents, Plan, TensorSpec, Value};
 use crate::limits::{Limits, within};
 
 const VERSION: u32 = 3;
-const MOST_AXES: usize = 4;
-const LONGEST_NAME: usize = 63;
 const LONGEST_KEY: usize = 65_535;
 /// A huge page. The alignment may come from a stranger's file, and every tensor is padded to it.
 const LARGEST_ALIGNMENT: u32 = 2 << 20;
@@ -115,7 +113,7 @@ impl Header {
     }
 }
 
-/// The number of a tensor's type, unless llama.cpp would refuse the tensor.
+/// The number of a tensor's type, unless ggml could not describe the tensor.
 fn storable_type(tensor: &TensorSpec) -> Result<u32> {
     let TensorSpec { name, dtype, shape, .. } = tensor;
     let Some(id) = super::dtype_id(*dtype) else {
@@ -127,14 +125,8 @@ fn storable_type(tensor: &TensorSpec) -> Result<u32> {
             if is_numpys { "npz" } else { "safetensors" }
         );
     };
-    if name.len() > LONGEST_NAME {
-        bail!(Unsupported, "a name in GGUF has at most {LONGEST_NAME} bytes, not {}", name.len());
-    }
     if name.contains('\0') {
         bail!(Unsupported, "a name in GGUF cannot contain a NUL character");
-    }
-    if shape.len() > MOST_AXES {
-        bail!(Unsupported, "a tensor in GGUF has at most {MOST_AXES} axes, unlike {shape:?}");
     }
     // ggml divides by the other lengths as it checks for overflow.
     if shape.iter().rev().skip(1).any(|&len| len == 0) {

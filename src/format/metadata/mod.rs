@@ -1,6 +1,7 @@
 //! Typed values that files carry beside their tensors.
 
 mod array;
+mod parse;
 mod value;
 
 use std::fmt;

@@ -20,6 +20,7 @@ use super::save::warn::Warn;
 use super::{OpenOptions, Progress, Renaming, SaveOptions, Store};
 use crate::dtype::Element;
 use crate::error::{Error, Quoted, Result, bail, error};
+use crate::format::gguf::llama::gguf_value;
 use crate::format::safetensors::extras;
 use crate::format::shard_index::TOTAL_SIZE;
 use crate::format::{Format, Metadata, TensorSpec, Value};
@@ -212,8 +213,18 @@ impl<'a> Edit<'a> {
         self.change(name, |tensor| tensor.map(function))
     }
 
-    /// Sets a key of the metadata.
+    /// Sets a key of the metadata. In a GGUF file a key keeps its type, and a new standard key gets
+    /// the standard one, as [`gguf_value`](crate::ops::gguf_value) describes.
     pub fn set_metadata(&mut self, key: &str, value: impl Into<Value>) -> Result<()> {
+        let value = match self.source.format() {
+            Format::Gguf => gguf_value(key, value.into(), &self.metadata)?,
+            _ => value.into(),
+        };
+        self.set_typed_metadata(key, value)
+    }
+
+    /// Sets a key of the metadata to a value of exactly this type.
+    pub fn set_typed_metadata(&mut self, key: &str, value: impl Into<Value>) -> Result<()> {
         let is_computed = key == TOTAL_SIZE && self.source.inventory().index.is_some();
         if is_computed || key.starts_with(extras::PREFIX) {
             bail!(InvalidInput, "the metadata key {} is reserved", Quoted(key));

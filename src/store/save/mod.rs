@@ -4,6 +4,7 @@ mod checks;
 pub(crate) mod commit;
 mod draft;
 pub(crate) mod folder;
+mod gguf;
 pub(crate) mod lossy;
 pub(crate) mod pending;
 pub(crate) mod plan;
@@ -77,6 +78,8 @@ pub struct SaveOptions {
     pub(crate) needs_checksums: bool,
     /// Whether tensors that come from a store go unchecked against their checksums.
     pub(crate) trusts_source: bool,
+    /// Whether the tensors of the source are within llama.cpp's limits, if it is a GGUF file.
+    pub(crate) source_fits_llama_cpp: Option<bool>,
     /// Whether a store may be replaced although it has unread bytes.
     pub(crate) drops_unread: bool,
     pub(crate) no_clobber: bool,
@@ -111,6 +114,9 @@ impl SaveOptions {
     }
 
     /// Converts floating-point and quantized tensors as they are saved, and leaves others alone.
+    ///
+    /// In a GGUF file with `general.architecture`, norms, biases and the other small tensors that
+    /// llama.cpp needs as `f32` get that in place of a 16-bit dtype. `general.file_type` is updated.
     pub fn float_dtype(self, dtype: DType) -> Self {
         Self { float_dtype: Some(dtype), ..self }
     }
@@ -225,6 +231,9 @@ impl SaveOptions {
         aliases: &[(String, usize)],
     ) -> Result<Plan> {
         check_specs(specs, aliases.len())?;
+        if format == Format::Gguf {
+            self.check_llama_limits(specs)?;
+        }
         let (metadata, checksums) = (&self.metadata_for(format)?, !self.omits_checksums);
         format.plan(&Contents { tensors: specs, aliases, metadata, checksums })
     }

@@ -40,7 +40,9 @@ impl<'p, 'a> WritePlan<'p, 'a> {
         if target.format == Format::Safetensors && !options.duplicate_tied {
             tensors = merge_tied(tensors);
         }
-        tensors.iter_mut().try_for_each(|tensor| tensor.convert(options.float_dtype))?;
+        for tensor in &mut tensors {
+            tensor.convert(options.float_dtype_for(target.format, &tensor.spec))?;
+        }
 
         let most = options.max_shard_size.unwrap_or(u64::MAX);
         let may_shard = target.is_folder || options.max_shard_size.is_some();
@@ -50,7 +52,10 @@ impl<'p, 'a> WritePlan<'p, 'a> {
         index.iter_mut().zip(count).for_each(|(index, count)| index.set_total_parameters(count));
         let files = match index {
             Some(_) => divide(options, tensors, most)?,
-            None => vec![FilePlan::new(options, target.format, tensors)?],
+            None => {
+                let options = options.adapted(target.format, target.source);
+                vec![FilePlan::new(&options, target.format, tensors)?]
+            }
         };
         Ok(Self { options, target, files, index, supersedes: true })
     }
