@@ -12,6 +12,7 @@ use serde::de::{Deserializer, IgnoredAny, MapAccess, Visitor};
 use super::manifest::{FORMAT, Manifest, id_text, is_blank, is_plain};
 use crate::error::{Error, ErrorKind, IoContext, Quoted, Result, bail, error};
 use crate::format::json::decode_text;
+use crate::format::{Catalog, Format};
 use crate::limits::{Limits, within};
 use crate::storage::{
     Access, Blob, DiskFile, Locking, OpenFile, Origin, Replacement, disk, folder_of, lock,
@@ -94,6 +95,28 @@ pub(super) fn read_manifest(folder: &Path, limits: &Limits) -> Result<(Manifest,
 pub(super) fn column_locking(folder: &Path, wanted: Locking) -> Locking {
     let manifest = open_file(&folder.join(MANIFEST), Locking::Skip);
     if manifest.is_ok_and(|file| file.rules().has_mandatory_locks) { Locking::Skip } else { wanted }
+}
+
+/// An appender rewrites a column's header and cuts its tail while readers hold their locks. So if a
+/// store's file is a column, only committed bytes may be mapped, and none if a tensor has others.
+pub(crate) fn limit_to_committed(file: &OpenFile, catalog: &Catalog) {
+    let mut stored = (0..catalog.len()).map(|index| catalog.entry(index).stored);
+    // A header never counts rows that are not committed.
+    let is_plain_npy = catalog.len() == 1 && catalog.entry(0).stored.end == file.len();
+    let committed = || {
+        let path = file.origin().absolute_path()?.canonicalize().ok()?;
+        let name = path.file_name()?.to_str().filter(|name| name.ends_with(".npy"))?;
+        let (manifest, _) = read_manifest(path.parent()?, &Limits::default()).ok()?;
+        let column = manifest.files.iter().find(|column| column.name == name)?;
+        let start = column.header().ok()?.len() as u64;
+        Some(start..start + column.data_len())
+    };
+    if (catalog.format == Format::Headerless || catalog.format == Format::Npy && !is_plain_npy)
+        && let Some(committed) = committed()
+    {
+        let is_safe = stored.all(|it| committed.start <= it.start && it.end <= committed.end);
+        file.limit_mappings(if is_safe { committed.end } else { 0 });
+    }
 }
 
 pub(super) fn has_manifest(folder: &Path) -> bool {

@@ -31,6 +31,7 @@ pub use appender::Appender;
 pub use batch::{Batch, Row, Rows};
 pub(crate) use check::{Findings, repair, verify};
 pub use folder::is_dataset;
+pub(crate) use folder::limit_to_committed;
 pub use iter::{Batches, Scan};
 pub use order::Order;
 pub use reader::{Dataset, Part};

@@ -292,6 +292,9 @@ impl Opener<'_> {
             let items = catalog.members() + catalog.metadata.len() + 8;
             files.budget.claim(items * AllocBudget::ITEM)?;
         }
+        if let (Some(file), Access::Read) = (opened.part.file(), self.access) {
+            crate::dataset::limit_to_committed(file, &catalog);
+        }
         let can_close = |file: &&Arc<OpenFile>| {
             is_further && self.access == Access::Read && file.holds_scarce_descriptor()
         };

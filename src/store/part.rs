@@ -101,7 +101,8 @@ impl Part {
     /// Maps the file if it can. A `group` in which the file is marked stands in for its lock.
     pub fn mapped(self, permit: Option<MapPermit>, group: Option<Arc<GroupLock>>) -> Self {
         let (Some(permit), Some(file)) = (permit, self.file()) else { return self };
-        match permit.map_in_group(file, 0..file.len(), group) {
+        // A limit of zero refuses the file.
+        match permit.map_in_group(file, 0..file.len().min(file.mappable_len().max(1)), group) {
             Ok(memory) => Self { buffer: Buffer::Memory(memory), fallback: None },
             Err(_) => Self { fallback: Some(Fallback::Unmappable), ..self },
         }

@@ -302,3 +302,27 @@ fn deleting_the_lock_lets_no_second_appender_in() {
     commit(Appender::open(&folder).unwrap(), 3..5);
     assert_holds(&open(&folder), 0..5);
 }
+
+#[test]
+fn a_store_of_a_column_never_views_what_an_appender_changes() {
+    use tensorfile::{Headerless, OpenOptions};
+
+    let folder = scratch();
+    write(folder.path(), 0..3);
+    let mut appender = Appender::open(&folder).unwrap();
+    append(&mut appender, 3..30_000).unwrap();
+    let path = folder.path().join("x.npy");
+    // SAFETY: only an appender changes the file.
+    let map = |options: OpenOptions| unsafe { options.open(&path) }.unwrap();
+    let bytes = |raw| map(OpenOptions::new().headerless(raw)).tensor("data").unwrap();
+
+    let everything = bytes(Headerless::new(DType::U8)).view::<u8>().unwrap();
+    let (before, plain) = (everything.to_vec(), map(OpenOptions::new()));
+    assert!(before.len() > 300_000 && everything.copy_reason().is_some());
+    let committed = bytes(Headerless::new(DType::U8).offset(128).shape(&[36]));
+    assert_eq!((committed.copy_reason(), plain.fallback()), (None, None));
+    drop(appender);
+    commit(Appender::open(&folder).unwrap(), 3..4);
+    assert!(everything[..] == before);
+    tensorfile::ops::warm(&plain, &Default::default()).unwrap();
+}

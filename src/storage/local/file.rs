@@ -4,6 +4,7 @@ use std::fs::{self, File};
 use std::io;
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use super::descriptors::GroupLock;
 use super::lock::{self, Lock, Locking};
@@ -28,6 +29,8 @@ pub(crate) struct OpenFile {
     regular: bool,
     /// Whether each read is followed by a check that the file has not been written.
     detects_changes: bool,
+    /// How far it may be mapped, which is less than all if an appender may cut it.
+    mappable_len: AtomicU64,
     pub(in crate::storage) bulk_reader: LazyBulkReader,
 }
 
@@ -125,8 +128,18 @@ impl OpenFile {
             origin,
             regular,
             detects_changes: false,
+            mappable_len: u64::MAX.into(),
             bulk_reader: Default::default(),
         })
+    }
+
+    /// Refuses any later mapping that reaches beyond `len`.
+    pub fn limit_mappings(&self, len: u64) {
+        self.mappable_len.store(len, Relaxed);
+    }
+
+    pub fn mappable_len(&self) -> u64 {
+        self.mappable_len.load(Relaxed)
     }
 
     pub fn handle(&self) -> &File {

@@ -136,7 +136,7 @@ fn options(file: &OpenFile, range: &Range<u64>) -> io::Result<MmapOptions> {
         return Err(io::ErrorKind::Unsupported.into());
     }
     // The system would map past the end, and fault only when those bytes are touched.
-    if range.end > file.handle().metadata()?.len() {
+    if range.end > file.handle().metadata()?.len().min(file.mappable_len()) {
         return Err(io::ErrorKind::UnexpectedEof.into());
     }
     let len = isize::try_from(range.end - range.start).map_err(|_| io::ErrorKind::OutOfMemory)?;
