@@ -103,7 +103,13 @@ pub(crate) fn create_folder(path: &Path) -> Result<()> {
 }
 
 pub(crate) fn rename(from: &Path, to: &Path) -> Result<()> {
-    perform(Some(from), Step::RenameTo(to), || fs::rename(from, to))
+    let attempt = || perform(Some(from), Step::RenameTo(to), || fs::rename(from, to));
+    // Windows may refuse while a reader or a virus scanner has either file open for a moment.
+    let unless_in_use = || match attempt() {
+        Err(error) if error.kind() == crate::ErrorKind::Locked => Ok(None),
+        renamed => renamed.map(Some),
+    };
+    super::lock::poll(std::time::Duration::from_secs(2), unless_in_use)?.map_or_else(attempt, Ok)
 }
 
 /// Gives a file a further name, and says whether the system could. If not, copying it may work, and

@@ -144,7 +144,7 @@ impl Store {
     }
 
     fn identities(&self) -> impl Iterator<Item = Option<Identity>> {
-        self.inventory.origins.iter().map(|origin| origin.as_ref().map(Origin::identity))
+        self.inventory.origins.iter().map(|origin| origin.as_ref().and_then(Origin::identity))
     }
 }
 

@@ -20,8 +20,8 @@ use crate::format::{
 use crate::limits::{AllocBudget, within};
 use crate::model::locate;
 use crate::storage::{
-    Access, Buffer, ClosedFile, DiskFile, FolderLock, GroupLock, Identity, Locking, MapPermit,
-    OpenFile, Origin, folder_of, lock,
+    Access, Buffer, DiskFile, FolderLock, GroupLock, Identity, Locking, MapPermit, OpenFile,
+    Origin, folder_of, lock,
 };
 
 pub(crate) struct Opener<'o> {
@@ -321,9 +321,7 @@ impl Opener<'_> {
         } else if self.permit.is_some() {
             part.fallback = Some(Fallback::Unmappable);
         }
-        if part.file().is_some() {
-            part.buffer = Buffer::Assembled(Arc::new(ClosedFile::new(file, self.options.locking)));
-        }
+        part.close(self.options.locking);
         part
     }
 

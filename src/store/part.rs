@@ -7,7 +7,9 @@ use std::sync::Arc;
 use super::decode::damaged_stream;
 use crate::error::{Result, bail};
 use crate::limits::{Limits, within};
-use crate::storage::{Blob, Buffer, GroupLock, MapPermit, Memory, OpenFile, gunzip, read_stream};
+use crate::storage::{
+    Blob, Buffer, ClosedFile, GroupLock, Locking, MapPermit, Memory, OpenFile, gunzip, read_stream,
+};
 use crate::tensor::CopyReason;
 
 /// Why a store is not mapped. It offers the same calls and gives the same results all the same.
@@ -95,6 +97,13 @@ impl Part {
         match &self.buffer {
             Buffer::Memory(memory) => memory.mapped_file(),
             _ => self.file().cloned(),
+        }
+    }
+
+    /// Closes the file, if it is open and not mapped, and has each read open it again.
+    pub fn close(&mut self, locking: Locking) {
+        if let Some(file) = self.file() {
+            self.buffer = Buffer::Assembled(Arc::new(ClosedFile::new(file, locking)));
         }
     }
 

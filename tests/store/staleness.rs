@@ -10,6 +10,7 @@ use tensorfile::{OpenOptions, SaveOptions, Store, StoreVersion};
 
 use crate::support::*;
 
+#[cfg(unix)]
 fn save_shards(folder: &Path, value: u8) -> tensorfile::Result<()> {
     let tensors = ["a", "b", "c", "d"].map(|name| (name, tensor(&[value; 8])));
     SaveOptions::new().max_shard_size(8).save(folder, tensors)

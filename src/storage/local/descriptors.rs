@@ -58,8 +58,8 @@ impl Blob for ClosedFile {
         if self.origin.is_stale() {
             let error = error!(
                 Conflict,
-                "the file has changed, and the process had no descriptor to spare for the old one; \
-                 open the model again, or raise the limit on open files"
+                "the file has changed, and the old one could not be kept open; open the model again, \
+                 and if it has many shards, raise the limit on open files"
             );
             return Err(error.in_file(path));
         }

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use super::descriptors::GroupLock;
 use super::lock::{self, Lock, Locking};
-use super::origin::Origin;
+use super::origin::{Identity, Origin};
 use super::rules::Rules;
 use crate::error::{Error, ErrorKind, IoContext, Result, bail};
 use crate::storage::page_cache::bulk::LazyBulkReader;
@@ -89,7 +89,7 @@ impl OpenFile {
     /// Opens the same file for reading, with no lock, if its path still leads to it.
     pub fn reopen(origin: &Origin) -> Option<Self> {
         let file = Self::new(File::open(origin.absolute_path()?).ok()?, None).ok()?;
-        let is_same = origin.is(&file.handle().metadata().ok()?);
+        let is_same = origin.identity() == file.origin.identity();
         is_same.then(|| Self { origin: origin.clone(), ..file })
     }
 
@@ -102,7 +102,8 @@ impl OpenFile {
     pub fn resized(&self, len: u64) -> Self {
         let (handle, mut origin) = (self.handle.clone(), self.origin.clone());
         origin.len = len;
-        Self { handle, origin, bulk_reader: Default::default(), ..*self }
+        let mappable_len = self.mappable_len().into();
+        Self { handle, origin, mappable_len, bulk_reader: Default::default(), ..*self }
     }
 
     /// The same file, which we made and is about to be at `path`, locked for update.
@@ -122,7 +123,8 @@ impl OpenFile {
 
     fn over(handle: Arc<Handle>, path: Option<&Path>) -> Result<Self> {
         let metadata = handle.file.metadata().while_trying("examine the file")?;
-        let (origin, regular) = (Origin::new(path, &metadata), metadata.is_file());
+        let origin = Origin::new(path, Identity::of_file(&handle.file), &metadata);
+        let regular = metadata.is_file();
         Ok(Self {
             handle,
             origin,
@@ -169,16 +171,42 @@ impl OpenFile {
 
     /// Whether the file can be both read and written by position. Appending ignores positions.
     pub fn is_updatable(&self) -> bool {
-        #[cfg(unix)]
-        let opened_for_update = {
-            use rustix::fs::OFlags;
-            let flags = rustix::fs::fcntl_getfl(self.handle());
-            flags.is_ok_and(|flags| flags & (OFlags::RWMODE | OFlags::APPEND) == OFlags::RDWR)
-        };
-        #[cfg(not(unix))]
-        let opened_for_update = io::Write::write(&mut self.handle(), &[]).is_ok();
-        self.regular && opened_for_update
+        self.regular && is_open_for_update(self.handle())
     }
+}
+
+#[cfg(unix)]
+fn is_open_for_update(file: &File) -> bool {
+    use rustix::fs::OFlags;
+    let flags = rustix::fs::fcntl_getfl(file);
+    flags.is_ok_and(|flags| flags & (OFlags::RWMODE | OFlags::APPEND) == OFlags::RDWR)
+}
+
+#[cfg(windows)]
+fn is_open_for_update(file: &File) -> bool {
+    use std::os::windows::io::{AsRawHandle, RawHandle};
+
+    const FILE_ACCESS_INFORMATION: u32 = 8;
+    const READ_AND_WRITE_DATA: u32 = 0b11;
+    #[link(name = "ntdll")]
+    unsafe extern "system" {
+        fn NtQueryInformationFile(
+            file: RawHandle,
+            status: *mut [usize; 2],
+            information: *mut u32,
+            len: u32,
+            class: u32,
+        ) -> i32;
+    }
+    let (handle, mut status, mut access) = (file.as_raw_handle(), [0; 2], 0);
+    // SAFETY: the handle is open, and this class of information is one `u32`.
+    unsafe { NtQueryInformationFile(handle, &mut status, &mut access, 4, FILE_ACCESS_INFORMATION) };
+    access & READ_AND_WRITE_DATA == READ_AND_WRITE_DATA
+}
+
+#[cfg(not(any(unix, windows)))]
+fn is_open_for_update(_: &File) -> bool {
+    false
 }
 
 fn refuse_unless_updatable(path: &Path) -> Result<()> {

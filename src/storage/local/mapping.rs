@@ -79,9 +79,10 @@ impl MapPermit {
         earlier: &Memory<'_>,
     ) -> io::Result<Memory<'static>> {
         let (mut options, len) = (options(file, &range)?, (range.end - range.start) as usize);
-        let metadata = file.handle().metadata()?;
         let has_room = |it: &&Arc<Mapping>| {
-            it.file_offset == range.start && it.map.len() >= len && it.origin().is(&metadata)
+            it.file_offset == range.start
+                && it.map.len() >= len
+                && it.origin().identity() == file.origin().identity()
         };
         let mapping = match earlier.owner.mapping().filter(has_room) {
             Some(mapping) => mapping.clone(),

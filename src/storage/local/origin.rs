@@ -6,33 +6,45 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
+use crate::error::{IoContext, Result};
+
 /// Which file this is. Numbers recur, so this holds only while the file is open or mapped.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Identity {
-    #[cfg(unix)]
-    device_and_inode: (u64, u64),
-    #[cfg(not(unix))]
-    created: Option<SystemTime>,
+    device: u64,
+    inode: u64,
 }
 
+#[cfg(unix)]
 impl Identity {
-    /// The file at `path`, on platforms that can tell any two files apart.
     pub fn at(path: &Path) -> Option<Self> {
-        fs::metadata(path).ok().filter(|_| cfg!(unix)).as_ref().map(Self::of)
+        fs::metadata(path).ok().map(Self::of)
     }
 
-    /// Like [`at`](Self::at), for a file that is open.
     pub fn of_file(file: &File) -> Option<Self> {
-        file.metadata().ok().filter(|_| cfg!(unix)).as_ref().map(Self::of)
+        file.metadata().ok().map(Self::of)
     }
 
-    fn of(metadata: &Metadata) -> Self {
-        Self {
-            #[cfg(unix)]
-            device_and_inode: (metadata.dev(), metadata.ino()),
-            #[cfg(not(unix))]
-            created: metadata.created().ok(),
-        }
+    fn of(metadata: Metadata) -> Self {
+        Self { device: metadata.dev(), inode: metadata.ino() }
+    }
+}
+
+#[cfg(not(unix))]
+impl Identity {
+    pub fn at(path: &Path) -> Option<Self> {
+        Self::of_file(&File::open(path).ok()?)
+    }
+
+    #[cfg(windows)]
+    pub fn of_file(file: &File) -> Option<Self> {
+        let about = winapi_util::file::information(file).ok()?;
+        Some(Self { device: about.volume_serial_number(), inode: about.file_index() })
+    }
+
+    #[cfg(not(windows))]
+    pub fn of_file(_: &File) -> Option<Self> {
+        None
     }
 }
 
@@ -62,7 +74,7 @@ impl Status {
 pub(crate) struct Origin {
     /// As the caller gave it, and made absolute in case the working directory changes.
     paths: Option<(PathBuf, PathBuf)>,
-    identity: Identity,
+    identity: Option<Identity>,
     pub(super) len: u64,
     created: Option<SystemTime>,
     modified: Option<SystemTime>,
@@ -72,11 +84,15 @@ pub(crate) struct Origin {
 }
 
 impl Origin {
-    pub(super) fn new(path: Option<&Path>, metadata: &Metadata) -> Self {
+    pub(super) fn new(
+        path: Option<&Path>,
+        identity: Option<Identity>,
+        metadata: &Metadata,
+    ) -> Self {
         let absolute = |path: &Path| std::path::absolute(path).unwrap_or_else(|_| path.to_owned());
         Self {
             paths: path.map(|path| (path.to_owned(), absolute(path))),
-            identity: Identity::of(metadata),
+            identity,
             len: metadata.len(),
             created: metadata.created().ok(),
             modified: metadata.modified().ok(),
@@ -86,13 +102,13 @@ impl Origin {
     }
 
     /// The file that is at the same path now.
-    pub fn found_again(&self) -> crate::Result<Self> {
-        let metadata = fs::metadata(self.absolute_path().unwrap_or(Path::new("")));
-        let metadata = metadata.map_err(|cause| crate::Error::io("examine the file", cause))?;
-        Ok(Self { paths: self.paths.clone(), ..Self::new(None, &metadata) })
+    pub fn found_again(&self) -> Result<Self> {
+        let path = self.absolute_path().unwrap_or(Path::new(""));
+        let metadata = fs::metadata(path).while_trying("examine the file")?;
+        Ok(Self { paths: self.paths.clone(), ..Self::new(None, Identity::at(path), &metadata) })
     }
 
-    pub fn identity(&self) -> Identity {
+    pub fn identity(&self) -> Option<Identity> {
         self.identity
     }
 
@@ -106,16 +122,16 @@ impl Origin {
 
     /// Whether the path now leads to another file, or to none.
     pub fn is_replaced(&self) -> bool {
-        self.absolute_path().is_some_and(|path| !fs::metadata(path).is_ok_and(|now| self.is(&now)))
+        self.absolute_path().is_some_and(|path| Identity::at(path) != self.identity)
     }
 
     /// Whether the path now leads to another file, a changed one, or none.
     pub fn is_stale(&self) -> bool {
         // A new file can get the number of one that was closed and removed, but not its birth time.
-        let unchanged = |now: Metadata| {
-            self.is(&now) && self.created == now.created().ok() && !self.was_written(&now)
-        };
-        self.absolute_path().is_some_and(|path| !fs::metadata(path).is_ok_and(unchanged))
+        let unchanged =
+            |now: Metadata| self.created == now.created().ok() && !self.was_written(&now);
+        self.is_replaced()
+            || self.absolute_path().is_some_and(|path| !fs::metadata(path).is_ok_and(unchanged))
     }
 
     /// Whether this file, which now has this metadata, has been written since it was found.
@@ -138,15 +154,9 @@ impl Origin {
             time.and_then(|time| time.duration_since(SystemTime::UNIX_EPOCH).ok())
                 .map_or(0, |elapsed| elapsed.as_nanos())
         };
-        #[cfg(unix)]
-        let inode = self.identity.device_and_inode.1;
-        #[cfg(not(unix))]
-        let inode = 0u64;
+        // Stored fingerprints from Windows were made without it.
+        let inode = self.identity.filter(|_| cfg!(unix)).map_or(0, |identity| identity.inode);
         [inode.into(), self.len.into(), nanoseconds(self.created), nanoseconds(self.modified)]
-    }
-
-    pub(super) fn is(&self, metadata: &Metadata) -> bool {
-        self.identity == Identity::of(metadata)
     }
 }
 

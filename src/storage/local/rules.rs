@@ -44,7 +44,7 @@ impl Rules {
 
     /// Asks the system, which on a network mount can mean asking the server.
     pub fn of(file: &File) -> Self {
-        #[cfg(test)]
+        #[cfg(all(test, unix))]
         if let Some(imposed) = injection::imposed() {
             return imposed.rules();
         }
@@ -52,7 +52,7 @@ impl Rules {
     }
 }
 
-#[cfg(any(target_os = "linux", test))]
+#[cfg(any(target_os = "linux", all(test, unix)))]
 impl Rules {
     const REMOTE: Self = Self { has_slow_faults: true, ..Self::CAREFUL };
     const NFS: Self = Self { mapping_keeps_lock: true, lock_drops_cache: true, ..Self::REMOTE };
@@ -105,7 +105,7 @@ mod os {
 }
 
 /// Makes the local disk behave, for one thread of a test, as a network mount would.
-#[cfg(test)]
+#[cfg(all(test, unix))]
 pub(crate) mod injection {
     use std::cell::Cell;
 

@@ -332,12 +332,13 @@ impl<'a> Edit<'a> {
         let mut source = Opener { options, access, permit: None }.open(path.into())?;
         let in_place =
             in_place.then(|| InPlace::new(&mut source)).transpose().map_err(|e| e.in_file(path))?;
+        let index = source.inventory().index.as_ref().map(|(origin, _)| origin.clone());
+        // On FAT and many shares, Windows would refuse to replace files that we ourselves have open.
+        if cfg!(windows) && in_place.is_none() {
+            source.parts.iter_mut().for_each(|part| part.close(options.locking));
+        }
         Ok(Self {
-            _index: source
-                .inventory()
-                .index
-                .as_ref()
-                .and_then(|(origin, _)| OpenFile::reopen(origin)),
+            _index: index.filter(|_| !cfg!(windows)).as_ref().and_then(OpenFile::reopen),
             in_place,
             opener: disk::process_id(),
             tensors: (0..source.len()).map(|index| Some(Pending::stored(&source, index))).collect(),
