@@ -120,6 +120,13 @@ pub(crate) fn parse(input: &Input<'_>) -> Result<Parsed> {
     }
 }
 
+/// Like [`parse`], but bytes after the last tensor of safetensors are only noted as unread.
+pub(crate) fn salvage(input: &Input<'_>) -> Result<Parsed> {
+    parse(input).or_else(|error| {
+        safetensors::salvage(input).map(Box::new).map(Parsed::Tensors).map_err(|_| error)
+    })
+}
+
 /// Looks for damage in what holds a file's tensors, which neither parsing nor checksums show.
 pub(crate) fn check_container(input: &Input<'_>) -> Result<()> {
     if Probe::new(input)?.is_zip() { zip::check_names(input.source) } else { Ok(()) }

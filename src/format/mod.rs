@@ -26,7 +26,7 @@ pub(crate) use catalog::{
     Catalog, Checksum, Companions, Deflated, Entry, External, Extracted, Placement,
 };
 pub(crate) use computed::{Computed, Formula, Operand};
-pub(crate) use detect::{Parsed, check_container, parse};
+pub(crate) use detect::{Parsed, check_container, parse, salvage};
 pub use metadata::{Array, Metadata, Value, ValueKind};
 pub(crate) use shard_index::{INDEX_SUFFIX, ShardIndex};
 pub use table::Format;

@@ -1,6 +1,6 @@
 //! `model.safetensors.index.json` and its kin, which say which shard holds each tensor.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::path::{Component, Path};
 
 use indexmap::IndexMap;
@@ -8,7 +8,7 @@ use serde_json::value::RawValue;
 
 use super::json::{Pairs, decode_text, expect_room_to_parse};
 use super::{Input, Metadata};
-use crate::error::{Quoted, Result, bail, error};
+use crate::error::{Error, Quoted, Result, bail, error};
 use crate::limits::{Limits, within};
 
 pub(crate) const INDEX_SUFFIX: &str = ".index.json";
@@ -74,6 +74,35 @@ impl ShardIndex {
         shards
     }
 
+    /// If the names in the index's folder lack one of its shards, yet include every shard of another
+    /// set of the same model, says that the index is stale.
+    pub fn stale_among(&self, names: &HashSet<String>) -> Option<Error> {
+        let missing = self.shards().into_iter().find(|shard| !names.contains(*shard))?;
+        let (stem, _, own_count, extension) = numbered(missing)?;
+        let mut sets = BTreeMap::<u32, BTreeMap<u32, &str>>::new();
+        for name in names {
+            if let Some((other_stem, number, count, other_extension)) = numbered(name)
+                && (other_stem, other_extension) == (stem, extension)
+                && (count != own_count && number <= count)
+            {
+                sets.entry(count).or_default().insert(number, name);
+            }
+        }
+        // Most writers count from 1, and a few from 0.
+        let is_complete = |(count, set): &(u32, BTreeMap<u32, &str>)| {
+            set.range(1..).count() == *count as usize
+                || set.range(..count).count() == *count as usize
+        };
+        let (count, set) = sets.into_iter().find(is_complete)?;
+        Some(error!(
+            FileNotFound,
+            "the index is stale: the shard {} is missing, but the folder has a complete set of \
+             {count}, from {}; get the index that goes with them",
+            Quoted(missing),
+            Quoted(set.values().next()?)
+        ))
+    }
+
     /// Text stays text, and anything else is given as its JSON.
     pub fn metadata(&self) -> Metadata {
         let text = |json: &str| serde_json::from_str(json).unwrap_or_else(|_| json.to_owned());
@@ -118,6 +147,13 @@ impl ShardIndex {
         within!(limits.header_bytes, json.len(), "bytes of index")?;
         Ok(json)
     }
+}
+
+/// The stem, number, count and extension of `stem-00001-of-00003.extension`.
+fn numbered(name: &str) -> Option<(&str, u32, u32, &str)> {
+    let (start, end) = name.rsplit_once("-of-")?;
+    let ((stem, number), (count, extension)) = (start.rsplit_once('-')?, end.split_once('.')?);
+    Some((stem, number.parse().ok()?, count.parse().ok()?, extension))
 }
 
 fn to_raw(value: &impl serde::Serialize) -> Box<RawValue> {

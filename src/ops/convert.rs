@@ -168,9 +168,10 @@ pub fn convert_path(
     let to_folder = names_folder(target) || (target.extension().is_none() && !target.exists());
     let components = if to_folder { pipeline::components(source, opening)? } else { Vec::new() };
     let converted = if components.is_empty() {
+        let opening = opening.clone().salvage(opening.salvage || options.save.trusts_source);
         // Offsets that span a dataset's parts have no checksum, but the files behind them do.
         let checks_files = opening.verify || (!options.save.trusts_source && is_dataset(source));
-        let store = open(source, &opening.clone().verify(checks_files))?;
+        let store = open(source, &opening.verify(checks_files))?;
         with_plan(&store, target, options, &mut Warn::Log, |plan, warn| plan.commit(warn))
     } else {
         pipeline::convert(&components, target, open, options)

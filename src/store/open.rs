@@ -170,7 +170,9 @@ impl Opener<'_> {
                 }
             },
             Err(shards) => {
-                self.add_shards(&mut files, folder(&origin)?, &shards.shards(), |_, _| Ok(()))?;
+                let folder = folder(&origin)?;
+                let added = self.add_shards(&mut files, folder, &shards.shards(), |_, _| Ok(()));
+                added.map_err(|error| or_stale_index(error, &shards, folder))?;
                 index = origin.map(|origin| (origin, shards));
             }
         }
@@ -270,6 +272,10 @@ impl Opener<'_> {
                 Some(Headerless { dtype, shape, offset, byte_order }) => {
                     let shape = shape.as_deref();
                     return parse_headerless(&input, *dtype, shape, *offset, *byte_order).map(Ok);
+                }
+                // Update mode would take a tail for what an interrupted edit left, and cut it off.
+                None if self.options.salvage && self.access == Access::Read => {
+                    format::salvage(&input)?
                 }
                 None => format::parse(&input)?,
             };
@@ -402,4 +408,14 @@ fn folder(origin: &Option<Origin>) -> Result<&Path> {
     path.map(folder_of).ok_or_else(|| {
         error!(Unsupported, "this file refers to others, so it must be opened by its path")
     })
+}
+
+/// A shard may be missing because the index is that of an earlier upload.
+fn or_stale_index(error: Error, index: &ShardIndex, folder: &Path) -> Error {
+    if error.kind() != ErrorKind::FileNotFound {
+        return error;
+    }
+    let entries = std::fs::read_dir(folder).into_iter().flatten().flatten();
+    let names = entries.filter_map(|entry| entry.file_name().into_string().ok());
+    index.stale_among(&names.collect()).unwrap_or(error)
 }

@@ -33,6 +33,7 @@ pub struct OpenOptions {
     pub(super) sparse: bool,
     pub(super) dequantize: bool,
     pub(super) headerless: Option<Headerless>,
+    pub(crate) salvage: bool,
 }
 
 impl OpenOptions {
@@ -140,6 +141,12 @@ impl OpenOptions {
     /// changing the files.
     pub fn dequantize(self, dequantize: bool) -> Self {
         Self { dequantize, ..self }
+    }
+
+    /// Opens for reading a safetensors file that has bytes after its last tensor, which is otherwise
+    /// an error. They are listed as [unread](Store::unread).
+    pub fn salvage(self, salvage: bool) -> Self {
+        Self { salvage, ..self }
     }
 
     /// Takes the file to be bare elements, whatever it looks like.

@@ -50,6 +50,22 @@ fn a_zip_names_the_checkpoints_in_it() -> Outcome {
 }
 
 #[test]
+fn an_index_beside_another_complete_set_of_shards_is_called_stale() -> Outcome {
+    let folder = tempfile::tempdir()?;
+    let index = r#"{"weight_map": {"w": "model-00001-of-00005.safetensors"}}"#;
+    std::fs::write(folder.path().join("model.safetensors.index.json"), index)?;
+    for (number, words) in [(1, "download interrupted"), (2, "the index is stale")] {
+        std::fs::write(folder.path().join(format!("model-0000{number}-of-00002.safetensors")), "")?;
+        let error = Store::open_unmapped(folder.path()).unwrap_err();
+        assert!(
+            error.kind() == ErrorKind::FileNotFound && error.to_string().contains(words),
+            "{error}"
+        );
+    }
+    Ok(())
+}
+
+#[test]
 fn an_alignment_cannot_make_a_small_gguf_huge() -> Outcome {
     let folder = tempfile::tempdir()?;
     let path = folder.path().join("a.gguf");

@@ -3,7 +3,7 @@
 use std::fs;
 
 use tensorfile::ops::{self, VerifyOptions};
-use tensorfile::{Store, Tensor};
+use tensorfile::{OpenOptions, Store, Tensor};
 
 use crate::Outcome;
 
@@ -79,5 +79,22 @@ fn a_damaged_name_in_a_zips_directory_fails_verify() -> Outcome {
         assert!(!found.passes());
         assert!(found.faults[0].to_string().contains(r#"its header says "b.npy""#));
     }
+    Ok(())
+}
+
+#[test]
+fn a_tail_of_safetensors_is_an_error_unless_it_is_salvaged() -> Outcome {
+    let folder = tempfile::tempdir()?;
+    let (path, file) =
+        (folder.path().join("a"), [&saved("safetensors", &["a"])[..], b"tail"].concat());
+    fs::write(&path, &file)?;
+    assert!(Store::open_unmapped(&path).unwrap_err().to_string().contains("convert --no-verify"));
+
+    let options = OpenOptions::new().salvage(true);
+    assert!(options.open_mut_unmapped(&path).is_err());
+    let store = options.open_unmapped(&path)?;
+    assert_eq!(store.tensor("a")?.to_vec::<f32>()?, [1.0, 2.0, 3.0]);
+    assert_eq!(store.unread().map(|it| it.bytes.count()).collect::<Vec<_>>(), [4]);
+    assert_eq!(fs::read(&path)?, file);
     Ok(())
 }

@@ -269,3 +269,11 @@ def test_extras_that_the_library_carried_over_are_ignored(cli, tmp_path):
     cli("checksum", path)
     assert integrity(cli, path) == {"embed": "sound"}
     assert cli("cat", path) == raw(weight + 1)
+
+
+def test_a_file_with_a_tail_is_salvaged_as_its_error_says(cli, tmp_path):
+    source, target, weight = tmp_path / "a.safetensors", tmp_path / "b.safetensors", np.arange(3.0)
+    source.write_bytes(safetensors.numpy.save({"w": weight}) + b"tail")
+    assert "convert --no-verify" in cli.error("convert", source, target)
+    assert b"4 unread bytes" in cli.run("convert", source, target, "--no-verify").stderr
+    assert np.array_equal(safetensors.numpy.load_file(target)["w"], weight)

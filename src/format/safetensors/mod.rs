@@ -6,7 +6,7 @@ pub(crate) mod journal;
 mod read;
 mod write;
 
-pub(crate) use read::{is_likely, parse};
+pub(crate) use read::{is_likely, parse, salvage};
 pub(crate) use write::{Header, Slot, plan};
 
 use crate::dtype::DType;
