@@ -1,13 +1,15 @@
 //! The two kinds of computed `f32` tensor that every scheme is built from: [`unpack`] gives packed
 //! codes their values, and [`blockwise`] applies one number, such as a scale, to each block.
 //!
-//! Their inputs are any tensors, so a scheme that is stored transposed passes a transposed view.
+//! Their inputs are any tensors, so a scheme that is stored by columns passes it [`transposed`].
 
+use std::cell::Cell;
 use std::ops::Range;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use smallvec::SmallVec;
 
-use crate::dtype::DType;
+use crate::dtype::{ByteOrder, DType};
 use crate::error::{Result, bail};
 use crate::kernel::scaled::{self, Codebook, Operator};
 use crate::storage::zeroed_vec;
@@ -259,6 +261,68 @@ impl Compute for Blockwise {
         let Some(all) = Patch::around(self.values.shape(), elements) else { return Ok(Vec::new()) };
         let read = [all.of(&self.values)?, self.blocks_of(&all).of(&self.operands)?];
         Ok(read.into_iter().chain(self.blocks.of_columns.clone()).collect())
+    }
+}
+
+/// `stored` with its last two axes swapped, for reading a few rows at a time.
+pub(super) fn transposed(stored: &Tensor) -> Result<Tensor> {
+    static NEXT_ID: AtomicUsize = AtomicUsize::new(0);
+    const BAND_BYTES: usize = 1 << 20;
+    let rank = stored.shape().len();
+    let view = stored.transpose(rank - 2, rank - 1)?;
+    if view.as_ptr().is_some() || view.byte_len() == 0 {
+        return Ok(view);
+    }
+    let row_bytes = view.dtype().byte_len(view.shape()[rank - 1])? as usize;
+    let band_bytes = BAND_BYTES - BAND_BYTES % row_bytes.min(BAND_BYTES);
+    let banded = Banded { view: view.clone(), band_bytes, id: NEXT_ID.fetch_add(1, Relaxed) };
+    Ok(Tensor::computed(view.dtype(), view.shape(), 1, banded)?.with_byte_order(ByteOrder::Little))
+}
+
+/// A transposed view of a file that is not mapped. One of its rows costs nearly as much to read as
+/// hundreds do, so it is read in bands of rows, and each thread keeps the last few.
+struct Banded {
+    view: Tensor,
+    band_bytes: usize,
+    id: usize,
+}
+
+struct Band {
+    /// The tensor's `id`, and where in it the bytes start.
+    key: (usize, usize),
+    bytes: Vec<u8>,
+}
+
+impl Compute for Banded {
+    fn compute(&self, elements: Range<usize>, mut out: &mut [u8]) -> Result<()> {
+        /// A weight's codes, zero points and scales take turns.
+        const KEPT: usize = 3;
+        thread_local!(static RECENT: Cell<Vec<Band>> = const { Cell::new(Vec::new()) });
+        let (dtype, mut recent) = (self.view.dtype(), RECENT.take());
+        let mut at = elements.start * dtype.block_bytes();
+        while !out.is_empty() {
+            let (skip, start) = (at % self.band_bytes, at - at % self.band_bytes);
+            let band = match recent.iter().position(|band| band.key == (self.id, start)) {
+                Some(place) => recent.remove(place),
+                None => {
+                    recent.truncate(KEPT - 1);
+                    let mut bytes = zeroed_vec(self.band_bytes.min(self.view.byte_len() - start))?;
+                    self.view.read_at(dtype, start as u64, &mut bytes)?;
+                    Band { key: (self.id, start), bytes }
+                }
+            };
+            let len = out.len().min(band.bytes.len() - skip);
+            let part = out.split_off_mut(..len).expect("it is no more than is left");
+            part.copy_from_slice(&band.bytes[skip..][..len]);
+            recent.insert(0, band);
+            at += len;
+        }
+        RECENT.set(recent);
+        Ok(())
+    }
+
+    fn inputs(&self, elements: Range<usize>) -> Result<Vec<Tensor>> {
+        Patch::around(self.view.shape(), elements).iter().map(|all| all.of(&self.view)).collect()
     }
 }
 

@@ -230,7 +230,7 @@ impl Scheme {
             return Ok(named);
         }
         for (pattern, encoding) in &self.by_pattern {
-            let cost = pattern.as_str().len() * (module.len() + 1);
+            let cost = pattern.as_str().len().saturating_mul(module.len() + 1);
             let Some(left) = self.matches_left.get().checked_sub(cost) else {
                 bail!(LimitExceeded, "the quantization config has too many patterns to match");
             };

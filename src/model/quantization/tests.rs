@@ -4,7 +4,7 @@ use std::fs;
 
 use serde_json::{Value, json};
 
-use super::computed::{Blocks, Packing, WHOLE, blockwise, unpack};
+use super::computed::{Blocks, Packing, WHOLE, blockwise, transposed, unpack};
 use super::*;
 use crate::kernel::scaled::{Codebook, Operator};
 use crate::ops::{self, ConvertOptions, VerifyOptions};
@@ -85,6 +85,20 @@ fn each_block_gets_its_own_operand() {
         let wanted: Vec<f32> = (0..shape.iter().product()).map(value).collect();
         let found = blockwise(counting(&shape), Operator::Multiply, counting(&grid), &blocks);
         assert_holds(&found.unwrap(), &wanted, random);
+    }
+}
+
+#[test]
+fn an_unmapped_matrix_is_transposed_across_its_bands() {
+    let (random, folder) = (&mut fastrand::Rng::with_seed(3), tempfile::tempdir().unwrap());
+    let (path, shape) = (folder.path().join("a.npy"), [2, 300, 500]);
+    // The second has the same shape, and must not be served from the first one's bands.
+    for first in [0, 7] {
+        let stored = Tensor::from_vec((first..first + 300_000u32).collect(), &shape).unwrap();
+        crate::save(&path, [("data", stored.clone())]).unwrap();
+        let unmapped = Store::open_unmapped(&path).unwrap().tensor("data").unwrap();
+        let wanted = stored.transpose(1, 2).unwrap().to_vec::<f32>().unwrap();
+        assert_holds(&transposed(&unmapped).unwrap(), &wanted, random);
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::sync::LazyLock;
 
-use super::computed::{Blocks, Packing, WHOLE, blockwise, unpack};
+use super::computed::{self, Blocks, Packing, WHOLE, blockwise, unpack};
 use super::scheme::{Compressed, Encoding, Family, Object, PER_TENSOR, Scheme};
 use crate::dtype::small_float::f4_to_f32;
 use crate::dtype::{DType, DTypeKind, element_count};
@@ -202,9 +202,10 @@ impl Parts<'_> {
         // gpt-oss multiplies by its experts from the right, so they are [experts, in, out].
         let columns = groups.saturating_mul(MX_GROUP);
         scales.blocks(&[experts, rows, columns], &[[1, MX_GROUP]])?;
-        let scales = scales.map(|all| all.reshape(&[experts, rows, groups])?.transpose(1, 2))?;
+        let scales =
+            scales.map(|all| computed::transposed(&all.reshape(&[experts, rows, groups])?))?;
         let words = bytes.reinterpret(DType::U32)?.with_byte_order(crate::ByteOrder::Little);
-        let (words, shape) = (words.transpose(1, 2)?, [experts, columns, rows]);
+        let (words, shape) = (computed::transposed(&words)?, [experts, columns, rows]);
         scales.scale(unpack(words, Packing::Columns(4), E2M1.clone(), &shape)?, &[[MX_GROUP, 1]])
     }
 
@@ -421,8 +422,12 @@ fn matrix_shape(shape: &[u64]) -> Result<Vec<usize>> {
 }
 
 fn transposed(matrix: Tensor) -> Result<Tensor> {
-    match matrix.shape() {
-        [_, _] => matrix.transpose(0, 1),
-        shape => bail!(Malformed, "it must be a matrix, but its shape is {shape:?}"),
+    match (matrix.shape(), matrix.dtype()) {
+        ([_, _], dtype) if matches!(dtype.size(), Some(1 | 2 | 4 | 8)) => {
+            computed::transposed(&matrix)
+        }
+        (shape, dtype) => {
+            bail!(Malformed, "it is {dtype} {shape:?}, not a matrix of plain numbers")
+        }
     }
 }
