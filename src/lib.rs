@@ -98,6 +98,8 @@ mod manual {
     struct Safety;
     #[doc = include_str!("../docs/editing.md")]
     struct Editing;
+    #[doc = include_str!("../docs/growing.md")]
+    struct Growing;
     #[doc = include_str!("../docs/limits.md")]
     struct Limits;
 }

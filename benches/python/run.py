@@ -7,6 +7,7 @@ import tempfile
 from pathlib import Path
 
 import convert
+import grow
 import load
 import pack
 import quantized
@@ -25,6 +26,7 @@ JOBS = {
     "gguf": quantized.run,
     "fp8": scaled.run,
     "rows": rows.run,
+    "grow": grow.run,
     "save": save.run,
     "pack": pack.run,
 }

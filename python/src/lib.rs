@@ -32,6 +32,7 @@ mod store;
 mod tensor;
 mod tree;
 mod warnings;
+mod whole_rows;
 
 use pyo3::prelude::*;
 

@@ -63,7 +63,7 @@ pub(crate) enum ReadGuard {
 
 impl ReadGuard {
     pub fn new(tensor: &Tensor) -> Self {
-        let raw = tensor.as_ptr().and_then(|_| tensor.to_raw().ok());
+        let raw = tensor.is_in_memory().then(|| tensor.to_raw().ok()).flatten();
         raw.map_or_else(|| Self::OnDisk(tensor.clone()), Self::InMemory)
     }
 

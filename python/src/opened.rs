@@ -22,6 +22,13 @@ impl Opened {
         }
     }
 
+    pub fn writable(&self) -> PyResult<&RawStore> {
+        match self {
+            Self::Write(store) => Ok(store),
+            Self::Read(_) => raise!(PyValueError, "this needs a store that is open in mode 'r+'"),
+        }
+    }
+
     pub fn tensor(&self, name: &str) -> tensorfile::Result<Tensor> {
         match self {
             Self::Read(store) => store.tensor(name),

@@ -116,18 +116,7 @@ struct Writer {
 #[pymethods]
 impl Writer {
     #[new]
-    fn new(
-        py: Python<'_>,
-        path: PathBuf,
-        specs: Vec<(String, DTypeArg, Vec<usize>)>,
-        settings: Settings,
-    ) -> PyResult<Self> {
-        let spec = |(name, dtype, shape): (String, DTypeArg, Vec<usize>)| {
-            if dtype.element.numpy_descr.is_some() {
-                raise!(PyTypeError, "a writer takes numbers; `save` takes {name:?} too");
-            }
-            Ok(TensorSpec::new(name, dtype.native()?, &shape))
-        };
+    fn new(py: Python<'_>, path: PathBuf, specs: Vec<Spec>, settings: Settings) -> PyResult<Self> {
         let specs = specs.into_iter().map(spec).collect::<PyResult<Vec<_>>>()?;
         let cancelled = Arc::new(AtomicBool::new(false));
         let flag = cancelled.clone();
@@ -187,4 +176,14 @@ impl Writer {
 
 fn ended() -> PyErr {
     pyo3::exceptions::PyValueError::new_err("the writer has been finished or aborted")
+}
+
+/// The name, dtype and shape of a tensor whose elements come later.
+pub(crate) type Spec = (String, DTypeArg, Vec<usize>);
+
+pub(crate) fn spec((name, dtype, shape): Spec) -> PyResult<TensorSpec> {
+    if dtype.element.numpy_descr.is_some() {
+        raise!(PyTypeError, "a writer takes numbers, as does `create`; `save` takes {name:?} too");
+    }
+    Ok(TensorSpec::new(name, dtype.native()?, &shape))
 }

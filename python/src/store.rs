@@ -9,7 +9,9 @@ use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyList, PyString};
 use tensorfile::dataset::is_dataset;
 use tensorfile::tree::Tree;
-use tensorfile::{Headerless, OpenOptions, Progress, Source, StoreMut, Tensor};
+use tensorfile::{
+    Headerless, OpenOptions, Progress, RawStore, Source, StoreMut, Tensor, TensorSpec,
+};
 
 use crate::buffer::LentBytes;
 use crate::dtype::{self, DTypeArg, PyDType};
@@ -17,10 +19,13 @@ use crate::error::{OrRaise, raise};
 use crate::gil::lock;
 use crate::imports::from_attributes;
 use crate::opened::Opened;
+use crate::save::{Spec, spec};
 use crate::tensor::PyTensor;
+use crate::whole_rows::PyWholeRows;
 use crate::{gil, limits, metadata};
 
 pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add_class::<PyWholeRows>()?;
     module.add_class::<PyStore>()
 }
 
@@ -58,6 +63,8 @@ from_attributes! {
         detect_changes: bool,
         variant: Option<String>,
         dequantize: bool,
+        live: bool,
+        sparse: bool,
     }
 }
 
@@ -65,12 +72,15 @@ impl Options {
     fn for_library(&self) -> PyResult<OpenOptions> {
         let mut options = OpenOptions::new().verify(self.verify).copy_on_write(self.mode == "c");
         options = options.prepare_private(true).limits(limits::defaults_with(&self.limits)?);
-        options = options.dequantize(self.dequantize);
+        options = options.dequantize(self.dequantize).sparse(self.sparse);
         if self.detect_changes {
             options = options.detect_changes(true);
         }
         options = self.variant.iter().fold(options, OpenOptions::variant);
-        if !self.lock {
+        if self.live {
+            // SAFETY: as below.
+            options = unsafe { options.live() };
+        } else if !self.lock {
             // SAFETY: by the user's promise (see the crate's docs), nothing changes bytes in use.
             options = unsafe { options.without_locks() };
         }
@@ -86,6 +96,15 @@ impl Options {
     fn open(&self, options: &OpenOptions, place: &Place) -> tensorfile::Result<Opened> {
         let source = match place {
             Place::Path(path) => Source::from(path),
+            Place::New(path, specs) => {
+                let store = if self.mmap {
+                    // SAFETY: as in `for_library`.
+                    unsafe { options.create(path, specs.clone()) }
+                } else {
+                    options.create_unmapped(path, specs.clone())
+                };
+                return store.map(StoreMut::into_raw).map(Opened::Write);
+            }
             Place::Bytes(bytes) => Source::bytes(bytes.clone()),
         };
         if self.mode == "r" {
@@ -109,6 +128,7 @@ impl Options {
 
 enum Place {
     Path(PathBuf),
+    New(PathBuf, Vec<TensorSpec>),
     Bytes(LentBytes),
 }
 
@@ -119,18 +139,45 @@ impl PyStore {
             None => raise!(PyValueError, "the store is closed"),
         }
     }
+
+    /// Has later calls use `new`, unless the store has been closed meanwhile.
+    fn replace(&self, new: Opened) {
+        let old = lock(&self.opened).as_mut().map(|old| std::mem::replace(old, Arc::new(new)));
+        drop(old);
+    }
+
+    fn grow(
+        &self,
+        py: Python<'_>,
+        change: impl FnOnce(&mut RawStore) -> tensorfile::Result<()> + Send,
+    ) -> PyResult<()> {
+        let mut store = self.opened()?.writable()?.clone();
+        let changed = gil::released(py, || change(&mut store));
+        // Under the GIL, so that the listing of a thread that changed it later is not undone.
+        store.refresh();
+        self.replace(Opened::Write(store));
+        changed
+    }
 }
 
 #[pymethods]
 impl PyStore {
-    /// `source` is a path as `str`, or a file's contents as `bytes`.
+    /// `source` is a path as `str`, or a file's contents as `bytes`. With `specs`, it is created.
     #[new]
-    fn new(source: &Bound<'_, PyAny>, options: Options) -> PyResult<Self> {
-        let place = match source.is_instance_of::<PyString>() {
-            true => Place::Path(source.extract()?),
-            false => Place::Bytes(LentBytes::of(source)?),
+    #[pyo3(signature = (source, options, specs = None))]
+    fn new(
+        source: &Bound<'_, PyAny>,
+        options: Options,
+        specs: Option<Vec<Spec>>,
+    ) -> PyResult<Self> {
+        let place = match (specs, source.is_instance_of::<PyString>()) {
+            (Some(specs), _) => {
+                Place::New(source.extract()?, specs.into_iter().map(spec).collect::<PyResult<_>>()?)
+            }
+            (None, true) => Place::Path(source.extract()?),
+            (None, false) => Place::Bytes(LentBytes::of(source)?),
         };
-        if let Place::Path(path) = &place
+        if let Place::Path(path) | Place::New(path, _) = &place
             && is_dataset(path)
         {
             raise!(PyValueError, "{path:?} is a dataset; open it with tensorfile.Dataset");
@@ -289,10 +336,58 @@ impl PyStore {
         gil::released(py, || Ok(store.is_stale()))
     }
 
-    /// In mode "r+", makes all writes so far durable.
-    fn flush(&self, py: Python<'_>) -> PyResult<()> {
+    /// Whether the path of a read-only store now leads to other files, or to none. Unlike for
+    /// `is_stale`, files that were written or have grown do not count.
+    fn is_replaced(&self, py: Python<'_>) -> PyResult<bool> {
+        let opened = self.opened()?;
+        let store = opened.read_only()?;
+        gil::released(py, || Ok(store.is_replaced()))
+    }
+
+    /// A tensor's rows, each read as one write left it, if its readers and writers all use this.
+    /// Readers never wait, and a writer that is killed leaves no torn row. It opens or creates a
+    /// hidden file beside the tensor's, so keep the result. It needs Linux.
+    fn whole_rows(&self, py: Python<'_>, name: &str) -> PyResult<PyWholeRows> {
+        let opened = self.opened()?;
+        gil::released(py, || either!(opened, store => store.whole_rows(name))).map(PyWholeRows)
+    }
+
+    fn _refresh(&self, py: Python<'_>, path: PathBuf, options: Options) -> PyResult<bool> {
+        let (opened, for_library) = (self.opened()?, options.for_library()?);
+        let earlier = opened.read_only()?;
+        let store = gil::until_unlocked(py, options.wait, || match options.mmap {
+            // SAFETY: as in `for_library`.
+            true => unsafe { for_library.reopen(earlier) },
+            false => for_library.open_unmapped(&path),
+        })?;
+        let has_changed = !store.has_layout_of(earlier);
+        self.replace(Opened::Read(store));
+        Ok(has_changed)
+    }
+
+    fn _shape(&self, name: &str) -> PyResult<Vec<usize>> {
+        Ok(either!(self.opened()?, store => store.spec(name)).or_raise()?.shape().to_vec())
+    }
+
+    fn _resize(&self, py: Python<'_>, name: &str, rows: usize) -> PyResult<()> {
+        self.grow(py, |store| store.resize(name, rows))
+    }
+
+    fn _add(&self, py: Python<'_>, declared: Spec) -> PyResult<()> {
+        let spec = spec(declared)?;
+        self.grow(py, |store| store.add(spec))
+    }
+
+    fn _flush(&self, py: Python<'_>) -> PyResult<()> {
         let opened = self.opened()?;
         gil::released(py, || flush(&opened))
+    }
+
+    fn _flush_rows(&self, py: Python<'_>, name: &str, start: usize, end: usize) -> PyResult<()> {
+        match &*self.opened()? {
+            Opened::Read(_) => Ok(()),
+            Opened::Write(store) => gil::released(py, || store.flush_rows(name, start..end)),
+        }
     }
 
     /// Flushes, and lets go of the file. Tensors and arrays stay valid, and keep the file open and

@@ -8,6 +8,7 @@ from ._native import (
     DType,
     SharedTensor,
     Tensor,
+    WholeRows,
     __version__,
     as_tensor,
     frombuffer,
@@ -19,7 +20,7 @@ from ._native import (
 )
 from ._ops import Diff, Statistics, Verification, convert, diff, statistics, verify
 from ._pickle import register_torch_reducer
-from ._store import Store, open
+from ._store import Store, create, open
 from ._warnings import CopyWarning, LossWarning, ReadOnlyWarning, ReplaceWarning, TensorfileWarning
 from .dataset import Appender, Dataset, Order, Part
 
@@ -43,11 +44,13 @@ __all__ = [
     "Tensor",
     "TensorfileWarning",
     "Verification",
+    "WholeRows",
     "Writer",
     "__version__",
     "as_tensor",
     "checksum",
     "convert",
+    "create",
     "diff",
     "edit",
     "frombuffer",

@@ -4,7 +4,7 @@ import errno
 import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
@@ -13,6 +13,8 @@ from ._files import Readable
 from ._native import DType, Tensor
 from ._order import axes, natural
 from ._types import ByteOrder, DTypeLike, Limits, StrPath
+
+Spec: TypeAlias = tuple[str, DType, tuple[int, ...]]
 
 
 class Options(NamedTuple):
@@ -31,12 +33,16 @@ class Options(NamedTuple):
     detect_changes: bool = False
     variant: str | None = None
     dequantize: bool = False
+    live: bool = False
+    sparse: bool = False
 
 
 class Store(_native.Store, Mapping[str, Tensor]):
     """An open file, or a model's worth of files, as a mapping of names to tensors. See `open`."""
 
-    def __init__(self, source: str | bytes, options: Options) -> None:
+    def __init__(
+        self, source: str | bytes, options: Options, specs: list[Spec] | None = None
+    ) -> None:
         self._options = options
         self._metadata_copy: dict[str, Any] | None = None
         self._path = absolute(source) if isinstance(source, str) else None
@@ -62,6 +68,45 @@ class Store(_native.Store, Mapping[str, Tensor]):
     @metadata.setter
     def metadata(self, metadata: dict[str, Any]) -> None:
         self._metadata_copy = metadata
+
+    def resize(self, name: str, rows: int) -> None:
+        """In mode "r+", durably gives a tensor's first axis a new length. New rows are zero.
+
+        Arrays that were taken before keep their shape, and still write to the file. If the bytes of
+        one would move or be cut, this raises `BlockingIOError`.
+        """
+        self._resize(name, natural("rows", rows))
+
+    def add(self, name: str, dtype: DTypeLike, shape: Sequence[int]) -> None:
+        """In mode "r+", durably adds a tensor of zeros. It is refused as `resize` is."""
+        self._add((name, DType(dtype), natural_shape(shape)))
+
+    def flush(self, name: str | None = None, rows: slice | int | None = None) -> None:
+        """In mode "r+", makes writes durable: all so far, or those to a tensor or some of its rows."""
+        if name is None:
+            if rows is not None:
+                raise ValueError("rows need the name of their tensor")
+            return self._flush()
+        shape = self._shape(name)
+        if rows is None and not shape:
+            return self._flush()
+        if not (rows is None or isinstance(rows, slice) or hasattr(rows, "__index__")):
+            raise TypeError(f"rows must be a slice or an integer, not {type(rows).__name__}")
+        chosen = range(shape[0] if shape else 0)[slice(None) if rows is None else rows]
+        ends = [chosen] if isinstance(chosen, int) else [*chosen[:1], *chosen[-1:]]
+        self._flush_rows(name, min(ends, default=0), max(ends, default=-1) + 1)
+
+    def refresh(self) -> bool:
+        """In mode "r", takes up new rows, new tensors and a replaced file. Says if there were any.
+
+        Tensors and arrays that were taken before stay as they are.
+        """
+        if self.path is None:
+            raise ValueError("only a store that was opened by its path can be refreshed")
+        options = self._options._replace(live=not self._options.lock)
+        has_changed = self._refresh(self.path, options)
+        self._metadata_copy = None
+        return has_changed
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._names())
@@ -122,6 +167,8 @@ def open(
     byte_order: ByteOrder = "little",
     variant: str | None = None,
     limits: Limits | None = None,
+    live: bool = False,
+    sparse: bool = False,
 ) -> Store:
     """Opens a file of any format, a shard index or a model's folder. It reads only headers.
 
@@ -139,11 +186,16 @@ def open(
             tensor is called "data".
         variant: Chooses among a folder's weights: "fp16" is `model.fp16.safetensors`.
         limits: Changes bounds on what the file may cost, as in `{"header_bytes": 1 << 20}`.
+        live: Share the file with a live writer. In "r", writers will neither move nor cut its bytes.
+            In "r+", others that are live may write their own rows. See also `Store.whole_rows`.
+        sparse: In "r+", reserve no disk blocks; see `create`.
     """
     if mode not in ("r", "r+", "c"):
         raise ValueError(f"mode must be 'r', 'r+' or 'c', not {mode!r}; `save` makes new files")
     if dtype is None and (shape is not None or offset or byte_order != "little"):
         raise ValueError("shape, offset and byte_order describe bare elements, and need a dtype")
+    if live and (lock is not None or mode == "c"):
+        raise ValueError("live is for modes 'r' and 'r+', and takes the place of lock")
     options = Options(
         mode,
         lock=(mode == "r+" or wait_seconds(wait) > 0) if lock is None else lock,
@@ -157,8 +209,37 @@ def open(
         limits=limit_changes(limits),
         variant=variant,
         dequantize=dequantize,
+        live=live,
+        sparse=sparse,
     )
     return Store(as_source(path), options)
+
+
+def create(
+    path: StrPath,
+    specs: Mapping[str, tuple[DTypeLike, Sequence[int]]],
+    *,
+    sparse: bool = False,
+    mmap: bool = True,
+    live: bool = False,
+) -> Store:
+    """Makes tensors of zeros with the given dtypes and shapes, and opens them in mode "r+".
+
+    It writes only headers, ties no tensors, and replaces what was at `path`.
+
+    Args:
+        path: An .npy or .safetensors file. A folder, or a path with no extension, becomes a model
+            in shards with one tensor in each, so that every one can grow cheaply.
+        sparse: Reserve no disk blocks. A write through a mapping that finds the disk full then
+            kills the process.
+        mmap: As in `open`.
+        live: As in `open`.
+    """
+    options = Options("r+", True, 0.0, verify=False, mmap=mmap, live=live, sparse=sparse)
+    declared = [
+        (name, DType(dtype), natural_shape(shape)) for name, (dtype, shape) in specs.items()
+    ]
+    return Store(os.fsdecode(path), options, declared)
 
 
 def wait_seconds(wait: bool | float) -> float:

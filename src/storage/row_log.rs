@@ -73,7 +73,8 @@ impl RowLog {
         let Some(data) = of.absolute_path() else {
             bail!(Unsupported, "whole rows need a file that was opened by its path");
         };
-        let data = data.canonicalize().while_trying("resolve the path")?;
+        // A shard may have been renumbered since, which leaves it in its folder.
+        let data = data.canonicalize().unwrap_or_else(|_| data.to_owned());
         let [inode, _, created, _] = of.stamp();
         let name = format!(".tensorfile-{inode:x}-{created:x}-{offset:x}-{row_len:x}.rows");
         let path = folder_of(&data).join(name);

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use tensorfile::ops::repair;
-use tensorfile::{Edit, Result, StoreMut};
+use tensorfile::{DType, Edit, Result, StoreMut, TensorSpec};
 
 use crate::mounts::{LoopDisk, in_private_namespace, reflink, run};
 use crate::{contents, filled, stock_names};
@@ -99,6 +99,27 @@ fn write_through_a_view(kind: &str) {
     }
 }
 
+fn grow(kind: &str) {
+    let disk = LoopDisk::new(kind);
+    for target in ["a.npy", "a.safetensors", "folder"] {
+        let (path, spec) = (disk.root.join(target), TensorSpec::new("data", DType::F32, &[1]));
+        // SAFETY: nothing else knows of the file.
+        let mut store = unsafe { StoreMut::create(&path, [spec]) }.unwrap();
+        fill(&disk, 4 * MIB);
+        let error = store.resize("data", LEN).unwrap_err();
+        assert_eq!(error.io_error().and_then(|e| e.raw_os_error()), Some(libc::ENOSPC), "{error}");
+        assert!(store.add(TensorSpec::new("more", DType::F32, &[LEN])).is_err());
+
+        // The failures have kept none of the space that was left.
+        store.resize("data", 1 << 18).unwrap();
+        store.tensor_mut("data").unwrap().view_mut::<f32>().unwrap().fill(1.0);
+        store.close().unwrap();
+        assert!(contents(&path).into_values().eq([vec![1.0; 1 << 18]]));
+        fs::remove_file(disk.root.join("filler")).unwrap();
+        sync(&disk);
+    }
+}
+
 macro_rules! on_each {
     ($($kind:ident),+) => {$(
         mod $kind {
@@ -118,6 +139,13 @@ macro_rules! on_each {
             fn a_view_never_faults() {
                 let name = format!("full_disk::{KIND}::a_view_never_faults");
                 in_private_namespace(&name, || write_through_a_view(KIND));
+            }
+
+            #[test]
+            #[ignore = "needs root, mkfs and a loop device"]
+            fn growth_that_does_not_fit_changes_nothing() {
+                let name = format!("full_disk::{KIND}::growth_that_does_not_fit_changes_nothing");
+                in_private_namespace(&name, || grow(KIND));
             }
         }
     )+};

@@ -72,6 +72,24 @@ fn a_view_that_copies_takes_only_its_own_elements() -> Outcome {
     Ok(())
 }
 
+#[test]
+fn a_mutable_view_of_part_of_a_misaligned_tensor_copies_only_that_part() -> Outcome {
+    let folder = Folder::new();
+    let header = r#"{"w":{"dtype":"U32","shape":[256,1024],"data_offsets":[0,1048576]}}"#;
+    let path = folder.write("a.safetensors", safetensors_file(header, &vec![0; 1 << 20]));
+    let mut store = Backing::Mapped.update(&path)?;
+    let row = store.tensor_mut("w")?.select(0, 100)?;
+    let allocated = allocated_by(|| {
+        let mut view = row.view_mut::<u32>()?;
+        view.fill(1);
+        assert_eq!(view.copy_reason(), Some(tensorfile::CopyReason::Misaligned));
+        Ok(())
+    })?;
+    assert!((4096..3 * 4096).contains(&allocated), "{allocated}");
+    assert_eq!(store.tensor("w")?.to_vec::<u32>()?.iter().sum::<u32>(), 1024);
+    Ok(())
+}
+
 /// Checked when this file is compiled.
 const _: () = {
     const fn crosses_threads<T: Send + Sync + 'static>() {}

@@ -326,6 +326,15 @@ impl PyTensor {
             true => super::to_numpy(py, Self::on_host(value)?, false)?,
             false => value.clone(),
         };
+        // Of a file that is not mapped, only what NumPy is given is read, and watched for changes.
+        if !self.tensor.is_in_memory()
+            && let Ok(Some(parts)) = index::subscripts(key)
+        {
+            return self
+                .derive(self.tensor.subscript(&parts))?
+                .to_numpy(py)?
+                .set_item(py.Ellipsis(), value);
+        }
         self.to_numpy(py)?.set_item(key, value)
     }
 

@@ -83,6 +83,8 @@ impl MapPermit {
             it.file_offset == range.start
                 && it.map.len() >= len
                 && it.origin().identity() == file.origin().identity()
+                // It finds its file again by the path that it was made from.
+                && it.origin().absolute_path() == file.origin().absolute_path()
         };
         let mapping = match earlier.owner.mapping().filter(has_room) {
             Some(mapping) => mapping.clone(),
