@@ -82,7 +82,8 @@ pub enum ErrorKind {
 /// A failure, with the file and the tensor that it concerns.
 ///
 /// The message is one complete line, safe to print: it includes the operating system's own words,
-/// and control characters that came from a file are escaped.
+/// and control characters that came from a file are escaped. The operating system's error is also
+/// its [`source`](std::error::Error::source).
 #[derive(thiserror::Error)]
 #[error(transparent)]
 pub struct Error(Box<Details>);
@@ -93,7 +94,10 @@ struct Details {
     message: String,
     path: Option<PathBuf>,
     tensor: Option<String>,
+    #[source]
     io: Option<io::Error>,
+    /// Whether this was converted from `io`, whose text is then the message.
+    is_converted: bool,
     committed: bool,
 }
 
@@ -107,6 +111,7 @@ impl Error {
             path: None,
             tensor: None,
             io: None,
+            is_converted: false,
             committed: false,
         }))
     }
@@ -131,6 +136,11 @@ impl Error {
         self.0.io.as_ref()
     }
 
+    /// The operating system's code for that error.
+    pub fn raw_os_error(&self) -> Option<i32> {
+        self.io_error()?.raw_os_error()
+    }
+
     /// Whether a save, an edit, a conversion or an appender's commit failed only after its change
     /// was made. Readers then see the new version, so do not repeat the change, but it may not
     /// survive a power cut. After any other error they see the old version.
@@ -142,17 +152,17 @@ impl Error {
     #[cold]
     pub(crate) fn io(action: &str, cause: io::Error) -> Self {
         // One of our own errors that had to pass through a `std::io` trait comes back whole.
-        let cause = match cause.downcast::<Self>() {
-            Ok(ours) => return ours,
-            Err(cause) => cause,
-        };
+        cause.downcast().unwrap_or_else(|cause| Self::of_io(format!("cannot {action}"), cause))
+    }
+
+    fn of_io(message: String, cause: io::Error) -> Self {
         let kind = match cause.kind() {
             io::ErrorKind::NotFound => ErrorKind::FileNotFound,
             io::ErrorKind::OutOfMemory => ErrorKind::OutOfMemory,
             io::ErrorKind::UnexpectedEof => ErrorKind::Truncated,
             _ => ErrorKind::Io,
         };
-        Self::new(kind, format!("cannot {action}")).caused_by(cause)
+        Self::new(kind, message).caused_by(cause)
     }
 
     pub(crate) fn caused_by(mut self, cause: io::Error) -> Self {
@@ -244,7 +254,7 @@ impl fmt::Display for Details {
             write!(line, "tensor {}: ", Quoted(tensor))?;
         }
         line.push_str(&self.message);
-        if let Some(io) = &self.io {
+        if let Some(io) = self.io.as_ref().filter(|_| !self.is_converted) {
             write!(line, ": {io}")?;
         }
         line.chars().try_for_each(|c| match is_active(c) {
@@ -268,8 +278,28 @@ impl fmt::Debug for Error {
     }
 }
 
+/// An error of this crate that was turned into an `io::Error` comes back whole.
+impl Error {
+    pub(crate) fn from_io(cause: io::Error) -> Self {
+        cause.downcast().unwrap_or_else(|cause| {
+            let mut error = Self::of_io(cause.to_string(), cause);
+            error.0.is_converted = true;
+            error
+        })
+    }
+}
+
+/// An error that was converted from an `io::Error` gives that back, with its `raw_os_error`.
+///
+/// An `io::Error` holds a code or a message, never both. So any other error is kept whole inside one
+/// of its cause's kind, which prints the file's name and can be downcast. The code is then in its
+/// `source`.
 impl From<Error> for io::Error {
-    fn from(error: Error) -> Self {
+    fn from(mut error: Error) -> Self {
+        let is_whole_story = error.0.is_converted && !error.0.committed;
+        if let Some(cause) = error.0.io.take_if(|_| is_whole_story) {
+            return cause;
+        }
         Self::new(error.io_error().map_or(io::ErrorKind::Other, io::Error::kind), error)
     }
 }

@@ -78,6 +78,17 @@ impl Appender {
         Ok(Self { folder, rows: manifest.rows, manifest, writers, is_broken: false, lock })
     }
 
+    /// Opens a dataset, which must have this schema, or creates it if it is not there. A job that may
+    /// be run again starts with this, and skips the work that [`state`](Self::state) or
+    /// [`committed`](Self::committed) shows done.
+    pub fn resume(path: impl AsRef<Path>, schema: &Schema) -> Result<Self> {
+        let folder = folder::absolute(folder::root(path.as_ref()))?;
+        create_if_absent(&folder, &Manifest::new(schema, false)?)?;
+        let appender = Self::open(&folder)?;
+        schema.expect_same(appender.schema()).map_err(|error| error.in_file(&*folder))?;
+        Ok(appender)
+    }
+
     /// Creates a new part of the dataset at `path`, and that dataset too if no other writer has.
     ///
     /// A part's name has ASCII letters, digits, `-` and `_`. Readers join the parts in the order of
@@ -91,14 +102,9 @@ impl Appender {
         Self::open(folder::part_folder(folder::root(path.as_ref()), part)?)
     }
 
-    /// Opens a part, or creates it if it is not there. A task that may be retried starts with this,
-    /// and skips the work that [`state`](Self::state) or [`committed`](Self::committed) shows done.
+    /// Like [`resume`](Self::resume), for a part.
     pub fn resume_part(path: impl AsRef<Path>, part: &str, schema: &Schema) -> Result<Self> {
-        let folder = prepare_root(path.as_ref(), part, schema)?;
-        create_if_absent(&folder, &Manifest::new(schema, false)?)?;
-        let appender = Self::open(&folder)?;
-        schema.expect_same(appender.schema()).map_err(|error| error.in_file(&*folder))?;
-        Ok(appender)
+        Self::resume(prepare_root(path.as_ref(), part, schema)?, schema)
     }
 }
 

@@ -123,6 +123,10 @@ impl Inventory {
 }
 
 impl Listing for Inventory {
+    fn name(&self, index: usize) -> &str {
+        self.catalog.name(index)
+    }
+
     fn blame(&self, index: usize, error: Error) -> Error {
         self.blame(index, error)
     }

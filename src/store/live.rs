@@ -3,6 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::fmt;
 use std::path::Path;
+use std::sync::Arc;
 
 use super::save::commit::shards_of;
 use super::{Fallback, Inventory, OpenOptions, Part, Store, listing_methods};
@@ -184,7 +185,7 @@ impl OpenOptions {
             return self.open_with(path.into(), permit);
         }
         let mut store = self.open_with(path.into(), None)?;
-        let known: HashMap<_, _> = earlier.identities().zip(&earlier.parts).collect();
+        let known: HashMap<_, _> = earlier.identities().zip(earlier.parts()).collect();
         let identities: Vec<_> = store.identities().collect();
         let map = |(part, identity): (Part, Option<Identity>)| {
             let grown = match (permit, part.file(), known.get(&identity).map(|it| &it.buffer)) {
@@ -198,8 +199,7 @@ impl OpenOptions {
                 None => part.mapped(permit, None),
             }
         };
-        store.parts =
-            std::mem::take(&mut store.parts).into_iter().zip(identities).map(map).collect();
+        store.parts = Arc::new(store.parts.iter().cloned().zip(identities).map(map).collect());
         Ok(store)
     }
 }

@@ -21,6 +21,7 @@ mod regions;
 mod renaming;
 pub(crate) mod repair;
 pub(crate) mod save;
+mod scope;
 pub(crate) mod shadow;
 mod source;
 mod tree;
@@ -63,7 +64,8 @@ use crate::tensor::{Layout, Tensor};
 ///
 /// Opening reads only headers. The store and its tensors hold a shared lock on each file, which
 /// keeps [`StoreMut`] and in-place edits out. Saving over the file is allowed and does not disturb
-/// them; [`is_stale`](Self::is_stale) tells when it has happened.
+/// them; [`is_stale`](Self::is_stale) tells when it has happened. Clones share
+/// everything, and copy nothing.
 ///
 /// ```
 /// use tensorfile::{Store, Tensor};
@@ -78,14 +80,18 @@ use crate::tensor::{Layout, Tensor};
 /// assert_eq!((&row[..], row.copy_reason()), (&[3.0, 4.0][..], None));
 /// # Ok::<(), tensorfile::Error>(())
 /// ```
+#[derive(Clone)]
 pub struct Store {
     inventory: Arc<Inventory>,
-    parts: Vec<Part>,
-    decoded: decode::Cache,
-    /// When checksums are checked on first use: the file and offset of those that have passed.
-    verified: Option<Mutex<HashSet<(usize, u64)>>>,
+    parts: Arc<Vec<Part>>,
+    decoded: Arc<decode::Cache>,
+    /// `None` unless checksums are checked on first use.
+    verified: Option<Arc<Mutex<Verified>>>,
     derivation: Option<Arc<derived::Derivation>>,
 }
+
+/// The file and offset of each tensor that has passed its check.
+type Verified = HashSet<(usize, u64)>;
 
 listing_methods!(Store);
 
@@ -154,8 +160,9 @@ impl Store {
 
     /// Each entry of the inventory lies within the part that it names.
     pub(crate) fn new(inventory: Inventory, parts: Vec<Part>, verify: bool) -> Self {
-        let verified = verify.then(Mutex::default);
-        let (inventory, decoded) = (Arc::new(inventory), decode::Cache::default());
+        let verified = verify.then(Arc::default);
+        let parts = Arc::new(parts);
+        let (inventory, decoded) = (Arc::new(inventory), Arc::default());
         Self { inventory, parts, decoded, verified, derivation: None }
     }
 

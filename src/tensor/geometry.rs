@@ -4,7 +4,7 @@ use std::ops::RangeBounds;
 
 use super::{RawTensor, Subscript, TensorMut, TensorRef, subscript};
 use crate::dtype::{ByteOrder, DType};
-use crate::error::Result;
+use crate::error::{Result, error};
 
 /// A shared tensor is changed by reference and a mutable one by value, so `$by` is `&` or nothing.
 macro_rules! geometry {
@@ -52,6 +52,14 @@ macro_rules! geometry {
             /// Whether the elements are row-major, with no gaps.
             pub fn is_contiguous(&self) -> bool {
                 self.layout().grid().is_contiguous()
+            }
+
+            /// The same tensor if it has this shape, and otherwise an error that names it.
+            pub fn expect_shape($($by)? self, shape: &[usize]) -> Result<Self> {
+                self.relayout(|layout| match layout.shape() {
+                    found if found == shape => Ok(layout.clone()),
+                    found => Err(error!(ShapeMismatch, "wanted shape {shape:?} but found {found:?}")),
+                })
             }
 
             /// Keeps a range of one axis.

@@ -2,8 +2,9 @@
 
 #[cfg(feature = "ndarray-0_17")]
 mod with_ndarray {
-    use ndarray::{ArrayD, ArrayViewD, ArrayViewMutD};
+    use ndarray::{ArrayD, ArrayView, ArrayViewD, ArrayViewMut, ArrayViewMutD, Dimension};
 
+    use crate::error::error;
     use crate::{Element, Error, Result, Tensor, View, ViewMut};
 
     const SHAPE_FITS: &str = "a view has as many elements as its shape";
@@ -13,6 +14,12 @@ mod with_ndarray {
         pub fn as_ndarray(&self) -> ArrayViewD<'_, T> {
             ArrayViewD::from_shape(self.shape(), self).expect(SHAPE_FITS)
         }
+
+        /// Like [`as_ndarray`](Self::as_ndarray), for a fixed rank such as `Ix2`. Fails if the view
+        /// has another.
+        pub fn to_ndarray<D: Dimension>(&self) -> Result<ArrayView<'_, T, D>> {
+            Ok(ArrayView::from_shape(dimension::<D>(self.shape())?, self).expect(SHAPE_FITS))
+        }
     }
 
     impl<T: Element> ViewMut<'_, T> {
@@ -20,6 +27,22 @@ mod with_ndarray {
         pub fn as_ndarray_mut(&mut self) -> ArrayViewMutD<'_, T> {
             ArrayViewMutD::from_shape(ndarray::IxDyn(self.shape()), self).expect(SHAPE_FITS)
         }
+
+        /// Like [`as_ndarray_mut`](Self::as_ndarray_mut), for a fixed rank such as `Ix2`. Fails if
+        /// the view has another.
+        pub fn to_ndarray_mut<D: Dimension>(&mut self) -> Result<ArrayViewMut<'_, T, D>> {
+            Ok(ArrayViewMut::from_shape(dimension::<D>(self.shape())?, self).expect(SHAPE_FITS))
+        }
+    }
+
+    fn dimension<D: Dimension>(shape: &[usize]) -> Result<D> {
+        let rank = D::NDIM.unwrap_or(shape.len());
+        if rank != shape.len() {
+            return Err(error!(ShapeMismatch, "wanted rank {rank} but found shape {shape:?}"));
+        }
+        let mut dimension = D::zeros(rank);
+        shape.iter().enumerate().for_each(|(axis, &len)| dimension[axis] = len);
+        Ok(dimension)
     }
 
     /// Takes over a row-major array's allocation, and copies any other.

@@ -71,6 +71,8 @@ pub(crate) struct Provenance {
 
 /// Knows tensors by number, so that a tensor can be named in errors without owning its name.
 pub(crate) trait Listing: Send + Sync {
+    fn name(&self, index: usize) -> &str;
+
     fn blame(&self, index: usize, error: Error) -> Error;
 }
 
@@ -96,6 +98,11 @@ impl<'a> TensorRef<'a> {
             Buffer::Tiled(tiled) => tensor.within_one_tile(tiled).unwrap_or(tensor),
             _ => tensor,
         }
+    }
+
+    /// The name in its store of the tensor that this is, or is a part of.
+    pub fn name(&self) -> Option<&str> {
+        self.provenance.listed.as_ref().map(|(listing, index)| listing.name(*index))
     }
 
     /// The address of the first element, if the elements are in memory or mapped.

@@ -2,8 +2,11 @@
 
 use std::ops::Range;
 
+use std::fmt;
+use std::str::FromStr;
+
 use super::layout::{Cut, Layout};
-use crate::error::{Quoted, Result, bail, error};
+use crate::error::{Error, Quoted, Result, bail, error};
 
 /// One of the comma-separated parts of a NumPy index such as `0, 2:10:2, ...`.
 ///
@@ -71,6 +74,31 @@ impl Subscript {
             [start, stop, step] => range(start, stop, step),
             _ => None,
         }
+    }
+}
+
+/// As NumPy writes it, such as `-1`, `2:10` or `::2`.
+impl fmt::Display for Subscript {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let bound = |bound: Option<isize>| bound.map(|at| at.to_string()).unwrap_or_default();
+        f.pad(&match *self {
+            Self::Index(index) => index.to_string(),
+            Self::Range { start, stop, step: 1 } => format!("{}:{}", bound(start), bound(stop)),
+            Self::Range { start, stop, step } => format!("{}:{}:{step}", bound(start), bound(stop)),
+            Self::Ellipsis => "...".to_owned(),
+            Self::NewAxis => "None".to_owned(),
+        })
+    }
+}
+
+/// Reads one part of an index. [`parse_all`](Self::parse_all) reads a whole one.
+impl FromStr for Subscript {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let refusal =
+            || error!(InvalidInput, "{} is not like 3, -1, 2:10, ::2 or ...", Quoted(text));
+        Self::parse(text.trim()).ok_or_else(refusal)
     }
 }
 

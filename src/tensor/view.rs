@@ -7,11 +7,13 @@ use std::ops::{
 };
 use std::slice::{self, SliceIndex};
 
+use bytemuck::Pod;
+
 use super::layout::PerAxis;
 use super::{Layout, Provenance, TensorMut, TensorRef};
-use crate::dtype::{ByteOrder, DType, Element};
+use crate::dtype::{ByteOrder, DType, DTypeKind, Element};
 use crate::error::{Error, Result, bail, error};
-use crate::storage::{Memory, MemoryMut, Route};
+use crate::storage::{Memory, MemoryMut, Route, zeroed_vec};
 
 /// Why a view holds a copy of its elements rather than the stored bytes themselves.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -37,6 +39,8 @@ pub enum CopyReason {
     Shared,
     /// The elements are computed from others, as those of a sparse tensor are.
     Computed,
+    /// The elements are of another dtype.
+    Converted,
 }
 
 impl fmt::Display for CopyReason {
@@ -51,6 +55,7 @@ impl fmt::Display for CopyReason {
             Self::Unmapped => "the file is unmapped",
             Self::ReadOnly => "the file is read-only",
             Self::Computed => "the elements are computed",
+            Self::Converted => "the elements are converted",
             Self::Shared => "the memory is shared with other writers",
         })
     }
@@ -81,6 +86,19 @@ enum Writable<'a, T> {
     Copied(Vec<T>, Box<TensorMut<'a>>),
 }
 
+/// A tensor's bytes as a slice of a type of your own. Made by [`TensorRef::view_pod`].
+#[derive(Clone)]
+pub struct PodView<'a, T> {
+    items: PodItems<'a, T>,
+    copy_reason: Option<CopyReason>,
+}
+
+#[derive(Clone)]
+enum PodItems<'a, T> {
+    InPlace(Memory<'a, T>),
+    Copied(Vec<T>),
+}
+
 /// # Viewing
 impl<'a> TensorRef<'a> {
     /// The elements as a slice of `T`, which must be their own type.
@@ -89,7 +107,7 @@ impl<'a> TensorRef<'a> {
     /// reason. Otherwise it reads nothing, except to check that each `bool` is 0 or 1.
     pub fn view<T: Element>(&self) -> Result<View<'a, T>> {
         self.provenance.blame(expect_dtype::<T>(self.dtype()))?;
-        self.view_as(ByteOrder::NATIVE, self.shape())
+        self.view_ordered(ByteOrder::NATIVE, self.shape())
     }
 
     /// Like [`view`](Self::view), but fails with [`WouldCopy`](crate::ErrorKind::WouldCopy) rather
@@ -100,10 +118,50 @@ impl<'a> TensorRef<'a> {
         self.provenance.blame(checked).and_then(|()| self.view())
     }
 
+    /// Like [`view`](Self::view) if `T` is the elements' own type. Otherwise it copies and converts
+    /// them, as [`to_vec`](Self::to_vec) does.
+    pub fn view_as<T: Element>(&self) -> Result<View<'a, T>> {
+        if self.dtype() == T::DTYPE {
+            return self.view();
+        }
+        Ok(View { copy_reason: Some(CopyReason::Converted), ..self.to_dtype(T::DTYPE)?.view()? })
+    }
+
+    /// The row-major, native-order bytes of the elements, whatever their dtype, as a slice of any
+    /// plain type, such as a struct for a quantized block. Its size must divide their length.
+    ///
+    /// It copies if the bytes are not aligned for `T`, or are otherwise no such slice.
+    ///
+    /// ```
+    /// let points = tensorfile::Tensor::from_vec(vec![1f32, 2.0, 3.0, 4.0], &[2, 2])?;
+    /// assert_eq!(points.view_pod::<[f32; 2]>()?[1], [3.0, 4.0]);
+    /// # Ok::<(), tensorfile::Error>(())
+    /// ```
+    pub fn view_pod<T: Pod>(&self) -> Result<PodView<'a, T>> {
+        let (len, size) = (self.byte_len(), size_of::<T>());
+        if len.checked_rem(size) != Some(0) {
+            let error =
+                error!(ShapeMismatch, "its {len} bytes do not divide into items of {size} bytes");
+            return self.provenance.blame(Err(error));
+        }
+        let (in_place, copy_reason) = self.find_slice(ByteOrder::NATIVE, align_of::<T>())?;
+        let items = match in_place {
+            Some((memory, range)) => {
+                PodItems::InPlace(memory.cast(range).expect("alignment and length were checked"))
+            }
+            None => {
+                let mut items = self.provenance.blame(zeroed_vec::<T>(len / size))?;
+                self.read_bytes_into(self.dtype(), bytemuck::cast_slice_mut(&mut items))?;
+                PodItems::Copied(items)
+            }
+        };
+        Ok(PodView { items, copy_reason })
+    }
+
     /// The row-major, little-endian bytes of the elements, whatever their dtype. They need no
     /// alignment, but are otherwise copied when a [`view`](Self::view) would be.
     pub fn view_bytes(&self) -> Result<View<'a, u8>> {
-        self.view_as(ByteOrder::Little, &[self.byte_len()])
+        self.view_ordered(ByteOrder::Little, &[self.byte_len()])
     }
 
     /// Why a [`view`](Self::view) of this tensor would copy, if it would. Reads nothing.
@@ -113,26 +171,45 @@ impl<'a> TensorRef<'a> {
         self.provenance.detached.filter(|_| !self.is_empty()).or_else(obstacle)
     }
 
-    fn view_as<T: Element>(&self, byte_order: ByteOrder, shape: &[usize]) -> Result<View<'a, T>> {
+    fn view_ordered<T: Element>(
+        &self,
+        byte_order: ByteOrder,
+        shape: &[usize],
+    ) -> Result<View<'a, T>> {
+        let (in_place, copy_reason) = self.find_slice(byte_order, align_of::<T>())?;
+        let elements = match in_place {
+            Some((memory, range)) => typed(memory, range),
+            None => {
+                let mut copy = self.provenance.blame(MemoryMut::zeroed(self.byte_len()))?;
+                self.read_ordered(self.dtype(), byte_order, copy.bytes_mut())?;
+                typed(&copy.freeze(), 0..self.byte_len())
+            }
+        };
+        Ok(View { elements: self.provenance.blame(elements)?, shape: shape.into(), copy_reason })
+    }
+
+    /// Where the elements are, if they are a slice of this byte order and alignment, and why a view
+    /// of them is a copy.
+    #[inline]
+    fn find_slice(
+        &self,
+        byte_order: ByteOrder,
+        align: usize,
+    ) -> Result<(Option<InPlace<'_, 'a>>, Option<CopyReason>)> {
         let (len, offset) = (self.byte_len(), self.layout.offset() as usize);
         let memory = match self.provenance.blame(self.buffer.route())? {
             Route::Borrow(memory) => Some(memory),
             Route::Read(_) => None,
         };
         let address = memory.map(|memory| memory.address().wrapping_add(offset));
-        let obstacle = obstacle(&self.layout, address, byte_order, align_of::<T>());
-        let elements = match memory {
-            Some(memory) if obstacle.is_none() && len > 0 => typed(memory, offset..offset + len),
-            _ => {
-                let mut copy = self.provenance.blame(MemoryMut::zeroed(len))?;
-                self.read_ordered(self.dtype(), byte_order, copy.bytes_mut())?;
-                typed(&copy.freeze(), 0..len)
-            }
-        };
+        let obstacle = obstacle(&self.layout, address, byte_order, align);
+        let memory = memory.filter(|_| obstacle.is_none() && len > 0);
         let copy_reason = self.provenance.detached.filter(|_| !self.is_empty()).or(obstacle);
-        Ok(View { elements: self.provenance.blame(elements)?, shape: shape.into(), copy_reason })
+        Ok((memory.map(|memory| (memory, offset..offset + len)), copy_reason))
     }
 }
+
+type InPlace<'m, 'a> = (&'m Memory<'a>, Range<usize>);
 
 impl<'a> TensorMut<'a> {
     /// The elements as a mutable slice of `T`, which must be their own type.
@@ -207,15 +284,19 @@ fn invalid_bool(bytes: &[u8]) -> Error {
 }
 
 fn expect_dtype<T: Element>(found: DType) -> Result<()> {
-    if found != T::DTYPE {
-        bail!(
-            DTypeMismatch,
-            "wanted {} but found {found}; a view never converts, but `read_into`, `to_vec` and \
-             `to_dtype` do",
-            T::DTYPE
-        );
-    }
-    Ok(())
+    if found == T::DTYPE { Ok(()) } else { Err(wrong_dtype(T::DTYPE, found)) }
+}
+
+#[cold]
+fn wrong_dtype(wanted: DType, found: DType) -> Error {
+    let has_no_type = found.size().is_none() || found.kind() == DTypeKind::Opaque;
+    let advice = match has_no_type && wanted == DType::U8 {
+        true => "`view_bytes` gives the bytes of any dtype, and `view_pod` gives them as blocks",
+        false => {
+            "a view never converts, but `read_into`, `to_vec` and `to_dtype` do, as does `view_as`"
+        }
+    };
+    error!(DTypeMismatch, "wanted {wanted} but found {found}; {advice}")
 }
 
 fn refuse_copy(reason: Option<CopyReason>) -> Result<()> {
@@ -421,5 +502,48 @@ impl<T: Element> Drop for ViewMut<'_, T> {
         if let Writable::Copied(elements, tensor) = &mut self.elements {
             tensor.write_back(elements);
         }
+    }
+}
+
+impl<T> PodView<'_, T> {
+    /// Why this is a copy, or `None` if it is the stored bytes themselves.
+    pub fn copy_reason(&self) -> Option<CopyReason> {
+        self.copy_reason
+    }
+}
+
+impl<T> Deref for PodView<'_, T> {
+    type Target = [T];
+
+    #[inline]
+    fn deref(&self) -> &[T] {
+        match &self.items {
+            PodItems::InPlace(items) => items,
+            PodItems::Copied(items) => items,
+        }
+    }
+}
+
+impl<T> AsRef<[T]> for PodView<'_, T> {
+    fn as_ref(&self) -> &[T] {
+        self
+    }
+}
+
+impl<'v, T> IntoIterator for &'v PodView<'_, T> {
+    type Item = &'v T;
+    type IntoIter = slice::Iter<'v, T>;
+
+    fn into_iter(self) -> Self::IntoIter {
+        self.iter()
+    }
+}
+
+impl<T> fmt::Debug for PodView<'_, T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("PodView")
+            .field("len", &self.len())
+            .field("copy_reason", &self.copy_reason)
+            .finish_non_exhaustive()
     }
 }

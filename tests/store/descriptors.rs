@@ -21,7 +21,7 @@ fn write_shards(folder: &Folder, count: usize) {
     folder.write("model.safetensors.index.json", index);
 }
 
-fn limit_descriptors(most: u64) {
+pub fn limit_descriptors(most: u64) {
     let limit = libc::rlimit { rlim_cur: most, rlim_max: most };
     // SAFETY: `limit` outlives the call.
     assert_eq!(unsafe { libc::setrlimit(libc::RLIMIT_NOFILE, &limit) }, 0);
@@ -34,7 +34,7 @@ fn check_values(store: &Store) -> Outcome {
     Ok(())
 }
 
-fn is_on_overlayfs(path: &Path) -> bool {
+pub fn is_on_overlayfs(path: &Path) -> bool {
     rustix::fs::statfs(path).unwrap().f_type == 0x794c_7630
 }
 

@@ -19,6 +19,7 @@ mod growth;
 mod interop;
 #[cfg(target_os = "linux")]
 mod live;
+mod loading;
 mod locks;
 mod model;
 mod modes;

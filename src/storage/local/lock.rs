@@ -68,7 +68,12 @@ pub(super) fn lock_file_itself(file: &File, access: Access, locking: Locking) ->
     if locking == Locking::Skip || locking == Locking::IfCheap && Rules::of(file).lock_drops_cache {
         return Ok(Lock::Needless);
     }
+    let mut is_unlogged = matches!(locking, Locking::Wait(_));
     let taken = poll(locking.timeout(), || match (attempt(file, access), access) {
+        (Ok(false), _) if std::mem::take(&mut is_unlogged) => {
+            log::info!(target: "tensorfile", "waiting for a lock: {}", in_use(access));
+            Ok(None)
+        }
         (Ok(taken), _) => Ok(taken.then_some(Lock::Held)),
         (Err(cause), Access::Update) => Err(cause).while_trying("lock the file for update"),
         (Err(cause), Access::Read) => without_lock(cause).map(Some),
@@ -189,8 +194,14 @@ impl FolderLock {
         timeout: Duration,
         keep_waiting: impl Fn() -> Result<()>,
     ) -> Result<Self> {
+        let mut is_unlogged = true;
         let attempt = || match Self::attempt(folder) {
-            None => keep_waiting().map(|()| None),
+            None => {
+                if std::mem::take(&mut is_unlogged) {
+                    log::info!(target: "tensorfile", "waiting for the lock on the folder {folder:?}");
+                }
+                keep_waiting().map(|()| None)
+            }
             taken => Ok(taken),
         };
         match poll(timeout, attempt)? {

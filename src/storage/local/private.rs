@@ -25,6 +25,9 @@ const KEPT_BYTES: usize = 256 << 20;
 /// A mapping lends no more ranges than this, which bounds the record of them.
 const MOST_LOANS: usize = 1 << 20;
 
+/// How much of a file is mapped at a time for ranges that come in order.
+const WINDOW_BYTES: usize = 16 << 20;
+
 /// A quarter of the mappings that Linux allows a process by default.
 const MOST_RANGE_MAPPINGS: usize = 16_384;
 
@@ -40,6 +43,9 @@ pub enum Isolation {
     Exclusive,
     /// Nothing. A small range that has been asked for before is not mapped, as a copy costs less.
     ExclusiveUnlessSmall,
+    /// Nothing. Ranges that come in order share a mapping of some megabytes, which ends with their
+    /// tensors, so that a pass over a large file does not make the process grow.
+    Streaming,
 }
 
 /// The private mappings that cover the whole of one read-only mapping.
@@ -52,6 +58,15 @@ struct State {
     spare: Option<Arc<Mapping>>,
     shared: Option<Arc<Mapping>>,
     lender: Lender,
+    /// The latest window, and the part of it that follows all that it has lent.
+    window: (Weak<Window>, Range<usize>),
+}
+
+/// A private mapping of a range that starts at `start`.
+struct Window {
+    mapping: Arc<Mapping>,
+    start: usize,
+    _counted: Counted,
 }
 
 #[derive(Default)]
@@ -87,7 +102,21 @@ impl Mapping {
         isolation: Isolation,
     ) -> io::Result<Option<(RawMemory, usize)>> {
         let mut state = self.private.0.lock();
-        let State { spare, shared, lender } = &mut *state;
+        let State { spare, shared, lender, window: (latest, rest) } = &mut *state;
+        if isolation == Isolation::Streaming {
+            let fits = rest.start <= range.start && range.end <= rest.end;
+            let window = match latest.upgrade().filter(|_| fits) {
+                Some(window) => window,
+                None => {
+                    let end = range.end.max(range.start.saturating_add(WINDOW_BYTES));
+                    let window = self.map_window(range.start..end.min(self.map.len()))?;
+                    (*latest, rest.end) = (Arc::downgrade(&window), end);
+                    window
+                }
+            };
+            rest.start = range.end;
+            return Ok(Some(self.lend_from(window, range.start)));
+        }
         let mut new_whole = || spare.take().map_or_else(|| self.map_again(0..self.map.len()), Ok);
         let whole = match (isolation, &*shared, lender.mapping.upgrade()) {
             (Isolation::Shared, Some(shared), _) => shared.clone(),
@@ -97,7 +126,7 @@ impl Mapping {
                 let is_small = range.len() <= SMALL_BYTES;
                 return match isolation == Isolation::ExclusiveUnlessSmall && is_small {
                     true => Ok(None),
-                    false => self.map_range(range).map(|memory| Some((memory, 0))),
+                    false => Ok(Some(self.lend_from(self.map_window(range.clone())?, range.start))),
                 };
             }
             (_, _, Some(whole)) if lender.loans.len() < MOST_LOANS => lender.lend(whole, &range),
@@ -110,9 +139,14 @@ impl Mapping {
         Ok(Some((writable(whole).guarded_by(self.clone()), range.start)))
     }
 
-    fn map_range(self: &Arc<Self>, range: Range<usize>) -> io::Result<RawMemory> {
-        let counted = Counted::new().ok_or(io::ErrorKind::OutOfMemory)?;
-        Ok(writable(self.map_again(range)?).guarded_by(Arc::new((self.clone(), counted))))
+    fn map_window(&self, range: Range<usize>) -> io::Result<Arc<Window>> {
+        let _counted = Counted::new().ok_or(io::ErrorKind::OutOfMemory)?;
+        Ok(Arc::new(Window { start: range.start, mapping: self.map_again(range)?, _counted }))
+    }
+
+    fn lend_from(self: &Arc<Self>, window: Arc<Window>, start: usize) -> (RawMemory, usize) {
+        let (memory, offset) = (writable(window.mapping.clone()), start - window.start);
+        (memory.guarded_by(Arc::new((self.clone(), window))), offset)
     }
 
     fn map_again(&self, range: Range<usize>) -> io::Result<Arc<Self>> {

@@ -31,7 +31,7 @@ impl InPlace {
     pub fn new(source: &mut Store) -> Result<Self> {
         let file = editable_file(source)?.clone();
         let original = Arc::new(Original::new(file.clone()));
-        source.parts[0].buffer = Buffer::Assembled(original.clone());
+        Arc::make_mut(&mut source.parts)[0].buffer = Buffer::Assembled(original.clone());
         Ok(Self { file: DiskFile::new(file), original })
     }
 }

@@ -11,6 +11,7 @@ use std::borrow::Borrow;
 use std::collections::{BTreeSet, HashMap};
 use std::fmt;
 use std::path::Path;
+use std::sync::Arc;
 
 use self::in_place::InPlace;
 use super::open::Opener;
@@ -335,7 +336,9 @@ impl<'a> Edit<'a> {
         let index = source.inventory().index.as_ref().map(|(origin, _)| origin.clone());
         // On FAT and many shares, Windows would refuse to replace files that we ourselves have open.
         if cfg!(windows) && in_place.is_none() {
-            source.parts.iter_mut().for_each(|part| part.close(options.locking));
+            Arc::make_mut(&mut source.parts)
+                .iter_mut()
+                .for_each(|part| part.close(options.locking));
         }
         Ok(Self {
             _index: index.filter(|_| !cfg!(windows)).as_ref().and_then(OpenFile::reopen),

@@ -2,7 +2,8 @@
 
 use std::path::Path;
 
-use super::{SaveOptions, Writer};
+use super::SaveOptions;
+use super::file_writer::FileWriter;
 use crate::error::{Error, Result, error};
 use crate::format::{Catalog, Entry, TensorSpec};
 use crate::limits::Limits;
@@ -34,7 +35,7 @@ use crate::tensor::{TensorMut, TensorRef};
 pub struct Draft {
     /// `None` once the file has been completed.
     store: Option<StoreMut>,
-    writer: Writer,
+    writer: FileWriter,
 }
 
 impl Draft {
@@ -96,12 +97,12 @@ impl Draft {
     }
 
     /// Reads the tensors back for their checksums, then syncs the file and renames it into place.
-    /// If the target is locked, the file is kept, as by [`Writer::finish`].
+    /// If the target is locked, the file is kept, as by [`Writer::finish`](crate::Writer::finish).
     pub fn finish(mut self) -> Result<()> {
         self.try_finish()
     }
 
-    /// Like [`Writer::try_finish`]. The tensors can no longer be viewed once it has synced them.
+    /// Like [`Writer::try_finish`](crate::Writer::try_finish). The tensors can no longer be viewed once it has synced them.
     pub fn try_finish(&mut self) -> Result<()> {
         if self.store.is_some() {
             self.flush()?;
@@ -117,10 +118,10 @@ impl Draft {
         self.writer.try_finish()
     }
 
-    /// Like [`Writer::discard`].
+    /// Like [`Writer::discard`](crate::Writer::discard).
     pub fn discard(self) {
         drop(self.store);
-        self.writer.discard();
+        self.writer.out.discard();
     }
 
     fn change<'s, T>(&'s mut self, act: impl FnOnce(&'s mut StoreMut) -> Result<T>) -> Result<T> {
@@ -128,7 +129,17 @@ impl Draft {
         store.and_then(act).map_err(|error| self.writer.out.blame(error))
     }
 
-    pub(super) fn new(writer: Writer, permit: Option<MapPermit>) -> Result<Self> {
+    pub(super) fn new(
+        options: &SaveOptions,
+        path: &Path,
+        specs: Vec<TensorSpec>,
+        permit: Option<MapPermit>,
+    ) -> Result<Self> {
+        if options.max_shard_size.is_some() {
+            let error = error!(Unsupported, "a draft is one file; `save` and a writer make shards");
+            return Err(error.in_file(path));
+        }
+        let writer = options.file_writer(path, specs)?;
         let file: OpenFile = writer.out.file().file().duplicate()?;
         let mut catalog = Catalog::of_len(writer.format, writer.plan.file_len, &Limits::default());
         for (spec, &start) in writer.specs.iter().zip(&writer.plan.offsets) {

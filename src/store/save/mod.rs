@@ -3,11 +3,14 @@
 mod checks;
 pub(crate) mod commit;
 mod draft;
+mod file_writer;
 pub(crate) mod folder;
 mod gguf;
 pub(crate) mod lossy;
 pub(crate) mod pending;
 pub(crate) mod plan;
+mod shard_writer;
+mod stream;
 pub(crate) mod target;
 pub(crate) mod warn;
 mod writer;
@@ -41,6 +44,10 @@ use crate::tensor::TensorRef;
 /// The file is written beside `path`, synced, and renamed over it, so a crash or an error leaves
 /// the old file whole, and its readers keep the old bytes. This blocks until the new one is durable.
 /// It fails if the old one is open for update.
+///
+/// **Ties.** Tensors over the very same bytes, such as clones of one, are tied: safetensors stores them
+/// once, so a write to one through [`StoreMut`](crate::StoreMut) changes them all, and other readers
+/// see only one name. [`SaveOptions::duplicate_tied`] stores each.
 ///
 /// ```
 /// use tensorfile::{Store, Tensor};
@@ -165,12 +172,7 @@ impl SaveOptions {
         path: impl AsRef<Path>,
         tensors: impl IntoIterator<Item = (impl AsRef<str>, impl Borrow<TensorRef<'t>>)>,
     ) -> Result<()> {
-        let owned = tensors.into_iter().map(|(name, t)| (name.as_ref().into(), t.borrow().clone()));
-        let (path, tensors) = (path.as_ref(), Pending::all_given(owned.collect()));
-        let specs = tensors.iter().map(|tensor| (tensor.spec.name(), tensor.spec.dtype));
-        let casts =
-            specs.clone().map(|(name, from)| (name, from, converted_dtype(from, self.float_dtype)));
-        lossy::warn_of_casts(casts, specs.map(|(name, _)| name), &mut Warn::Log);
+        let (path, tensors) = (path.as_ref(), self.pending(tensors));
         Target::choose(path, Caller::Save, None, self, &mut Warn::Log)
             .and_then(|target| WritePlan::new(self, target, tensors)?.commit(&mut Warn::Log))
             .map_err(|error| blame(error, path))
@@ -182,21 +184,7 @@ impl SaveOptions {
         path: impl AsRef<Path>,
         specs: impl IntoIterator<Item = TensorSpec>,
     ) -> Result<Writer> {
-        let (path, specs) = (path.as_ref(), specs.into_iter().collect::<Vec<_>>());
-        let create = |target: Target<'_>| {
-            let format = target.format;
-            target.check()?;
-            if self.max_shard_size.is_some() {
-                bail!(Unsupported, "a writer makes one file; only `save` makes shards");
-            }
-            let (plan, total) = (self.plan(format, &specs, &[])?, total_len(&specs)?);
-            if format == Format::Safetensors && !target.is_index && target.index.exists() {
-                Warn::Log.replace(super::shadow::describe(&target.file, &target.index));
-            }
-            Writer::new(path, format, specs, plan, self.progress.start(total).into(), self.locking)
-        };
-        let target = Target::choose(path, Caller::Save, None, self, &mut Warn::Log);
-        target.and_then(create).map_err(|error| error.in_file(path))
+        Writer::new(self, path.as_ref(), specs.into_iter().collect())
     }
 
     /// Like [`Draft::create`].
@@ -211,7 +199,12 @@ impl SaveOptions {
         specs: impl IntoIterator<Item = TensorSpec>,
     ) -> Result<Draft> {
         // SAFETY: the contract is the same.
-        Draft::new(self.writer(path, specs)?, Some(unsafe { MapPermit::new() }))
+        Draft::new(
+            self,
+            path.as_ref(),
+            specs.into_iter().collect(),
+            Some(unsafe { MapPermit::new() }),
+        )
     }
 
     /// Like [`Draft::create_unmapped`].
@@ -220,7 +213,21 @@ impl SaveOptions {
         path: impl AsRef<Path>,
         specs: impl IntoIterator<Item = TensorSpec>,
     ) -> Result<Draft> {
-        Draft::new(self.writer(path, specs)?, None)
+        Draft::new(self, path.as_ref(), specs.into_iter().collect(), None)
+    }
+
+    /// Finds the ties among `tensors`, and warns of what their conversion will lose.
+    fn pending<'t>(
+        &self,
+        tensors: impl IntoIterator<Item = (impl AsRef<str>, impl Borrow<TensorRef<'t>>)>,
+    ) -> Vec<Pending<'t>> {
+        let owned = tensors.into_iter().map(|(name, t)| (name.as_ref().into(), t.borrow().clone()));
+        let tensors = Pending::all_given(owned.collect());
+        let specs = tensors.iter().map(|tensor| (tensor.spec.name(), tensor.spec.dtype));
+        let casts =
+            specs.clone().map(|(name, from)| (name, from, converted_dtype(from, self.float_dtype)));
+        lossy::warn_of_casts(casts, specs.map(|(name, _)| name), &mut Warn::Log);
+        tensors
     }
 
     /// Lays out one file. It refuses whatever our own default limits would refuse to read.

@@ -6,7 +6,7 @@ use std::ops::{Bound, Range};
 
 use crc32fast::Hasher;
 
-use super::Writer;
+use super::file_writer::FileWriter;
 use super::lossy::Overflow;
 use super::warn::Warn;
 use crate::dtype::{ByteOrder, DType, Element};
@@ -224,7 +224,7 @@ impl<'a> Pending<'a> {
     pub fn write(
         &mut self,
         source: Option<&Store>,
-        writer: &mut Writer,
+        writer: &mut FileWriter,
         index: usize,
     ) -> Result<u32> {
         let known = source.and_then(|source| self.old_crc32(source));
@@ -317,7 +317,7 @@ impl<'a> Pending<'a> {
         Ok(())
     }
 
-    fn base_tensor(&self, source: Option<&Store>) -> Result<TensorRef<'a>> {
+    pub(super) fn base_tensor(&self, source: Option<&Store>) -> Result<TensorRef<'a>> {
         match &self.base {
             Base::Stored(index) => source.expect("an entry has a store").tensor_at(*index),
             Base::Given(tensor) => Ok((**tensor).clone()),

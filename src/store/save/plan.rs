@@ -5,11 +5,12 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::commit::{ShardCommit, names, rename_shards, shards_of};
+use super::file_writer::FileWriter;
 use super::lossy::Overflow;
 use super::pending::{Pending, merge_tied};
 use super::target::Target;
 use super::warn::Warn;
-use super::{SaveOptions, Writer, check_specs};
+use super::{SaveOptions, check_specs};
 use crate::error::{Result, bail};
 use crate::format::{Format, Plan, ShardIndex, TensorSpec};
 use crate::kernel::pool;
@@ -153,24 +154,33 @@ fn divide<'a>(
     tensors: Vec<Pending<'a>>,
     most: u64,
 ) -> Result<Vec<FilePlan<'a>>> {
-    if tensors.is_empty() {
-        bail!(Unsupported, "an index finds shards through their tensors, and there are none");
-    }
     let (specs, aliases) = listing(&tensors);
     check_specs(&specs, aliases.len())?;
-    let (mut groups, mut filled) = (Vec::<Vec<_>>::new(), 0);
-    for tensor in tensors {
-        if groups.is_empty() || (filled > 0 && filled + tensor.len() > most) {
-            groups.push(Vec::new());
-            filled = 0;
-        }
-        filled += tensor.len();
-        groups.last_mut().expect("one was pushed").push(tensor);
-    }
+    let lengths = shard_lengths(tensors.iter().map(Pending::len), most)?;
+    let mut tensors = tensors.into_iter();
+    let groups = lengths.into_iter().map(|length| tensors.by_ref().take(length).collect());
     let without_tree = SaveOptions { tree: None, ..options.clone() };
     let options = std::iter::once(options).chain(std::iter::repeat(&without_tree));
     let plan = |(options, tensors)| FilePlan::new(options, Format::Safetensors, tensors);
     options.zip(groups).map(plan).collect()
+}
+
+/// How many tensors of these `sizes` go into each shard of at most `most` bytes.
+pub(super) fn shard_lengths(sizes: impl IntoIterator<Item = u64>, most: u64) -> Result<Vec<usize>> {
+    let (mut lengths, mut filled) = (Vec::new(), 0);
+    for size in sizes {
+        match lengths.last_mut().filter(|_| filled == 0 || filled + size <= most) {
+            Some(length) => (*length, filled) = (*length + 1, filled + size),
+            None => {
+                lengths.push(1);
+                filled = size;
+            }
+        }
+    }
+    if lengths.is_empty() {
+        bail!(Unsupported, "an index finds shards through their tensors, and there are none");
+    }
+    Ok(lengths)
 }
 
 /// The source's entries to check against their checksums, each range once, with their lengths.
@@ -227,8 +237,8 @@ pub(crate) struct FilePlan<'a> {
     pub kept_as: Option<String>,
     /// The extras that were given up, to make the header fit.
     pub omitted: Option<&'static str>,
-    specs: Vec<TensorSpec>,
-    layout: Plan,
+    pub specs: Vec<TensorSpec>,
+    pub layout: Plan,
 }
 
 impl<'a> FilePlan<'a> {
@@ -271,7 +281,7 @@ impl<'a> FilePlan<'a> {
         tensors.sort_by_key(|&(index, _)| self.layout.offsets[index]);
         let mut checksums = vec![0; tensors.len()];
         let mut writer =
-            Writer::new(path, target.format, self.specs, self.layout, meter.clone(), locking)?;
+            FileWriter::new(path, target.format, self.specs, self.layout, meter.clone(), locking)?;
         // Each is dropped once written, which frees whatever had to be inflated for it.
         for (index, mut tensor) in tensors {
             let written = tensor.write(target.source, &mut writer, index);

@@ -133,6 +133,11 @@ impl<'s> Target<'s> {
         Ok(Self::at(path, source.format(), is_sharded(source), Some(source)))
     }
 
+    /// A destination that has no path.
+    pub fn stream(format: Format) -> Self {
+        Self { is_source: false, ..Self::at(Path::new(""), format, false, None) }
+    }
+
     fn at(path: &Path, format: Format, is_index: bool, source: Option<&'s Store>) -> Self {
         let (file, index) = match is_index {
             true => (plain_file_of(path), path.to_owned()),

@@ -1,34 +1,26 @@
-//! Streaming tensors into a new file.
+//! Streaming tensors into a new file, or into shards.
 
-use std::collections::{BTreeSet, HashMap};
 use std::fmt;
-use std::ops::Range;
-use std::path::Path;
-use std::sync::Arc;
+use std::path::{Path, PathBuf};
 
-use crc32fast::Hasher;
-
-use super::SaveOptions;
-use super::lossy::Overflow;
+use super::file_writer::FileWriter;
+use super::folder::FolderUpdate;
+use super::shard_writer::ShardWriter;
+use super::target::{Caller, Target, blame};
 use super::warn::Warn;
-use crate::dtype::ByteOrder;
-use crate::error::{Error, Result, bail};
-use crate::format::{Format, Plan, TensorSpec};
-use crate::kernel;
-use crate::storage::{DiskFile, Locking, Replacement, Staged};
-use crate::store::{Meter, Part};
+use super::{SaveOptions, total_len};
+use crate::error::{Error, Result};
+use crate::format::{Format, TensorSpec};
+use crate::store::shadow;
 use crate::tensor::TensorRef;
-
-/// Writes smaller than this are gathered before they go to the file.
-const GATHER_BYTES: usize = 256 << 10;
-
-/// Write-back to the disk is started each time this much has been written.
-const WRITE_BEHIND_BYTES: u64 = 8 << 20;
 
 /// Writes a file larger than memory: declare its tensors, then append to each in any order.
 ///
 /// The file appears under its name at [`finish`](Self::finish), as with [`save`](crate::save).
 /// Dropping the writer discards it.
+///
+/// With [`SaveOptions::max_shard_size`] it writes shards, which appear together. Each is created at
+/// its first write, and is synced and closed at its last.
 ///
 /// ```
 /// use tensorfile::{DType, Store, TensorRef, TensorSpec, Writer};
@@ -46,28 +38,15 @@ const WRITE_BEHIND_BYTES: u64 = 8 << 20;
 /// # Ok::<(), tensorfile::Error>(())
 /// ```
 pub struct Writer {
-    pub(super) format: Format,
-    pub(super) specs: Vec<TensorSpec>,
-    pub(super) plan: Plan,
-    pub(super) out: Replacement,
-    pub(super) meter: Arc<Meter>,
-    by_name: HashMap<String, usize>,
-    /// For each tensor: the bytes written so far, and their checksum.
-    written: Vec<(u64, Hasher)>,
-    /// The tensors in which a conversion has made finite values infinite.
-    pub(super) overflowed: BTreeSet<usize>,
-    gathered: Gathered,
-    state: State,
+    output: Output,
+    /// Removes the folders that were made, after the output is dropped, unless that was committed.
+    folder: Option<FolderUpdate>,
+    path: PathBuf,
 }
 
-#[derive(Clone, Copy, PartialEq)]
-enum State {
-    Open,
-    /// Set while a write is under way, and so for good if one fails.
-    Broken,
-    /// The file is complete and on the disk. Only the rename remains.
-    Synced,
-    Finished,
+enum Output {
+    File(Box<FileWriter>),
+    Shards(Box<ShardWriter>),
 }
 
 impl Writer {
@@ -84,25 +63,18 @@ impl Writer {
     ///
     /// A part that does not fit is refused whole. After any other failure the writer is useless.
     pub fn write(&mut self, name: &str, part: &TensorRef<'_>) -> Result<()> {
-        match self.by_name.get(name) {
-            Some(&index) => {
-                let known = self.overflowed.len();
-                self.append(index, part)?;
-                Overflow::warn((self.overflowed.len() > known).then_some(name), &mut Warn::Log);
-                Ok(())
-            }
-            None => Err(self.out.blame(Error::unknown_name(
-                "tensor",
-                name,
-                self.specs.iter().map(TensorSpec::name),
-            ))),
-        }
+        let written = match &mut self.output {
+            Output::File(file) => file.write(name, part).map(drop),
+            Output::Shards(shards) => shards.write(name, part),
+        };
+        written.map_err(|error| error.in_file(&*self.path))
     }
 
     /// Checks that every tensor is complete, then syncs the file and renames it into place.
     ///
     /// If the target is [`Locked`](crate::ErrorKind::Locked), the new file is kept beside it as
-    /// `NAME.*.unsaved`, and the error names it. See also [`SaveOptions::wait_for_lock`].
+    /// `NAME.*.unsaved`, or new shards under `NAME.*.unsaved.index.json`, and the error names that.
+    /// See also [`SaveOptions::wait_for_lock`].
     pub fn finish(mut self) -> Result<()> {
         self.try_finish()
     }
@@ -110,215 +82,73 @@ impl Writer {
     /// Like [`finish`](Self::finish), but can be called again if a tensor was incomplete, the
     /// target was locked, or a wait was cancelled.
     pub fn try_finish(&mut self) -> Result<()> {
-        if self.state != State::Synced {
-            self.check_complete().map_err(|error| self.out.blame(error))?;
-            let checksums = self.written.iter().map(|(_, hasher)| hasher.clone().finalize());
-            self.sync(&checksums.collect::<Vec<_>>())?;
+        let outcome = match &mut self.output {
+            Output::File(file) => file.try_finish(),
+            Output::Shards(shards) => shards.try_finish(),
+        };
+        let outcome = outcome.map_err(|error| error.in_file(&*self.path));
+        match self.folder.take_if(|_| outcome.as_ref().err().is_none_or(Error::is_committed)) {
+            Some(folder) => folder.finish(outcome),
+            None => outcome,
         }
-        self.out.try_install()?;
-        self.state = State::Finished;
-        self.out.sync_folder()
     }
 
-    /// Like dropping the writer, but also deletes a file that was kept because of a lock.
+    /// Like dropping the writer, but also deletes what was kept because of a lock.
     pub fn discard(self) {
-        self.out.discard();
+        match self.output {
+            Output::File(file) => file.out.discard(),
+            Output::Shards(shards) => shards.discard(),
+        }
     }
 
-    pub(crate) fn new(
-        path: &Path,
-        format: Format,
-        specs: Vec<TensorSpec>,
-        plan: Plan,
-        meter: Arc<Meter>,
-        locking: Locking,
-    ) -> Result<Self> {
-        let out = Replacement::begin_waiting(path, meter.lock_wait(locking))?;
-        let sized =
-            out.file().reserve(0..plan.file_len).and_then(|_| out.file().set_len(plan.file_len));
-        sized.map_err(|error| out.blame(error))?;
-        let by_name = specs.iter().map(|spec| spec.name.clone()).zip(0..).collect();
-        let written = vec![(0, Hasher::new()); specs.len()];
-        Ok(Self {
-            format,
-            specs,
-            plan,
-            out,
-            meter,
-            by_name,
-            written,
-            overflowed: BTreeSet::new(),
-            gathered: Gathered::default(),
-            state: State::Open,
-        })
-    }
-
-    /// Returns the checksum of all that the tensor has been given, if the file needs one.
-    pub(crate) fn append(&mut self, index: usize, part: &TensorRef<'_>) -> Result<u32> {
-        let dtype = self.specs[index].dtype;
-        let appended = self.check_fits(index, part).and_then(|()| {
-            self.state = State::Broken;
-            let mut overflow = Overflow::new(part.dtype(), dtype);
-            part.for_each_chunk(dtype, |chunk| {
-                overflow.see(chunk)?;
-                self.put(index, self.written[index].0, chunk)?;
-                let (written, hasher) = &mut self.written[index];
-                *written += chunk.len() as u64;
-                if self.plan.needs_checksums {
-                    hasher.combine(&kernel::crc32(chunk));
-                }
-                Ok(())
-            })?;
-            self.overflowed.extend(overflow.happened(part)?.then_some(index));
-            self.state = State::Open;
-            Ok(self.written[index].1.clone().finalize())
-        });
-        appended.map_err(|error| self.out.blame(error.in_tensor(&self.specs[index].name)))
-    }
-
-    /// Writes bytes at an offset of a tensor, for a caller that tracks lengths and checksums itself.
-    pub(crate) fn put(&mut self, index: usize, offset: u64, bytes: &[u8]) -> Result<()> {
-        let written =
-            self.gathered.write(self.out.file(), self.plan.offsets[index] + offset, bytes);
-        written.map_err(|error| self.out.blame(error))?;
-        self.meter.advance(bytes.len() as u64)
-    }
-
-    /// Like [`put`](Self::put), for a range of another file. The kernel copies it where it can.
-    pub(crate) fn put_copy(
-        &mut self,
-        index: usize,
-        offset: u64,
-        from: &Part,
-        range: Range<u64>,
-    ) -> Result<()> {
-        const STEP: u64 = 4 * WRITE_BEHIND_BYTES;
-        let file = self.out.file();
-        range.clone().step_by(STEP as usize).try_for_each(|start| {
-            let (len, to) = (
-                STEP.min(range.end - start),
-                self.plan.offsets[index] + offset + (start - range.start),
-            );
-            let copied = match from.file() {
-                Some(source) => file.copy_from(source, start..start + len, to),
-                None => file.write_from(from.buffer.reader()?, start..start + len, to),
+    pub(super) fn new(options: &SaveOptions, path: &Path, specs: Vec<TensorSpec>) -> Result<Self> {
+        let Some(most) = options.max_shard_size else {
+            let output = Output::File(options.file_writer(path, specs)?.into());
+            return Ok(Self { output, folder: None, path: path.to_owned() });
+        };
+        let create = |target: Target<'static>| {
+            target.check()?;
+            let folder = Some(target.update_folder(options, &mut Warn::Log)?);
+            let output = match total_len(&specs)? > most || target.is_index || target.index.exists()
+            {
+                true => Output::Shards(ShardWriter::new(options, target, specs, most)?.into()),
+                false => Output::File(options.begin_file(&target.file, &target, specs)?.into()),
             };
-            copied.map_err(|error| self.out.blame(error))?;
-            self.gathered.note_written(file, len);
-            self.meter.advance(len)
-        })
+            Ok(Self { output, folder, path: path.to_owned() })
+        };
+        let target = Target::choose(path, Caller::Save, None, options, &mut Warn::Log);
+        target.and_then(create).map_err(|error| blame(error, path))
+    }
+}
+
+impl SaveOptions {
+    /// Begins the one file at `path`.
+    pub(super) fn file_writer(&self, path: &Path, specs: Vec<TensorSpec>) -> Result<FileWriter> {
+        let create = |target: Target<'_>| {
+            target.check()?;
+            self.begin_file(path, &target, specs)
+        };
+        let target = Target::choose(path, Caller::Save, None, self, &mut Warn::Log);
+        target.and_then(create).map_err(|error| error.in_file(path))
     }
 
-    /// Completes and syncs the file, leaving only the rename. The caller vouches for the tensors.
-    pub(crate) fn stage_with(mut self, checksums: &[u32]) -> Result<Staged> {
-        self.write_frame(checksums)?;
-        self.out.stage()
-    }
-
-    /// Like [`stage_with`](Self::stage_with), for [`try_finish`](Self::try_finish) to go on from.
-    pub(super) fn sync(&mut self, checksums: &[u32]) -> Result<()> {
-        self.state = State::Broken;
-        self.write_frame(checksums)?;
-        self.out.sync()?;
-        self.state = State::Synced;
-        Ok(())
-    }
-
-    fn write_frame(&mut self, checksums: &[u32]) -> Result<()> {
-        self.gathered.flush(self.out.file()).map_err(|error| self.out.blame(error))?;
-        for (offset, bytes) in (self.plan.frame)(checksums) {
-            self.out.file().write_at(offset, &bytes).map_err(|error| self.out.blame(error))?;
+    fn begin_file(
+        &self,
+        path: &Path,
+        target: &Target<'_>,
+        specs: Vec<TensorSpec>,
+    ) -> Result<FileWriter> {
+        let (plan, total) = (self.plan(target.format, &specs, &[])?, total_len(&specs)?);
+        if target.format == Format::Safetensors && !target.is_index && target.index.exists() {
+            Warn::Log.replace(shadow::describe(&target.file, &target.index));
         }
-        Ok(())
-    }
-
-    fn check_fits(&self, index: usize, part: &TensorRef<'_>) -> Result<()> {
-        self.check_open()?;
-        let spec = &self.specs[index];
-        part.conversion(spec.dtype, ByteOrder::Little)?;
-        let len = spec.dtype.byte_len(part.len())?;
-        let room = spec.byte_len()? - self.written[index].0;
-        if len > room {
-            let (given, room) = (elements_in(spec, len), elements_in(spec, room));
-            bail!(
-                ShapeMismatch,
-                "{given} elements were given, but {:?} has room for {room} more",
-                spec.shape
-            );
-        }
-        Ok(())
-    }
-
-    fn check_complete(&self) -> Result<()> {
-        self.check_open()?;
-        for (spec, &(written, _)) in self.specs.iter().zip(&self.written) {
-            let (had, needed) = (elements_in(spec, written), elements_in(spec, spec.byte_len()?));
-            if had < needed {
-                let error = crate::error::error!(
-                    ShapeMismatch,
-                    "only {had} of its {needed} elements were written"
-                );
-                return Err(error.in_tensor(&spec.name));
-            }
-        }
-        Ok(())
-    }
-
-    fn check_open(&self) -> Result<()> {
-        match self.state {
-            State::Open => Ok(()),
-            State::Broken => bail!(Io, "an earlier write failed, so this file cannot be finished"),
-            State::Synced | State::Finished => bail!(ReadOnly, "the file has been completed"),
-        }
+        let meter = self.progress.start(total).into();
+        FileWriter::new(path, target.format, specs, plan, meter, self.locking)
     }
 }
 
 impl fmt::Debug for Writer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Writer").field("format", &self.format).finish_non_exhaustive()
-    }
-}
-
-fn elements_in(spec: &TensorSpec, bytes: u64) -> u64 {
-    bytes / spec.dtype.block_bytes().max(1) as u64 * spec.dtype.block_elements() as u64
-}
-
-/// Joins small writes that follow each other, and keeps the disk busy behind large ones.
-#[derive(Default)]
-struct Gathered {
-    offset: u64,
-    bytes: Vec<u8>,
-    not_yet_sent: u64,
-}
-
-impl Gathered {
-    fn write(&mut self, file: &DiskFile, offset: u64, bytes: &[u8]) -> Result<()> {
-        let follows = offset == self.offset + self.bytes.len() as u64;
-        if !follows || self.bytes.len() + bytes.len() > GATHER_BYTES {
-            self.flush(file)?;
-            self.offset = offset;
-        }
-        match bytes.len() < GATHER_BYTES {
-            true => self.bytes.extend_from_slice(bytes),
-            false => file.write_at(offset, bytes)?,
-        }
-        self.note_written(file, bytes.len() as u64);
-        Ok(())
-    }
-
-    fn note_written(&mut self, file: &DiskFile, len: u64) {
-        self.not_yet_sent += len;
-        if self.not_yet_sent >= WRITE_BEHIND_BYTES {
-            self.not_yet_sent = 0;
-            file.write_behind();
-        }
-    }
-
-    fn flush(&mut self, file: &DiskFile) -> Result<()> {
-        if !self.bytes.is_empty() {
-            file.write_at(self.offset, &self.bytes)?;
-        }
-        self.bytes.clear();
-        Ok(())
+        f.debug_struct("Writer").field("path", &self.path).finish_non_exhaustive()
     }
 }

@@ -259,7 +259,11 @@ impl StoreMut {
         let file = Arc::new(file);
         put(&mut inventory.origins, number, Some(file.origin().clone()));
         let buffer = Buffer::File(file.clone());
-        put(&mut self.store.parts, number, Part { buffer, fallback: Some(Fallback::Requested) });
+        put(
+            Arc::make_mut(&mut self.store.parts),
+            number,
+            Part { buffer, fallback: Some(Fallback::Requested) },
+        );
         put(&mut self.files, number, DiskFile::new(file));
         self.prepared.resize(inventory.catalog.len(), false);
         self.store.inventory = Arc::new(inventory);

@@ -113,6 +113,9 @@ impl StoreMut {
     /// tensor's blocks, so that a full disk is an error here and not a signal later, and durably
     /// marks its checksum unknown.
     ///
+    /// **Ties.** Tensors that were [saved](crate::save) from the very same bytes are stored once, so a
+    /// write to one changes them all. [`create`](Self::create) never ties.
+    ///
     /// Nothing else of the store can be viewed meanwhile:
     ///
     /// ```compile_fail,E0502
@@ -295,7 +298,11 @@ impl StoreMut {
         let disk = self.files.get(number).filter(|_| !self.options.sparse);
         let mapping = permit.map_mut(&file, 0..file.len(), sharing).ok();
         let mapping = mapping.filter(|_| !disk.is_some_and(DiskFile::could_fault_when_full));
-        self.fallback = self.fallback.or(mapping.is_none().then_some(Fallback::Unmappable));
+        if mapping.is_none() {
+            let path = file.path().unwrap_or("the file".as_ref()).display();
+            log::info!(target: "tensorfile", "{path} cannot be mapped for writing, so it is copied");
+            self.fallback.get_or_insert(Fallback::Unmappable);
+        }
         mapping
     }
 

@@ -144,6 +144,16 @@ impl ShardCommit {
         mut self,
         index: &[u8],
         superseded: Option<&Path>,
+        check: impl FnMut() -> Result<()>,
+    ) -> Result<()> {
+        self.try_finish(index, superseded, check)
+    }
+
+    /// Like [`finish`](Self::finish), but can be called again after a lock or a cancelled wait.
+    pub fn try_finish(
+        &mut self,
+        index: &[u8],
+        superseded: Option<&Path>,
         mut check: impl FnMut() -> Result<()>,
     ) -> Result<()> {
         let index = self.stage_index(index)?;

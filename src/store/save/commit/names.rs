@@ -48,7 +48,7 @@ pub(super) fn is_shard(name: &str) -> bool {
     stays_inside(name) && !name.contains('/') && strip_suffix(name.as_ref(), SUFFIX).is_some()
 }
 
-pub(super) fn new_tag() -> String {
+pub(crate) fn new_tag() -> String {
     format!("{:0TAG_LEN$x}", RandomState::new().hash_one(disk::process_id()) >> 16)
 }
 
