@@ -1,4 +1,4 @@
-//! The library's errors as Python's built-in exceptions.
+//! The library's errors as Python's exceptions.
 
 use std::io;
 
@@ -53,8 +53,21 @@ pub(crate) fn exception(error: Error) -> PyErr {
         ErrorKind::UnknownName => PyKeyError::new_err(message),
         ErrorKind::OutOfBounds => PyIndexError::new_err(message),
         ErrorKind::DTypeMismatch => PyTypeError::new_err(message),
+        ErrorKind::UnknownFormat => own("UnknownFormatError", message),
+        ErrorKind::Malformed | ErrorKind::Damaged => own("DamagedError", message),
+        ErrorKind::Truncated => own("TruncatedError", message),
+        ErrorKind::LimitExceeded => own("LimitError", message),
         _ => PyValueError::new_err(message),
     }
+}
+
+/// An exception of a class in `tensorfile._errors`.
+#[cold]
+pub(crate) fn own(class: &str, message: String) -> PyErr {
+    Python::attach(|py| {
+        let build = || py.import("tensorfile._errors")?.call_method1(class, (message,));
+        build().map_or_else(|failure| failure, PyErr::from_value)
+    })
 }
 
 /// `OSError` picks its own subclass by the number: the system's, or else the one called `fallback`.

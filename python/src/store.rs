@@ -277,7 +277,18 @@ impl PyStore {
         either!(self.opened()?, store => PyList::new(py, store.names()))
     }
 
-    fn _metadata<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
+    /// The name, dtype and shape of the first `count` tensors, which are not touched.
+    fn _specs(&self, count: usize) -> PyResult<Vec<(String, PyDType, Vec<usize>)>> {
+        let specs: tensorfile::Result<Vec<_>> = either!(self.opened()?, store => {
+            store.names().take(count).map(|name| store.spec(name)).collect()
+        });
+        let fields =
+            |it: &tensorfile::TensorSpec| (it.name().into(), it.dtype().into(), it.shape().into());
+        Ok(specs.or_raise()?.iter().map(fields).collect())
+    }
+
+    /// Not `_metadata`, which torch's `load_state_dict` takes for its own.
+    fn _read_metadata<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
         either!(self.opened()?, store => match store.format() {
             tensorfile::Format::Gguf => metadata::to_typed_dict(py, store.metadata()),
             _ => metadata::to_dict(py, store.metadata()),

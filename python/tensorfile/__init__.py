@@ -1,7 +1,8 @@
 """Open the tensor files you already have, without copying them, and change them safely."""
 
-from . import _hooks, _native, safetensors, tree
+from . import _hooks, _indexing, _native, safetensors, tree
 from ._edit import Edit, checksum, edit
+from ._errors import BadFileError, DamagedError, LimitError, TruncatedError, UnknownFormatError
 from ._files import fromfile
 from ._io import Writer, load, save, writer
 from ._native import (
@@ -25,14 +26,18 @@ from ._warnings import CopyWarning, LossWarning, ReadOnlyWarning, ReplaceWarning
 from .dataset import Appender, Dataset, Order, Part
 
 _native.set_hooks(_hooks.Hooks())
+_indexing.add_in_place_operators()
 
 __all__ = [
     "Appender",
+    "BadFileError",
     "CopyWarning",
     "DType",
+    "DamagedError",
     "Dataset",
     "Diff",
     "Edit",
+    "LimitError",
     "LossWarning",
     "Order",
     "Part",
@@ -43,6 +48,8 @@ __all__ = [
     "Store",
     "Tensor",
     "TensorfileWarning",
+    "TruncatedError",
+    "UnknownFormatError",
     "Verification",
     "WholeRows",
     "Writer",

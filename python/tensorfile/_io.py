@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, Self, TypeAlias
 
-from . import _native
+from . import _jax, _native
 from ._files import Readable
 from ._native import DType, Tensor
 from ._store import Options, Store, as_source, limit_changes, natural_shape, wait_seconds
@@ -16,6 +16,7 @@ Format: TypeAlias = Literal["safetensors", "npy", "npz", "gguf"]
 _AS_FRAMEWORK: dict[str, Callable[[Tensor], Any]] = {
     "numpy": Tensor.numpy,
     "torch": Tensor.torch,
+    "jax": _jax.adopt,
     "tensorfile": _native.as_tensor,
 }
 
@@ -40,7 +41,7 @@ def load(
 
     Args:
         path: Whatever `open` takes.
-        framework: The kind of array to give: "numpy", "torch", or "tensorfile" for `Tensor`.
+        framework: The kind of array to give: "numpy", "torch", "jax", or "tensorfile" for `Tensor`.
         dtype: Converts the floating-point and quantized tensors, and leaves others alone.
         mmap: Give arrays over the mapped file, as a store does, in place of writable copies.
             The file is read in the background for as long as any of them lives.
@@ -53,7 +54,11 @@ def load(
         variant, limits: As in `open`.
     """
     if framework not in _AS_FRAMEWORK:
-        raise ValueError(f"framework must be 'numpy', 'torch' or 'tensorfile', not {framework!r}")
+        raise ValueError(
+            f"framework must be 'numpy', 'torch', 'jax' or 'tensorfile', not {framework!r}"
+        )
+    if framework == "jax" and device is not None:
+        raise ValueError("JAX arrays go to JAX's default device; set it with jax.default_device")
     if framework == "numpy" and device is not None and str(device) != "cpu":
         raise ValueError(f"NumPy arrays cannot be on {device!r}; use framework='torch'")
     float_dtype = None if dtype is None else DType(dtype)
@@ -185,6 +190,7 @@ def writer(
     metadata: Mapping[str, Any] | None = None,
     *,
     format: Format | None = None,
+    max_shard_size: int | str | None = None,
     checksums: bool = True,
     wait: bool | float = False,
 ) -> Writer:
@@ -196,5 +202,11 @@ def writer(
     declared = [
         (name, DType(dtype), natural_shape(shape)) for name, (dtype, shape) in specs.items()
     ]
-    settings = Settings(check_metadata(metadata), format, checksums, wait=wait_seconds(wait))
+    settings = Settings(
+        check_metadata(metadata),
+        format,
+        checksums,
+        max_shard_size=byte_count(max_shard_size),
+        wait=wait_seconds(wait),
+    )
     return Writer(os.fspath(path), declared, settings)

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
-from . import _native
+from . import _native, _notebook
 from ._files import Readable
 from ._native import DType, Tensor
 from ._order import axes, natural
@@ -62,7 +62,7 @@ class Store(_native.Store, Mapping[str, Tensor]):
         """A copy of the keys and values that the file carries; `edit` changes the file's own."""
         # Python 3.11's `cached_property` has a lock, which a forked child could inherit.
         if self._metadata_copy is None:
-            self._metadata_copy = self._metadata()
+            self._metadata_copy = self._read_metadata()
         return self._metadata_copy
 
     @metadata.setter
@@ -108,6 +108,12 @@ class Store(_native.Store, Mapping[str, Tensor]):
         self._metadata_copy = None
         return has_changed
 
+    def __setitem__(self, name: str, values: object) -> None:
+        """Overwrites the elements of a tensor, which keeps its dtype and shape."""
+        if self.mode == "r":
+            raise TypeError("a store in mode 'r' cannot be assigned to; open it in 'r+' or 'c'")
+        self[name][...] = values
+
     def __iter__(self) -> Iterator[str]:
         return iter(self._names())
 
@@ -126,6 +132,14 @@ class Store(_native.Store, Mapping[str, Tensor]):
     def __repr__(self) -> str:
         contents = "closed" if self.closed else f"{self.format}, {len(self)} tensors"
         return f"<tensorfile.Store {self.path!r}, mode {self.mode!r}, {contents}>"
+
+    def _repr_html_(self) -> str | None:
+        if self.closed:
+            return None
+        return _notebook.table(repr(self)[1:-1], self._specs(_notebook.MOST_ROWS), len(self))
+
+    def _ipython_key_completions_(self) -> list[str]:
+        return [] if self.closed else self._names()
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self.mode != "r" or self.path is None:

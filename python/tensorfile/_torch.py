@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -105,6 +106,21 @@ def _share(tensor: Tensor) -> tuple[torch.Tensor, bool]:
 
     capsule, is_read_only = torch_capsule(tensor)
     return torch.utils.dlpack.from_dlpack(capsule), is_read_only
+
+
+def call(function: Callable[..., Any], args: Any, kwargs: dict[str, Any] | None) -> Any:
+    """Calls one of torch's functions with torch tensors in place of ours."""
+
+    def convert(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return (value.to("f32") if value.dtype.kind == "quantized" else value).torch()
+        if isinstance(value, list | tuple):
+            items = [convert(item) for item in value]
+            return items if isinstance(value, list) else tuple(items)
+        return value
+
+    keywords = {key: convert(value) for key, value in (kwargs or {}).items()}
+    return function(*convert(args), **keywords)
 
 
 def moved(tensor: Tensor, device: Device) -> torch.Tensor:

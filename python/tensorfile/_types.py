@@ -14,7 +14,7 @@ StrPath: TypeAlias = str | os.PathLike[str]
 DTypeLike: TypeAlias = "str | DType | numpy.typing.DTypeLike | torch.dtype"
 Device: TypeAlias = "str | int | torch.device"
 ByteOrder: TypeAlias = Literal["little", "big", "native"]
-Framework: TypeAlias = Literal["numpy", "torch", "tensorfile"]
+Framework: TypeAlias = Literal["numpy", "torch", "jax", "tensorfile"]
 Limits: TypeAlias = Mapping[str, int]
 """New values for some of the bounds on what a file may cost, as in `{"header_bytes": 1 << 20}`."""
 Progress: TypeAlias = Callable[[int, int], object]

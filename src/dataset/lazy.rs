@@ -166,11 +166,8 @@ impl LazyTensor {
 
     /// Whether the memory that it lies in has any of `addresses`. It opens nothing.
     pub fn overlaps(&self, addresses: &Range<usize>) -> bool {
-        let overlaps = |buffer: &Buffer<'_>| {
-            let Buffer::Memory(memory) = buffer else { return false };
-            let bytes = memory.as_ptr_range();
-            bytes.start.addr().max(addresses.start) < bytes.end.addr().min(addresses.end)
-        };
+        let overlaps =
+            |buffer: &Buffer<'_>| matches!(buffer, Buffer::Memory(it) if it.overlaps(addresses));
         match self {
             Self::Ready(tensor) => overlaps(tensor.buffer()),
             Self::File(lazy) => (lazy.open.try_read()).is_ok_and(|open| {

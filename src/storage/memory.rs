@@ -80,6 +80,13 @@ impl<'a> Memory<'a> {
         Ok(Memory { slice: elements.into(), owner: self.owner.clone(), borrow: PhantomData })
     }
 
+    /// Whether any of `addresses` are in these bytes, or in the private pages that stand for them.
+    pub fn overlaps(&self, addresses: &Range<usize>) -> bool {
+        let start = self.address().addr();
+        start.max(addresses.start) < (start + self.slice.len()).min(addresses.end)
+            || self.owner.mapping().is_some_and(|mapping| mapping.private.overlaps(addresses))
+    }
+
     /// Where the bytes start, found without reading them or claiming that they hold still.
     pub fn address(&self) -> *const u8 {
         self.slice.as_ptr().cast()

@@ -2,18 +2,17 @@
 
 use std::sync::OnceLock;
 
-use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict, PyList, PySlice, PyString, PyTuple};
 use tensorfile::dataset::{Batch, Column, ColumnKind, Dataset};
-use tensorfile::{DType, DTypeKind, Tensor};
+use tensorfile::{DType, DTypeKind, Isolation, RawTensor, Tensor};
 
 use crate::buffer::Loan;
 use crate::dtype::PyDType;
-use crate::error::{OrRaise, raise};
+use crate::error::{self, OrRaise, raise};
 use crate::gil::{self, CHUNK_BYTES};
 use crate::imports::{cached, lookup};
-use crate::tensor::to_numpy;
+use crate::tensor::{copy_of, to_numpy};
 
 /// Each row may wait for the disk, so it counts as a page at least.
 const PAGE_BYTES: usize = 4096;
@@ -74,7 +73,10 @@ impl Field {
         }
         PyString::from_bytes(py, bytes).map(Bound::into_any).map_err(|why| {
             let name = self.column.name();
-            PyValueError::new_err(format!("row {row} of the column {name:?} is damaged: {why}"))
+            error::own(
+                "DamagedError",
+                format!("row {row} of the column {name:?} is damaged: {why}"),
+            )
         })
     }
 
@@ -245,7 +247,7 @@ pub(super) fn view_row<'py>(
         let tensor = values.tensor(field.column.name()).or_raise()?;
         match field.is_string() {
             true => field.string(py, row, &gil::released(py, || tensor.view_bytes())?),
-            false => wrap(py, field, tensor, false),
+            false => wrap(py, field, tensor, Some(Isolation::Shared)),
         }
     })
 }
@@ -259,7 +261,12 @@ pub(super) fn wrap_batch<'py>(
 ) -> PyResult<Bound<'py, PyDict>> {
     by_name(py, fields, |field| {
         let name = field.column.name();
-        let items = wrap(py, field, batch.tensor(name).or_raise()?, writable)?;
+        let items = wrap(
+            py,
+            field,
+            batch.tensor(name).or_raise()?,
+            (!writable).then_some(Isolation::Streaming),
+        )?;
         match field.column.is_ragged() {
             true => field.cut(&items, batch.indices(), batch.offsets(name).or_raise()?),
             false => Ok(items),
@@ -267,15 +274,21 @@ pub(super) fn wrap_batch<'py>(
     })
 }
 
+/// With an `isolation` the array is read-only. It may yet reach `torch.from_numpy`, so it never lies
+/// in a read-only mapping.
 fn wrap<'py>(
     py: Python<'py>,
     field: &Field,
     tensor: &Tensor,
-    writable: bool,
+    isolation: Option<Isolation>,
 ) -> PyResult<Bound<'py, PyAny>> {
     // Its refusal says what to do with a dataset.
     field.numpy_dtype(py)?;
-    to_numpy(py, tensor.clone(), writable)
+    let tensor = match isolation.map_or(Ok(None), |isolation| tensor.map_private(isolation)) {
+        Ok(private) => private.as_ref().map_or(tensor, RawTensor::as_tensor).clone(),
+        Err(_) => copy_of(py, tensor, tensor.dtype())?,
+    };
+    to_numpy(py, tensor, isolation.is_none())
 }
 
 fn by_name<'py>(

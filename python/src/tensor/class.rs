@@ -2,12 +2,13 @@
 
 use std::ffi::c_int;
 
+use pyo3::exceptions::PyTypeError;
 use pyo3::ffi;
 use pyo3::prelude::*;
-use pyo3::types::{PyCapsule, PyDict, PyTuple};
-use tensorfile::{Advice, ByteOrder, Isolation};
+use pyo3::types::{PyCapsule, PyDict, PyTuple, PyType};
+use tensorfile::{Advice, ByteOrder, Isolation, Tensor};
 
-use super::{Hold, PyTensor, copy, copy_of, index, row_numbers};
+use super::{Hold, PyTensor, copy, copy_of, index, repr, row_numbers};
 use crate::dtype::{self, DTypeArg, PyDType};
 use crate::error::raise;
 use crate::imports::{hooks, lookup};
@@ -123,11 +124,20 @@ impl PyTensor {
     }
 
     /// The same elements with the axes in the order given, as in NumPy; by default reversed.
+    /// So `transpose(0, 1)` leaves a matrix as it is, where torch's is our `swapaxes`.
     #[pyo3(signature = (*axes))]
     fn transpose(&self, axes: &Bound<'_, PyTuple>) -> PyResult<Self> {
-        if axes.is_empty() {
-            return self.reversed();
-        }
+        if axes.is_empty() { self.reversed() } else { self.permute(axes) }
+    }
+
+    /// The same elements with two axes swapped.
+    fn swapaxes(&self, axis1: isize, axis2: isize) -> PyResult<Self> {
+        self.derive(self.tensor.transpose(self.axis(axis1)?, self.axis(axis2)?))
+    }
+
+    /// The same elements with the axes in the order given.
+    #[pyo3(signature = (*axes))]
+    fn permute(&self, axes: &Bound<'_, PyTuple>) -> PyResult<Self> {
         let axes: PyResult<Vec<_>> = integers(axes)?.into_iter().map(|a| self.axis(a)).collect();
         self.derive(self.tensor.permute(&axes?))
     }
@@ -205,6 +215,11 @@ impl PyTensor {
     fn torch<'py>(this: &Bound<'py, Self>, requires_grad: bool) -> PyResult<Bound<'py, PyAny>> {
         this.get().order_before(this.py(), None)?;
         hooks().to_torch.bind(this.py()).call1((this, requires_grad))
+    }
+
+    /// Copies the elements into a JAX array on JAX's default device.
+    fn jax<'py>(this: &Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {
+        hooks().to_jax.bind(this.py()).call1((this,))
     }
 
     /// The elements on "cpu", "cuda" or "cuda:1", copied there by PyTorch unless they are there.
@@ -307,12 +322,23 @@ impl PyTensor {
         lookup!(py, "builtins", "complex")?.call1((self.item(py)?,))
     }
 
-    fn __getitem__<'py>(&self, key: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
-        match index::subscripts(key)? {
+    fn __getitem__<'py>(
+        this: &Bound<'py, Self>,
+        key: &Bound<'py, PyAny>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let (py, tensor) = (this.py(), this.get());
+        let indexed = index::subscripts(key).and_then(|parts| match parts {
             Some(parts) => {
-                Ok(Bound::new(key.py(), self.derive(self.tensor.subscript(&parts))?)?.into_any())
+                Ok(Bound::new(py, tensor.derive(tensor.tensor.subscript(&parts))?)?.into_any())
             }
-            None => self.gather(key, None),
+            None => tensor.gather(key, None),
+        });
+        match indexed {
+            Err(error) if error.is_instance_of::<PyTypeError>(py) => {
+                let masked = hooks().masked.bind(py).call1((this, key))?;
+                if masked.is_none() { Err(error) } else { Ok(masked) }
+            }
+            indexed => indexed,
         }
     }
 
@@ -339,16 +365,29 @@ impl PyTensor {
     }
 
     fn __repr__(&self, py: Python<'_>) -> PyResult<String> {
-        let (values, device) = match self.cuda() {
-            Some(cuda) => ("tensor(...".to_owned(), format!("cuda:{}", cuda.index)),
-            None => {
-                let mut line = gil::released(py, || Ok(self.tensor.to_string()))?;
-                line.truncate(line.rfind(", dtype=").unwrap_or(line.len()));
-                (line, "cpu".to_owned())
-            }
-        };
-        let (dtype, shape) = (self.dtype().name(py)?, self.shape(py)?);
-        Ok(format!("{values}, device={device}, dtype={dtype}, shape={shape})"))
+        self.show(py, repr::in_rows)
+    }
+
+    fn __str__(&self, py: Python<'_>) -> PyResult<String> {
+        self.show(py, repr::flat)
+    }
+
+    /// Lets torch's functions take a tensor, as `load_state_dict` needs.
+    #[classmethod]
+    #[pyo3(signature = (func, _types, /, args = None, kwargs = None))]
+    fn __torch_function__<'py>(
+        class: &Bound<'py, PyType>,
+        func: &Bound<'py, PyAny>,
+        _types: &Bound<'py, PyAny>,
+        args: Option<Bound<'py, PyAny>>,
+        kwargs: Option<Bound<'py, PyAny>>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let args = args.unwrap_or_else(|| PyTuple::empty(class.py()).into_any());
+        hooks().torch_function.bind(class.py()).call1((func, args, kwargs))
+    }
+
+    fn __jax_array__<'py>(this: &Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {
+        Self::jax(this)
     }
 
     fn __reduce_ex__<'py>(this: &Bound<'py, Self>, protocol: i32) -> PyResult<Bound<'py, PyAny>> {
@@ -378,7 +417,8 @@ impl PyTensor {
         }
     }
 
-    /// NumPy's last resort. Without it, a tensor on a GPU would be taken for a list.
+    /// NumPy's last resort, and its way to bfloat16. Without it, a tensor on a GPU would be taken
+    /// for a list.
     #[pyo3(signature = (dtype = None, copy = None))]
     fn __array__<'py>(
         &self,
@@ -454,6 +494,15 @@ impl PyTensor {
 }
 
 impl PyTensor {
+    fn show(&self, py: Python<'_>, values: fn(&Tensor) -> String) -> PyResult<String> {
+        let (values, device) = match self.cuda() {
+            Some(cuda) => ("...".to_owned(), format!("cuda:{}", cuda.index)),
+            None => (gil::released(py, || Ok(values(&self.tensor)))?, "cpu".to_owned()),
+        };
+        let (dtype, shape) = (self.dtype().name(py)?, self.shape(py)?);
+        Ok(format!("{}{values}, device={device}, dtype={dtype}, shape={shape})", repr::OPENING))
+    }
+
     /// A negative axis counts from the end.
     fn axis(&self, axis: isize) -> PyResult<usize> {
         let rank = self.ndim() as isize;

@@ -4,6 +4,7 @@ use std::ffi::c_int;
 use std::ptr;
 
 use numpy::npyffi::{NPY_ARRAY_WRITEABLE, NpyTypes, PY_ARRAY_API, get_type_object};
+use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 use pyo3::types::{PyCapsule, PyDict, PyTuple};
 use tensorfile::{ByteOrder, DTypeKind, Isolation, RawTensor, Tensor};
@@ -12,7 +13,7 @@ use super::{Memory, PyTensor, copy_of};
 use crate::buffer::{self, Bytes};
 use crate::dlpack;
 use crate::dtype::{PyDType, no_array_type};
-use crate::error::raise;
+use crate::error::{self, raise};
 use crate::gil;
 use crate::memory::address;
 
@@ -195,12 +196,15 @@ impl PyTensor {
     pub(super) fn interface<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
         let dtype = self.tensor.dtype();
         if buffer::format_of(&self.tensor).is_none() && dtype.kind() != DTypeKind::Opaque {
-            raise!(
-                PyRuntimeError,
+            let message = format!(
                 "the array interface has no type string for {}; use .numpy(), .torch() or \
                  .to('float32')",
                 PyDType::from(dtype).name(py)?
             );
+            return Err(match dtype.size().is_some() && self.cuda().is_none() {
+                true => error::own("NoInterfaceError", message),
+                false => PyRuntimeError::new_err(message),
+            });
         }
         let tensor = if self.cuda().is_some() { &self.tensor } else { self.in_memory(py)? };
         let (numpy, interface) = (numpy_dtype(py, tensor)?, PyDict::new(py));

@@ -5,6 +5,7 @@ mod copy;
 mod export;
 mod import;
 mod index;
+mod repr;
 
 use std::sync::{Arc, OnceLock};
 

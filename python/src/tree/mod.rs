@@ -44,8 +44,11 @@ impl<'py> Reader<'py> {
             let (py, path) = (root.py(), self.way_out.iter().rev().map(|step| format!("[{step}]")));
             let message = format!("at tree{}: {}", path.collect::<String>(), error.value(py));
             let is_plain = |class| error.get_type(py).is(class);
-            let plain =
-                [lookup!(py, "builtins", "TypeError"), lookup!(py, "builtins", "ValueError")];
+            let plain = [
+                lookup!(py, "builtins", "TypeError"),
+                lookup!(py, "builtins", "ValueError"),
+                lookup!(py, "tensorfile._errors", "LimitError"),
+            ];
             match plain.into_iter().flatten().any(is_plain) {
                 true => PyErr::from_type(error.get_type(py), message),
                 false => error,

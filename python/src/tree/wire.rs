@@ -74,10 +74,10 @@ pub(super) fn unpack<'py>(
         let joined = PyByteArray::new(py, &[]).call_method1("join", (buffer,))?;
         return unpack(&joined, framework, plain_scalars, attach_shared);
     }
-    if !["numpy", "torch", "tensorfile"].contains(&framework) {
+    if !["numpy", "torch", "jax", "tensorfile"].contains(&framework) {
         raise!(
             PyValueError,
-            "framework must be 'numpy', 'torch' or 'tensorfile', not {framework:?}"
+            "framework must be 'numpy', 'torch', 'jax' or 'tensorfile', not {framework:?}"
         );
     }
     let mut options = UnpackOptions::new().plain_scalars(plain_scalars);
@@ -93,8 +93,8 @@ pub(super) fn unpack<'py>(
             let tensor = Tensor::clone(tensor);
             match framework {
                 "numpy" if tensor.dtype().size().is_some() => to_numpy(py, tensor, writable),
-                "torch" => {
-                    PyTensor::lent(tensor, writable).into_bound_py_any(py)?.call_method0("torch")
+                "torch" | "jax" => {
+                    PyTensor::lent(tensor, writable).into_bound_py_any(py)?.call_method0(framework)
                 }
                 _ => PyTensor::lent(tensor, writable).into_bound_py_any(py),
             }

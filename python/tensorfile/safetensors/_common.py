@@ -81,7 +81,7 @@ class safe_open:
     def metadata(self) -> dict[str, str] | None:
         """The file's own keys and values, or None if it has none."""
         with as_safetensor_error():
-            return self._store._metadata() or None
+            return self._store._read_metadata() or None
 
     def get_tensor(self, name: str) -> Any:
         """A tensor, which can be written with no effect on the file."""

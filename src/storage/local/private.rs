@@ -43,8 +43,9 @@ pub enum Isolation {
     Exclusive,
     /// Nothing. A small range that has been asked for before is not mapped, as a copy costs less.
     ExclusiveUnlessSmall,
-    /// Nothing. Ranges that come in order share a mapping of some megabytes, which ends with their
-    /// tensors, so that a pass over a large file does not make the process grow.
+    /// No other tensor that asked for this. Ranges that come in order share a mapping of some
+    /// megabytes, which ends with their tensors, so that a pass over a large file does not make the
+    /// process grow. If there is a `Shared` mapping, the file's first megabytes come from that, once.
     Streaming,
 }
 
@@ -60,6 +61,8 @@ struct State {
     lender: Lender,
     /// The latest window, and the part of it that follows all that it has lent.
     window: (Weak<Window>, Range<usize>),
+    /// The end of the last range that `shared` has lent in place of a window.
+    streamed: usize,
 }
 
 /// A private mapping of a range that starts at `start`.
@@ -83,6 +86,16 @@ impl PrivateMaps {
         Self(Mutex::new(State { spare: spare.map(Arc::new), ..State::default() }))
     }
 
+    /// Whether the shared mapping or the latest window has any of `addresses`.
+    pub fn overlaps(&self, addresses: &Range<usize>) -> bool {
+        let state = self.0.lock();
+        let window = state.window.0.upgrade();
+        state.shared.iter().chain(window.iter().map(|window| &window.mapping)).any(|mapping| {
+            let start = mapping.bytes().addr().get();
+            start.max(addresses.start) < (start + mapping.map.len()).min(addresses.end)
+        })
+    }
+
     /// Those that exist. Their offsets are those of the read-only mapping.
     #[cfg(target_os = "linux")]
     pub fn all(&self) -> impl Iterator<Item = Arc<Mapping>> {
@@ -102,8 +115,13 @@ impl Mapping {
         isolation: Isolation,
     ) -> io::Result<Option<(RawMemory, usize)>> {
         let mut state = self.private.0.lock();
-        let State { spare, shared, lender, window: (latest, rest) } = &mut *state;
+        let State { spare, shared, lender, window: (latest, rest), streamed } = &mut *state;
         if isolation == Isolation::Streaming {
+            let is_first = *streamed <= range.start && range.end <= WINDOW_BYTES;
+            if let Some(shared) = shared.clone().filter(|_| is_first) {
+                *streamed = range.end;
+                return Ok(Some((writable(shared).guarded_by(self.clone()), range.start)));
+            }
             let fits = rest.start <= range.start && range.end <= rest.end;
             let window = match latest.upgrade().filter(|_| fits) {
                 Some(window) => window,
