@@ -5,10 +5,9 @@ use std::path::{Path, PathBuf};
 use super::folder;
 use super::lazy::{ColumnOpener, LazyTensor};
 use super::manifest::Manifest;
-use super::recovery::{self, Leftover, LeftoverKind};
+use super::recovery::{self, Leftover};
 use crate::error::{Error, ErrorKind, Result};
 use crate::limits::Limits;
-use crate::storage::disk;
 use crate::store::{OpenOptions, Progress};
 
 /// What [`verify`] or [`repair`] found.
@@ -61,16 +60,25 @@ pub(crate) fn repair(path: &Path, limits: &Limits) -> Result<Findings> {
     for (folder, manifest) in &findings.read_folders(path, limits)? {
         findings.settle(folder, manifest, || {
             if manifest.has_parts {
-                let remove = |path: PathBuf| {
-                    disk::remove(&path).map(|()| Leftover { path, kind: LeftoverKind::Draft })
-                };
-                return folder::abandoned_drafts(folder)?.into_iter().map(remove).collect();
+                return recovery::remove_drafts(folder);
             }
             let _lock = folder::AppendLock::take(folder)?;
             recovery::recover(folder, &folder::read_manifest(folder, limits)?.0)
         })?;
     }
     Ok(findings)
+}
+
+/// The folders of parts that have no manifest, as when their writer was killed while creating them.
+pub(crate) fn unfinished_parts(path: &Path) -> Result<Vec<PathBuf>> {
+    let (root, mut parts) = (folder::root(path), Vec::new());
+    for name in folder::part_names(root)? {
+        let part = folder::part_folder(root, &name)?;
+        if part.is_dir() && !folder::is_dataset(&part) {
+            parts.push(part);
+        }
+    }
+    Ok(parts)
 }
 
 impl Findings {
@@ -129,7 +137,7 @@ mod tests {
 
     use super::*;
     use crate::dataset::testing::{HUGE, append, is_intact, schema};
-    use crate::dataset::{Appender, Dataset};
+    use crate::dataset::{Appender, Dataset, LeftoverKind};
     use crate::storage::simulator::scratch;
     use crate::store::Meter;
 

@@ -29,7 +29,7 @@ mod testing;
 
 pub use appender::Appender;
 pub use batch::{Batch, Row, Rows};
-pub(crate) use check::{Findings, repair, verify};
+pub(crate) use check::{Findings, repair, unfinished_parts, verify};
 pub use folder::is_dataset;
 pub(crate) use folder::limit_to_committed;
 pub use iter::{Batches, Scan};

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::folder;
 use super::manifest::{ColumnFile, Manifest};
 use crate::error::{Result, bail, error};
-use crate::storage::{Access, Blob, DiskFile, Locking, OpenFile, disk, lock};
+use crate::storage::{Access, Blob, DiskFile, Locking, OpenFile, Temporary, disk, lock};
 
 /// Something harmless to our readers that an interrupted writer left in a file.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -104,25 +104,34 @@ fn refuse_stale_manifest(file: &ColumnFile, start: &[u8]) -> Result<()> {
 
 /// Repairs every leftover, and says what they were. The caller holds the appender's lock.
 pub(super) fn recover(folder: &Path, manifest: &Manifest) -> Result<Vec<Leftover>> {
-    let leftovers = survey(folder, manifest)?;
+    let mut leftovers = survey(folder, manifest)?;
+    leftovers.retain(|leftover| leftover.kind != LeftoverKind::Draft);
     // The last writer may have died before it synced what we are about to take as committed.
     disk::sync_folder(folder)?;
+    let drafts = remove_drafts(folder)?;
 
     let of_file = leftovers.chunk_by(|a, b| a.path == b.path);
     let mut files = manifest.files.iter();
     for Leftover { path, kind } in of_file.map(|leftovers| &leftovers[0]) {
-        match kind {
-            LeftoverKind::Draft => disk::remove(path)?,
-            _ => {
-                let file = files.find(|file| path.ends_with(&file.name));
-                repair_file(path, file.expect("leftovers come in the files' order"), *kind)?;
-            }
-        }
+        let file = files.find(|file| path.ends_with(&file.name));
+        repair_file(path, file.expect("leftovers come in the files' order"), *kind)?;
     }
     if leftovers.iter().any(|leftover| leftover.kind == LeftoverKind::Missing) {
         disk::sync_folder(folder)?;
     }
-    Ok(leftovers)
+    Ok([drafts, leftovers].concat())
+}
+
+/// Removes the drafts whose writers are gone, and says which they were.
+pub(super) fn remove_drafts(folder: &Path) -> Result<Vec<Leftover>> {
+    let mut removed = Vec::new();
+    for path in folder::abandoned_drafts(folder)? {
+        // A writer that had only just created it may have locked it since.
+        if Temporary::remove_if_abandoned(&path)? {
+            removed.push(Leftover { path, kind: LeftoverKind::Draft });
+        }
+    }
+    Ok(removed)
 }
 
 fn repair_file(path: &Path, file: &ColumnFile, kind: LeftoverKind) -> Result<()> {
