@@ -17,6 +17,7 @@ from typing import Any
 import dill
 import gguf
 import numpy as np
+import onnx
 import safetensors.torch
 import torch
 from portal import packlib
@@ -198,6 +199,31 @@ def manifests() -> Seeds:
     yield join(plain, json.dumps(manifest | {"parts": True, "rows": 0}).encode())
 
 
+def onnx_models() -> Seeds:
+    make, raw = onnx.helper, onnx.numpy_helper.from_array(MATRIX, "raw")
+
+    def graph(tensors: list[Any], *nodes: Any, **options: Any) -> Any:
+        return make.make_graph(nodes, "g", [], [], tensors, **options)
+
+    def model(graph: Any, **options: Any) -> bytes:
+        made = make.make_model(graph, **options)
+        make.set_model_props(made, {"key": "value"})
+        return bytes(made.SerializeToString())
+
+    for name, code in onnx.TensorProto.DataType.items()[1:]:
+        values = [b"a"] * 4 if name == "STRING" else [1, 0, 1, 1]
+        yield model(graph([raw, make.make_tensor(name, code, [1, 4], values)]))
+    sparse = make.make_sparse_tensor(raw, raw, [9])
+    kinds = {"value": raw, "value_int": -1, "value_floats": [0.5, 2.0], "sparse_value": sparse}
+    nodes = [make.make_node("Constant", [], ["c"], **{k: value}) for k, value in kinds.items()]
+    loop = make.make_node("Loop", [], [], body=graph([raw], *nodes))
+    function = make.make_function("ours", "F", [], [], nodes, [])
+    yield model(graph([raw], loop, sparse_initializer=[sparse]), functions=[function])
+    onnx.external_data_helper.set_external_data(raw, "data", 1, MATRIX.nbytes)
+    raw.ClearField("raw_data")
+    yield join(model(graph([raw])), b"." + MATRIX.tobytes())
+
+
 def packed_trees() -> Seeds:
     for tree in [{"a": MATRIX, "b": [None, "é", b"\xff", 1, 2.5, True, {}]}, ARRAYS[2:5]]:
         yield b"".join(bytes(buffer) for buffer in packlib.pack(tree))
@@ -266,6 +292,7 @@ def main() -> None:
         "journal": journals(),
         "manifest": manifests(),
         "npy": npy_files(),
+        "onnx": onnx_models(),
         "packed_tree": packed_trees(),
         "pickle": pickles(),
         "quantized": quantized_models(),

@@ -154,6 +154,8 @@ pub(crate) struct External {
     pub offset: u64,
     /// Whether it is an error for any bytes to follow the tensor.
     pub ends_file: bool,
+    /// Whether a link must stay inside the folder too, as when the file chose the name.
+    pub confines_links: bool,
 }
 
 /// Bytes of a file that its reader passed over, and that a rewrite of the file would lose.

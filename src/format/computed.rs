@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use super::onnx::Repeated;
 use super::{Catalog, Checksum, Entry, Placement};
 use crate::dtype::{DType, DTypeKind};
 use crate::error::Result;
@@ -24,6 +25,8 @@ pub(crate) enum Formula {
     Coordinates,
     /// Sparse blocks of values, where each row or column of blocks starts, and their places in it.
     Compressed { block: [usize; 2], by_column: bool },
+    /// The numbers in a field of the operand, which is a protobuf message.
+    Protobuf(Repeated),
 }
 
 impl Formula {

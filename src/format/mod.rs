@@ -9,6 +9,7 @@ pub(crate) mod json;
 mod metadata;
 pub(crate) mod npy;
 mod npz;
+pub(crate) mod onnx;
 pub(crate) mod safetensors;
 pub(crate) mod shard_index;
 mod table;

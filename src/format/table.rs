@@ -9,7 +9,7 @@ use std::path::Path;
 
 use super::dataset_files::{self, megatron};
 use super::detect::{Evidence, Probe};
-use super::{Catalog, Contents, INDEX_SUFFIX, Plan, gguf, npy, npz, safetensors, torch};
+use super::{Catalog, Contents, INDEX_SUFFIX, Plan, gguf, npy, npz, onnx, safetensors, torch};
 use crate::error::{Result, bail};
 
 /// What is known of one format.
@@ -172,6 +172,14 @@ formats! {
         extensions: &["pkl", "pickle"],
         detect: torch::detect_pickle,
         parse: torch::parse_pickle,
+    }
+    /// The weights of an ONNX model, with its external data.
+    Onnx {
+        name: "onnx",
+        extensions: &["onnx"],
+        model_endings: &[(6, ".onnx")],
+        detect: onnx::detect,
+        parse: onnx::parse,
     }
 }
 

@@ -10,7 +10,7 @@ use super::side_files::entries;
 use crate::error::{Error, ErrorKind, Result, bail, suggest};
 use crate::format::shard_index::stays_inside;
 use crate::format::{Format, INDEX_SUFFIX, strip_suffix};
-use crate::storage::folder_of;
+use crate::storage::{folder_of, hub_cache};
 
 /// The names that `transformers` and `diffusers` look for, in their order.
 const USUAL_NAMES: &[&str] = &["model.safetensors", "diffusion_pytorch_model.safetensors"];
@@ -69,6 +69,16 @@ pub(crate) fn with_extension_in_any_case(path: PathBuf) -> PathBuf {
     let siblings = fs::read_dir(folder_of(&path)).into_iter().flatten().flatten();
     let matches = siblings.map(|entry| entry.path()).filter(|other| parts(other) == parts(&path));
     matches.min().unwrap_or(path)
+}
+
+/// Whether links lead from `file` to somewhere that is not the `model`'s: its folder, the folder
+/// that it is a link into, or the blobs of its cache. A missing file leads nowhere.
+pub(crate) fn links_away_from(model: &Path, file: &Path) -> bool {
+    let Ok(file) = fs::canonicalize(file) else { return false };
+    let in_folder =
+        |folder: PathBuf| file.starts_with(&folder) || hub_cache::is_blob_of(&folder, &file);
+    !fs::canonicalize(folder_of(model)).is_ok_and(in_folder)
+        && !fs::canonicalize(model).is_ok_and(|model| file.starts_with(folder_of(&model)))
 }
 
 /// The snapshot that a repository's folder in a Hugging Face cache points to, or else `folder`.
@@ -131,7 +141,10 @@ fn model_in(folder: &Path) -> Result<PathBuf> {
              folder, or convert the pipeline to a folder"
         );
     }
-    bail!(FileNotFound, "the folder holds no model: no safetensors, GGUF, PyTorch or NumPy file")
+    bail!(
+        FileNotFound,
+        "the folder holds no model: no safetensors, GGUF, PyTorch, NumPy or ONNX file"
+    )
 }
 
 /// Like [`model_in`], for weights such as `model.fp16.safetensors`.

@@ -345,13 +345,15 @@ impl Group {
     }
 }
 
-/// Computing one element checks all of a tensor's scales or sparse indices.
+/// Computing one block checks all of a tensor's scales, sparse indices or varints.
 fn check_operands(store: &Store, index: usize) -> Result<()> {
     if store.catalog().entry(index).placement.is_none_or(|it| it.computed.is_none()) {
         return Ok(());
     }
     let tensor = store.tensor_at(index)?;
-    window(&tensor, 0..tensor.len().min(1))?.to_dtype(tensor.dtype()).map(drop)
+    window(&tensor, 0..tensor.len().min(tensor.dtype().block_elements()))?
+        .to_dtype(tensor.dtype())
+        .map(drop)
 }
 
 /// A copy of an error that names no tensor yet.

@@ -20,6 +20,14 @@ pub(super) fn refuse_if_inside(path: &Path) -> Result<()> {
     Ok(())
 }
 
+/// Whether `folder` is in a cache's snapshot, and `file` among that cache's blobs. Both paths are
+/// canonical.
+pub(crate) fn is_blob_of(folder: &Path, file: &Path) -> bool {
+    let snapshots = folder.ancestors().find(|it| it.ends_with("snapshots") && is_cache_folder(it));
+    let repository_and_root = snapshots.into_iter().flat_map(|it| it.ancestors().skip(1).take(2));
+    repository_and_root.map(|it| it.join("blobs")).any(|blobs| file.starts_with(blobs))
+}
+
 fn is_cache_folder(folder: &Path) -> bool {
     let (Some(name), Some(parent)) = (folder.file_name(), folder.parent()) else { return false };
     let in_repository = parent.file_name().is_some_and(is_repository);

@@ -7,7 +7,7 @@ mod buffer;
 pub(crate) mod disk;
 mod file_copy;
 pub(crate) mod fork;
-mod hub_cache;
+pub(crate) mod hub_cache;
 mod inflate;
 mod local;
 mod memory;

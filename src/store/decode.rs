@@ -77,7 +77,7 @@ impl Recipe {
     fn compute(&self, file: &Buffer<'static>) -> Option<Buffer<'static>> {
         let (computed, dtype, shape) = self.computed.as_ref()?;
         let evaluator = computed::Evaluator::new(computed.clone(), shape.clone(), file.clone());
-        let tensor = Tensor::computed(*dtype, shape, 1, evaluator);
+        let tensor = Tensor::computed(*dtype, shape, dtype.block_elements(), evaluator);
         Some(tensor.expect("the catalog has checked the shape").buffer().clone())
     }
 

@@ -361,12 +361,21 @@ impl Opener<'_> {
         let mut by_file = IndexMap::<_, Vec<_>>::new();
         tensors.iter().for_each(|tensor| by_file.entry(&tensor.file).or_default().push(tensor));
         for (file, tensors) in by_file {
+            let leaves = |how| {
+                error!(Malformed, "its file, {file:?}, would leave the model's folder{how}")
+                    .in_tensor(&tensors[0].spec.name)
+            };
             let mut steps = Path::new(file).components();
             if !steps.all(|step| matches!(step, Component::Normal(_) | Component::CurDir)) {
-                let error = error!(Malformed, "its file, {file:?}, would leave the model's folder");
-                return Err(error.in_tensor(&tensors[0].spec.name));
+                return Err(leaves(""));
             }
             let path = locate::with_extension_in_any_case(folder.join(file));
+            let model = files.origins[0].as_ref().and_then(Origin::path);
+            if tensors[0].confines_links
+                && model.is_none_or(|it| locate::links_away_from(it, &path))
+            {
+                return Err(leaves(" through a link"));
+            }
             let opened = self.open_sibling(&path)?;
             let len = opened.part.buffer.reader()?.len();
             let mut catalog = Catalog::of_len(files.catalogs[0].format, len, &self.options.limits);

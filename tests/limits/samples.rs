@@ -35,6 +35,21 @@ pub const SAMPLES: &[Sample] = &[
     of_tensors("legacy PyTorch: tensors", write_legacy_checkpoint),
     of_tensors("PyTorch's tar form: tensors", write_tar_checkpoint),
     of_tensors("pickle: arrays", |path, count| Ok(fs::write(path, pickled_arrays(count))?)),
+    of_tensors("ONNX: tensors", write_onnx),
+    Sample {
+        name: "ONNX typed field: varints",
+        usual: 1_000_000,
+        write: write_onnx_varints,
+        parse: |path, limits| {
+            let store = open(path, limits)?;
+            Ok(store
+                .tensor(&name(0).repeat(10))?
+                .to_vec::<i64>()?
+                .iter()
+                .filter(|&&n| n == 300)
+                .count())
+        },
+    },
     of_tensors("npy: arrays", |path, count| {
         save(path, Format::Npy, 1)?;
         Ok(fs::write(path, fs::read(path)?.repeat(count))?)
@@ -281,6 +296,44 @@ fn pickled_arrays(count: usize) -> Vec<u8> {
     }
     pickle.push(b'.');
     pickle
+}
+
+fn varint(number: usize) -> Vec<u8> {
+    match number {
+        ..0x80 => vec![number as u8],
+        _ => [vec![number as u8 | 0x80], varint(number >> 7)].concat(),
+    }
+}
+
+fn protobuf_field(number: u8, bytes: &[u8]) -> Vec<u8> {
+    [&[number << 3 | 2], &varint(bytes.len())[..], bytes].concat()
+}
+
+fn write_onnx_graph(path: &Path, graph: &[u8]) -> Written {
+    Ok(fs::write(path, [b"\x08\x09", &protobuf_field(7, graph)[..]].concat())?)
+}
+
+/// Initializers with raw data, and constants with typed fields, by turns.
+fn write_onnx(path: &Path, count: usize) -> Written {
+    let entry = |number: usize| {
+        let name = name(number).into_bytes();
+        if number.is_multiple_of(2) {
+            let tensor = b"\x08\x01\x08\x01\x10\x01\x4a\x04\0\0\0\0";
+            return protobuf_field(5, &[tensor, &protobuf_field(8, &name)[..]].concat());
+        }
+        let tensor = protobuf_field(5, b"\x08\x01\x08\x01\x10\x07\x3a\x01\x05");
+        let value = protobuf_field(5, &[protobuf_field(1, b"value"), tensor].concat());
+        let node = [protobuf_field(2, &name), protobuf_field(4, b"Constant"), value];
+        protobuf_field(1, &node.concat())
+    };
+    write_onnx_graph(path, &Vec::from_iter((0..count).flat_map(entry)))
+}
+
+fn write_onnx_varints(path: &Path, count: usize) -> Written {
+    let (name, numbers) = (name(0).repeat(10), varint(300).repeat(count));
+    let (name, numbers) = (protobuf_field(8, name.as_bytes()), protobuf_field(7, &numbers));
+    let tensor = [b"\x10\x07\x08".to_vec(), varint(count), name, numbers].concat();
+    write_onnx_graph(path, &protobuf_field(5, &tensor))
 }
 
 fn write_record(path: &Path, count: usize) -> Written {

@@ -55,7 +55,13 @@ pub(in crate::format) fn parse(Probe { input, head, .. }: &Probe<'_>) -> Result<
     let [code] = input.source.read_array(DTYPE_AT)?;
     let index = Index { input, start, count: sequences[0] };
     let tokens = index.tokens(meanings(code, is_fairseq)?)?;
-    let tokens = External { file: tokens_file(input)?, spec: tokens, offset: 0, ends_file: true };
+    let tokens = External {
+        file: tokens_file(input)?,
+        spec: tokens,
+        offset: 0,
+        ends_file: true,
+        confines_links: false,
+    };
     catalog.companions = Companions::External(vec![tokens]);
     Ok(catalog)
 }

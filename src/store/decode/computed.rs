@@ -1,4 +1,5 @@
-//! The elements of entries that are computed from others: PyTorch's quantized and sparse tensors.
+//! The elements of entries that are computed from others: PyTorch's quantized and sparse tensors,
+//! and ONNX's typed fields.
 
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
@@ -7,7 +8,7 @@ use half::{bf16, f16};
 
 use crate::dtype::DType;
 use crate::error::{Error, Result, bail};
-use crate::format::{Catalog, Computed, Format, Formula};
+use crate::format::{Catalog, Computed, Format, Formula, onnx};
 use crate::limits::Limits;
 use crate::storage::{Buffer, fork, zeroed_vec};
 use crate::store::{Inventory, Meter, Part, Store};
@@ -25,6 +26,7 @@ pub(super) struct Evaluator {
 enum Prepared {
     Quantized(Quantized),
     Sparse(Sparse),
+    Protobuf(onnx::Decoder),
 }
 
 impl Evaluator {
@@ -68,6 +70,11 @@ impl Evaluator {
                 let lists = [checked(1)?, checked(2)?];
                 Prepared::Sparse(Sparse::compressed(first, lists, shape, block, by_column)?)
             }
+            Formula::Protobuf(field) => {
+                let (message, elements) =
+                    (&self.computed.operands[0].stored, shape.iter().product());
+                Prepared::Protobuf(field.index(self.file.reader()?, message, elements)?)
+            }
         })
     }
 
@@ -90,6 +97,7 @@ impl Compute for Evaluator {
         let computed = self.prepared().and_then(|prepared| match prepared {
             Prepared::Quantized(quantized) => quantized.read(elements, out),
             Prepared::Sparse(sparse) => sparse.read(elements, out),
+            Prepared::Protobuf(decoder) => decoder.read(self.file.reader()?, elements, out),
         });
         // An operand's name would mean nothing to the caller, who names the tensor.
         computed.map_err(|error| match error.io_error() {
