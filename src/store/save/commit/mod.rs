@@ -271,6 +271,9 @@ fn try_rename_shards(index_path: &Path, wait: &LockWait) -> Result<Vec<(PathBuf,
     if renames.is_empty() {
         return Ok(Vec::new());
     }
+    let origin = file.origin().clone();
+    // While it is open no later index can pass for it, but Windows might refuse to replace it.
+    let _held = (!cfg!(windows)).then_some(file);
     let (old, usual): (Vec<_>, Vec<_>) = renames.iter().cloned().unzip();
     // A link changes what `Origin` goes by.
     let version = |name: &String| {
@@ -279,7 +282,7 @@ fn try_rename_shards(index_path: &Path, wait: &LockWait) -> Result<Vec<(PathBuf,
     };
     let versions: Vec<_> = old.iter().map(version).collect();
     let check_unchanged = || {
-        if file.origin().is_stale() || !old.iter().map(version).eq(versions.iter().copied()) {
+        if origin.is_stale() || !old.iter().map(version).eq(versions.iter().copied()) {
             bail!(Conflict, "another writer changed the model");
         }
         Ok(())
