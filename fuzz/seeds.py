@@ -18,6 +18,7 @@ import dill
 import gguf
 import numpy as np
 import onnx
+import pyarrow as pa
 import safetensors.torch
 import torch
 from portal import packlib
@@ -282,9 +283,40 @@ def quantized_models() -> Seeds:
     yield model("bitsandbytes", nf4, json.dumps(state), bnb_4bit_quant_type="nf4")
 
 
+def arrow_files() -> Seeds:
+    def write(table: Any, new: Any = pa.ipc.new_stream, **options: Any) -> bytes:
+        file = io.BytesIO()
+        with new(file, table.schema, options=pa.ipc.IpcWriteOptions(**options)) as writer:
+            writer.write_table(table, 2)
+        return file.getvalue()
+
+    lists = [[[1, 2]], [[3, 4]], [[5, 6]]]
+    for array in (
+        pa.array([1.0, 2.0, None]),
+        pa.array([[True], [], [False] * 9], pa.large_list(pa.bool_())),
+        pa.array([b"ab"] * 3, pa.binary(2)),
+        pa.array([[{"x": 1, "y": "a"}]] * 3),
+        pa.array(lists, pa.list_(pa.list_(pa.int8(), 2))),
+        pa.array(["a", "b", "a"]).dictionary_encode(),
+        pa.array(["long enough to need a buffer"] * 3, pa.string_view()),
+        pa.UnionArray.from_sparse(pa.array([0] * 3, pa.int8()), [pa.array([1, 2, 3])]),
+        pa.FixedShapeTensorArray.from_numpy_ndarray(np.array(lists)),
+    ):
+        table = pa.table({"first": array, "text": ["a", "", "é"]})
+        yield from (write(table), write(table, pa.ipc.new_file))
+    features = json.dumps({"info": {"features": {"grid": {"shape": [1, 2]}}}})
+    table = pa.table({"grid": lists, "ids": [[1], [], [2]]}, metadata={"huggingface": features})
+    yield from (write(table, use_legacy_format=True), write(table, compression="lz4"))
+    files = {"_data_files": "a-train.arrow", "_indices_data_files": "indices.arrow"}
+    state = json.dumps({key: [{"filename": name}] for key, name in files.items()}).encode()
+    yield join(write(table), write(pa.table({"indices": [2, 0, 2]})), state)
+    yield join(write(table), b"", b"", b'{"splits": {"train": {"num_examples": 3}}}')
+
+
 def main() -> None:
     checksums = "".join(f"={zlib.crc32(bytes([1] * size)):08x}" for size in (8, 4)) + "?00000000"
     targets = {
+        "arrow": arrow_files(),
         "bare_pickle": bare_pickles(),
         "dataset_files": dataset_files(),
         "extras": [join(checksums.encode(), b'{"tied":"a","b.2":"b.0"}', b"1")],

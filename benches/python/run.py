@@ -6,6 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import arrow_rows
 import convert
 import grow
 import load
@@ -26,6 +27,7 @@ JOBS = {
     "gguf": quantized.run,
     "fp8": scaled.run,
     "rows": rows.run,
+    "arrow": arrow_rows.run,
     "grow": grow.run,
     "save": save.run,
     "pack": pack.run,

@@ -44,8 +44,8 @@ class Dataset:
 
     Args:
         source: A dataset's folder; a path that `tensorfile.open` takes, or an open store, whose
-            tensors share their first axis; Megatron's files; or a list of these, or of datasets,
-            to join end to end.
+            tensors share their first axis; Megatron's files; an Arrow file, or a folder of Hugging
+            Face `datasets`; or a list of these, or of datasets, to join end to end.
         mmap: If false, nothing is mapped, and just the bytes that are needed are read.
         verify: Check each column's file against its checksum when it is first read.
         lock: Lock the files against being opened for update. Appending goes on regardless.
@@ -98,6 +98,11 @@ class Dataset:
     def schema(self) -> Schema:
         """The columns, in the form that `create` takes."""
         return to_schema(self._reader.columns())
+
+    @property
+    def unreadable(self) -> dict[str, str]:
+        """The columns that are left out, such as Arrow columns with nulls, each with the reason."""
+        return dict(self._reader.unreadable())
 
     @property
     def parts(self) -> list[Part]:

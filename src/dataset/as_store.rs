@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use super::Dataset;
 use super::manifest::OFFSET_BYTES;
-use super::source::{KIND_PREFIX, SourceKind};
+use super::source::SourceKind;
 use super::table::Table;
 use crate::dtype::DType;
 use crate::error::{Result, bail};
-use crate::format::Format;
+use crate::format::{Format, KIND_PREFIX};
 use crate::limits::Limits;
 use crate::store::{Fallback, Store, StoreBuilder};
 use crate::tensor::{Compute, Tensor};
@@ -48,6 +48,9 @@ impl Dataset {
             }
             Ok(())
         })?;
+        for (name, why) in self.unreadable().filter(|_| self.has_arrow()) {
+            store.catalog.push_unreadable(name, &why)?;
+        }
         let manifests = self.sources.iter().flat_map(|source| {
             source.origin.iter().chain(source.groups.iter().flat_map(|group| &group.manifest))
         });

@@ -298,7 +298,7 @@ fn is_column_file(name: &OsString) -> bool {
     name.as_encoded_bytes().ends_with(b".npy")
 }
 
-fn list(folder: &Path) -> Result<Vec<OsString>> {
+pub(super) fn list(folder: &Path) -> Result<Vec<OsString>> {
     let names = fs::read_dir(folder).and_then(|list| list.map(|e| Ok(e?.file_name())).collect());
     names.while_trying("list the folder").map_err(|error| error.in_file(folder))
 }

@@ -6,9 +6,10 @@ use std::time::SystemTime;
 
 use serde_json::{Map, Value, json};
 
-use super::schema::{Column, ColumnKind, Item, OFFSETS_SUFFIX, Schema};
+use super::schema::{Column, ColumnKind, Item, Schema};
 use crate::dtype::{ByteOrder, DType};
 use crate::error::{Error, ErrorKind, Quoted, Result, bail, error};
+use crate::format::OFFSETS_SUFFIX;
 use crate::format::json::{decode_text, expect_room_to_parse};
 use crate::format::npy;
 use crate::limits::{Limits, within};

@@ -14,6 +14,7 @@ mod column_writer;
 #[cfg(test)]
 mod crash_tests;
 mod folder;
+mod huggingface;
 mod iter;
 mod lazy;
 mod manifest;
@@ -32,6 +33,7 @@ pub use batch::{Batch, Row, Rows};
 pub(crate) use check::{Findings, repair, unfinished_parts, verify};
 pub use folder::is_dataset;
 pub(crate) use folder::limit_to_committed;
+pub(crate) use huggingface::is_arrow_folder;
 pub use iter::{Batches, Scan};
 pub use order::Order;
 pub use reader::{Dataset, Part};

@@ -1,20 +1,22 @@
 //! The reader, and the ways to make one.
 
+use std::collections::HashSet;
 use std::fmt;
 use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
-use super::source::RowSource;
+use super::source::{RowSource, SourceKind};
 use super::table::{Selection, Table, Windows};
 use super::{Batch, Reference, Row, Schema};
 use crate::dtype::{DType, Element};
-use crate::error::{Result, bail};
+use crate::error::{Error, Result, bail};
+use crate::format::Format;
 use crate::storage::{MapPermit, zeroed_vec};
 use crate::store::{OpenOptions, Store};
 
 /// Rows to read: from a dataset's folder, from any store whose tensors share their first axis,
-/// from Megatron's files, or from several of these joined end to end.
+/// from Megatron's files, from Arrow files, or from several of these joined end to end.
 ///
 /// It has the rows that were committed when it was opened or last refreshed. It is `Send + Sync`,
 /// and cheap to clone.
@@ -57,8 +59,9 @@ pub struct Part<'a> {
 
 /// # Opening
 impl Dataset {
-    /// Opens a dataset's folder, anything that [`Store::open`] opens, or a [`Reference`]. Reads
-    /// manifests or headers, and no rows. Parts are mapped when they are first read.
+    /// Opens a dataset's folder, one of Hugging Face `datasets`, anything that [`Store::open`]
+    /// opens, or a [`Reference`]. Reads manifests or headers, and no rows. Parts are mapped when
+    /// they are first read. Warns of Arrow columns that are [`unreadable`](Self::unreadable).
     ///
     /// # Safety
     ///
@@ -98,7 +101,7 @@ impl Dataset {
 
     /// The same rows with just these columns, in this order. Reads nothing.
     pub fn select(&self, columns: impl IntoIterator<Item = impl AsRef<str>>) -> Result<Self> {
-        let name = |column: &str| Ok(self.schema().column(column)?.name().to_owned());
+        let name = |column: &str| self.position(column).map(|_| column.to_owned());
         let names = columns.into_iter().map(|column| name(column.as_ref()));
         let columns = Some(names.collect::<Result<_>>()?);
         Self::new(self.sources.clone(), Selection { columns, windows: self.selection.windows })
@@ -113,7 +116,7 @@ impl Dataset {
         if self.selection.windows.is_some() {
             bail!(Unsupported, "these rows are windows already");
         }
-        let columns = Some(vec![self.schema().column(column)?.name().to_owned()]);
+        let columns = Some(vec![self.position(column).map(|_| column.to_owned())?]);
         let windows = Some(Windows { length, stride });
         Self::new(self.sources.clone(), Selection { columns, windows })
     }
@@ -143,6 +146,31 @@ impl Dataset {
         Self::new(what.open(options, permit)?.into(), what.selection.clone())
     }
 
+    fn open_and_warn(
+        what: &Reference,
+        options: &OpenOptions,
+        permit: Option<MapPermit>,
+    ) -> Result<Self> {
+        let dataset = Self::open_with(what, options, permit)?;
+        for (_, why) in dataset.unreadable().filter(|_| what.is_path() && dataset.has_arrow()) {
+            log::warn!(target: "tensorfile::loss", "a column is left out: {why}");
+        }
+        Ok(dataset)
+    }
+
+    pub(super) fn has_arrow(&self) -> bool {
+        self.sources.iter().any(|source| {
+            matches!(source.kind, SourceKind::Store(Format::Arrow) | SourceKind::Arrow { .. })
+        })
+    }
+
+    /// The number of a column, or why it is not there.
+    fn position(&self, column: &str) -> Result<usize> {
+        self.schema().position(column).map_err(|unknown| {
+            self.unreadable().find(|(name, _)| *name == column).map_or(unknown, |(_, why)| why)
+        })
+    }
+
     fn new(sources: Arc<[RowSource]>, selection: Selection) -> Result<Self> {
         let table = Arc::new(Table::new(&sources, &selection)?);
         Ok(Self { table, sources, selection: Arc::new(selection) })
@@ -160,12 +188,12 @@ impl OpenOptions {
     #[allow(unsafe_code)]
     pub unsafe fn open_dataset(&self, what: impl Into<Reference>) -> Result<Dataset> {
         // SAFETY: the contract is the same, and only committed bytes are mapped.
-        Dataset::open_with(&what.into(), self, Some(unsafe { MapPermit::new() }))
+        Dataset::open_and_warn(&what.into(), self, Some(unsafe { MapPermit::new() }))
     }
 
     /// Like [`Dataset::open_unmapped`].
     pub fn open_dataset_unmapped(&self, what: impl Into<Reference>) -> Result<Dataset> {
-        Dataset::open_with(&what.into(), self, None)
+        Dataset::open_and_warn(&what.into(), self, None)
     }
 }
 
@@ -176,6 +204,18 @@ impl Dataset {
     /// The columns.
     pub fn schema(&self) -> &Schema {
         &self.table.schema
+    }
+
+    /// The columns that the files have but the schema lacks, such as an Arrow column with nulls, each
+    /// with the reason. A dataset whose columns were [selected](Self::select) has none.
+    pub fn unreadable(&self) -> impl Iterator<Item = (&str, Error)> {
+        let mut seen = HashSet::new();
+        let sources = self.sources.iter().filter(|_| self.selection.columns.is_none());
+        let all = sources.flat_map(|source| {
+            let errors = source.unreadable.iter().map(|(name, why)| (&**name, why.to_error(name)));
+            errors.map(|(name, why)| (name, why.in_file(source.path())))
+        });
+        all.filter(move |(name, _)| seen.insert(*name))
     }
 
     /// The number of rows.
@@ -293,7 +333,7 @@ impl Dataset {
         read: impl FnOnce(usize) -> Result<T>,
     ) -> Result<T> {
         self.table.check_rows(rows)?;
-        read(self.schema().position(column)?).map_err(|error| error.in_tensor(column))
+        read(self.position(column)?).map_err(|error| error.in_tensor(column))
     }
 }
 

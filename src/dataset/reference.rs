@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use serde_json::{Value, json};
 
@@ -94,6 +95,11 @@ impl Reference {
         Ok(Self { sources, selection: Selection { columns, windows } })
     }
 
+    /// Whether this is a path, and not the rows of a dataset that was open before.
+    pub(super) fn is_path(&self) -> bool {
+        self.sources.iter().all(|(_, pin)| pin.is_none())
+    }
+
     pub(super) fn to(sources: &[RowSource], selection: &Selection) -> Result<Self> {
         let pinned = |source: &RowSource| match (source.path(), &source.kind) {
             (None, _) | (_, SourceKind::Store(Format::Headerless | Format::Dataset)) => bail!(
@@ -146,7 +152,7 @@ impl Pin {
     fn rewind(&self, mut source: RowSource, options: &OpenOptions) -> Result<RowSource> {
         let path = source.path().unwrap_or(Path::new("")).to_owned();
         if let Some((id, version)) = self.id.split_once('@') {
-            let has_version = |store: Store| store.has_version(&version.parse()?);
+            let has_version = |store: Arc<Store>| store.has_version(&version.parse()?);
             let is_same = id == id_text(source.id)
                 || store_of(&source, &path, options).map_or(Ok(false), has_version)?;
             return if is_same { Ok(source) } else { Err(folder::replaced(&path)) };
@@ -171,11 +177,16 @@ impl Pin {
 }
 
 /// The store that `source` was made from, opened again, if `path` still leads to it.
-fn store_of(source: &RowSource, path: &Path, options: &OpenOptions) -> Option<Store> {
-    let SourceKind::Store(_) = source.kind else { return None };
+fn store_of(source: &RowSource, path: &Path, options: &OpenOptions) -> Option<Arc<Store>> {
+    match &source.kind {
+        SourceKind::Folder { .. } => return None,
+        SourceKind::Arrow { files, .. } => return Some(files.clone()),
+        SourceKind::Store(_) => {}
+    }
     let mut options = options.clone();
     options.locking = Locking::Skip;
-    options.open_unmapped(path).ok().filter(|store| u128::from(store.fingerprint()) == source.id)
+    let store = options.open_unmapped(path).ok()?;
+    (u128::from(store.fingerprint()) == source.id).then(|| Arc::new(store))
 }
 
 /// Tells a group from the others, and from any that may take its place.

@@ -6,11 +6,9 @@ use std::sync::Arc;
 
 use crate::dtype::{DType, element_count};
 use crate::error::{Error, Quoted, Result, bail};
+use crate::format::OFFSETS_SUFFIX;
 use crate::limits::{Limits, within};
 use crate::tensor::Layout;
-
-/// Added to a ragged column's name, it names the tensor that says where each row starts.
-pub(super) const OFFSETS_SUFFIX: &str = ".offsets";
 
 /// What each row of a [`Column`] is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -181,6 +179,10 @@ impl Schema {
     /// The column called `name`.
     pub fn column(&self, name: &str) -> Result<&Column> {
         Ok(&self.columns[self.position(name)?])
+    }
+
+    pub(super) fn contains(&self, name: &str) -> bool {
+        self.positions.contains_key(name)
     }
 
     pub(super) fn position(&self, name: &str) -> Result<usize> {

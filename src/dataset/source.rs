@@ -4,20 +4,17 @@ use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::folder;
 use super::lazy::{ColumnOpener, LazyTensor};
 use super::manifest::Manifest;
-use super::schema::{Column, ColumnKind, OFFSETS_SUFFIX, Schema};
+use super::schema::{Column, ColumnKind, Schema};
+use super::{folder, huggingface};
 use crate::dtype::DType;
-use crate::error::{Quoted, Result, bail, error};
-use crate::format::{Format, Value};
+use crate::error::{Error, ErrorKind, Quoted, Result, bail, error};
+use crate::format::{Format, KIND_PREFIX, OFFSETS_SUFFIX, Value};
 use crate::limits::AllocBudget;
 use crate::storage::{MapPermit, Origin};
 use crate::store::{OpenOptions, Store};
 use crate::tensor::Tensor;
-
-/// Before a ragged column's name, the key under which a store's metadata gives its kind.
-pub(super) const KIND_PREFIX: &str = "dataset.column.";
 
 /// One folder or store.
 #[derive(Clone)]
@@ -29,12 +26,33 @@ pub(super) struct RowSource {
     /// A folder's own identity, or a store's fingerprint.
     pub id: u128,
     pub kind: SourceKind,
+    /// The columns that it has, but that are not in the schema.
+    pub unreadable: Arc<[(String, Reason)]>,
+}
+
+/// Why a column cannot be read.
+#[derive(Clone)]
+pub(super) struct Reason(ErrorKind, String);
+
+impl Reason {
+    pub fn to_error(&self, column: &str) -> Error {
+        Error::new(self.0, &*self.1).in_tensor(column)
+    }
 }
 
 #[derive(Clone)]
 pub(super) enum SourceKind {
-    Folder { path: PathBuf, options: OpenOptions, permit: Option<MapPermit> },
+    Folder {
+        path: PathBuf,
+        options: OpenOptions,
+        permit: Option<MapPermit>,
+    },
     Store(Format),
+    /// A folder of Hugging Face `datasets`. `files` has the bytes of each of its Arrow files.
+    Arrow {
+        path: PathBuf,
+        files: Arc<Store>,
+    },
 }
 
 /// A run of rows that lie together: a part, or all of a plain folder or a store.
@@ -63,6 +81,7 @@ impl RowSource {
     pub fn open(path: &Path, options: &OpenOptions, permit: Option<MapPermit>) -> Result<Self> {
         match folder::is_dataset(path) {
             true => Self::from_folder(folder::absolute(folder::root(path))?, options, permit, &[]),
+            false if huggingface::is_arrow_folder(path) => huggingface::open(path, options, permit),
             false => Self::from_store(&options.open_with(path.into(), permit)?),
         }
     }
@@ -84,7 +103,7 @@ impl RowSource {
 
     pub fn path(&self) -> Option<&Path> {
         match &self.kind {
-            SourceKind::Folder { path, .. } => Some(path),
+            SourceKind::Folder { path, .. } | SourceKind::Arrow { path, .. } => Some(path),
             SourceKind::Store(_) => self.origin.as_ref()?.absolute_path(),
         }
     }
@@ -143,7 +162,8 @@ impl RowSource {
             }
         }
         let kind = SourceKind::Folder { path, options: options.clone(), permit };
-        Ok(Self { schema: root.schema, groups, origin: Some(origin), id: root.id, kind })
+        let (origin, unreadable) = (Some(origin), [].into());
+        Ok(Self { schema: root.schema, groups, origin, id: root.id, kind, unreadable })
     }
 
     pub fn from_store(store: &Store) -> Result<Self> {
@@ -152,6 +172,11 @@ impl RowSource {
             _ => tensor_columns(store),
         };
         let joined = described.and_then(|described| {
+            if let ([], Format::Arrow, Some((_, why))) =
+                (&described[..], store.format(), store.unreadable().next())
+            {
+                return Err(why);
+            }
             let rows = common_rows(&described)?;
             let (columns, chunk): (Vec<_>, Vec<_>) = described.into_iter().unzip();
             Ok((Schema::new(columns)?, rows, chunk.into()))
@@ -167,6 +192,10 @@ impl RowSource {
             origin: origin.filter(|_| !store.is_derived()),
             id,
             kind: SourceKind::Store(store.format()),
+            unreadable: store
+                .unreadable()
+                .map(|(name, why)| (name.to_owned(), Reason(why.kind(), why.message().to_owned())))
+                .collect(),
         })
     }
 }
@@ -207,11 +236,11 @@ impl RowGroup {
 }
 
 impl ColumnChunk {
-    fn fixed(values: LazyTensor) -> Self {
+    pub fn fixed(values: LazyTensor) -> Self {
         Self { values, offsets: None, megatron: None }
     }
 
-    fn ragged(values: LazyTensor, offsets: LazyTensor) -> Self {
+    pub fn ragged(values: LazyTensor, offsets: LazyTensor) -> Self {
         Self { values, offsets: Some(offsets), megatron: None }
     }
 
@@ -269,6 +298,8 @@ fn tensor_columns(store: &Store) -> Result<Vec<(Column, ColumnChunk)>> {
     };
     let is_table = tensors.windows(2).all(|pair| pair[0].1.shape()[0] == pair[1].1.shape()[0])
         && !tensors.iter().all(|(name, _)| is_paired(name));
+    // Arrow declares every ragged column.
+    let is_table = is_table || store.format() == Format::Arrow;
     let (mut columns, mut used_as_offsets) = (Vec::new(), HashSet::new());
     for (name, tensor) in &tensors {
         let key = store.metadata().get(&format!("{KIND_PREFIX}{name}"));

@@ -1,6 +1,7 @@
 //! Entries whose elements are not stored, but computed from tensors that are.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use super::onnx::Repeated;
 use super::{Catalog, Checksum, Entry, Placement};
@@ -15,7 +16,7 @@ pub(crate) struct Computed {
     pub operands: Vec<Operand>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Formula {
     /// `(code - zero) * scale`, as `f32`. The operand is the codes, of `bits` each.
     PerTensor { bits: usize, scale_bits: u32, zero: i64 },
@@ -27,6 +28,9 @@ pub(crate) enum Formula {
     Compressed { block: [usize; 2], by_column: bool },
     /// The numbers in a field of the operand, which is a protobuf message.
     Protobuf(Repeated),
+    /// Chunks of the file, none empty, end to end. The parser has checked that they lie within it.
+    /// There are no operands, and the entry's stored bytes span the chunks.
+    Chunks { encoding: Encoding, chunks: Arc<Vec<Chunk>> },
 }
 
 impl Formula {
@@ -37,6 +41,49 @@ impl Formula {
             Float => matches!(dtype, DType::F16 | DType::BF16 | DType::F32 | DType::F64),
             kind => matches!(kind, Bool | Signed | Unsigned | Complex),
         }
+    }
+}
+
+/// How a chunk holds its elements.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Encoding {
+    /// As they are.
+    Plain,
+    /// Booleans, eight to a byte, the first in the lowest bit.
+    Bits,
+    /// The item at which each row starts, in `width` bytes. The entry counts items over all its
+    /// chunks, as `i64`, and ends with their total.
+    Offsets { width: usize },
+    /// The same for rows of equal length, with nothing stored.
+    EvenOffsets,
+}
+
+/// Some consecutive elements of an entry.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Chunk {
+    /// The byte of the file that has the first.
+    pub start: u64,
+    pub len: usize,
+    /// The bits of that byte before the first boolean, or the value of the first offset.
+    pub skip: u64,
+    /// For offsets, the items in all the chunk's rows.
+    pub items: usize,
+}
+
+impl Chunk {
+    /// The bytes of the file that hold some of the chunk's elements.
+    pub fn bytes(&self, encoding: Encoding, dtype: DType, elements: Range<usize>) -> Range<u64> {
+        let (start, end) = (elements.start as u64, elements.end as u64);
+        let width = match encoding {
+            Encoding::Plain => dtype.block_bytes() as u64,
+            Encoding::Offsets { width } => width as u64,
+            Encoding::EvenOffsets => 0,
+            Encoding::Bits => {
+                let (start, end) = (self.skip + start, self.skip + end);
+                return self.start + start / 8..self.start + end.div_ceil(8);
+            }
+        };
+        self.start + start * width..self.start + end * width
     }
 }
 

@@ -1,5 +1,6 @@
 //! File formats: header bytes to a checked catalog, and back. Nothing here opens a file.
 
+mod arrow;
 mod catalog;
 mod computed;
 pub(crate) mod dataset_files;
@@ -26,7 +27,7 @@ pub use catalog::Unread;
 pub(crate) use catalog::{
     Catalog, Checksum, Companions, Deflated, Entry, External, Extracted, Placement,
 };
-pub(crate) use computed::{Computed, Formula, Operand};
+pub(crate) use computed::{Chunk, Computed, Encoding, Formula, Operand};
 pub(crate) use detect::{Parsed, check_container, parse, salvage};
 pub use metadata::{Array, Metadata, Value, ValueKind};
 pub(crate) use shard_index::{INDEX_SUFFIX, ShardIndex};
@@ -39,6 +40,12 @@ use crate::storage::Blob;
 
 /// The name of the one tensor in a file that has no names.
 pub(crate) const UNNAMED: &str = "data";
+
+/// Added to a ragged column's name, it names the tensor that says where each row starts.
+pub(crate) const OFFSETS_SUFFIX: &str = ".offsets";
+
+/// Before a ragged column's name, the key under which a store's metadata gives its kind.
+pub(crate) const KIND_PREFIX: &str = "dataset.column.";
 
 /// What a parser is given.
 #[derive(Clone, Copy)]

@@ -9,7 +9,9 @@ use std::path::Path;
 
 use super::dataset_files::{self, megatron};
 use super::detect::{Evidence, Probe};
-use super::{Catalog, Contents, INDEX_SUFFIX, Plan, gguf, npy, npz, onnx, safetensors, torch};
+use super::{
+    Catalog, Contents, INDEX_SUFFIX, Plan, arrow, gguf, npy, npz, onnx, safetensors, torch,
+};
 use crate::error::{Result, bail};
 
 /// What is known of one format.
@@ -180,6 +182,13 @@ formats! {
         model_endings: &[(6, ".onnx")],
         detect: onnx::detect,
         parse: onnx::parse,
+    }
+    /// Arrow IPC, as a stream or as a file, which Feather also is.
+    Arrow {
+        name: "arrow",
+        extensions: &["arrow", "arrows", "feather"],
+        detect: arrow::detect,
+        parse: arrow::parse,
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use crate::dataset::{Dataset, is_dataset};
+use crate::dataset::{Dataset, is_arrow_folder, is_dataset};
 use crate::error::Result;
 use crate::storage::MapPermit;
 use crate::store::{OpenOptions, Store};
@@ -25,7 +25,7 @@ pub fn open_unmapped(path: impl AsRef<Path>, options: &OpenOptions) -> Result<St
 }
 
 fn open_with(path: &Path, options: &OpenOptions, permit: Option<MapPermit>) -> Result<Store> {
-    match is_dataset(path) {
+    match is_dataset(path) || is_arrow_folder(path) {
         true => Dataset::open_with(&path.into(), options, permit)?.to_store(),
         false => options.open_with(path.into(), permit),
     }

@@ -1,6 +1,7 @@
 //! Entries whose stored bytes are not their elements: deflated, held as text, sign-flipped,
-//! quantized or sparse.
+//! quantized, sparse or in chunks.
 
+mod chunked;
 mod computed;
 
 use std::collections::HashMap;
@@ -10,7 +11,7 @@ use std::sync::{Arc, Weak};
 
 use crate::dtype::{ByteOrder, DType};
 use crate::error::{Error, ErrorKind, Result, bail, error};
-use crate::format::{Catalog, Computed, Deflated, Extracted};
+use crate::format::{Catalog, Computed, Deflated, Extracted, Formula};
 use crate::kernel;
 use crate::storage::fork::Mutex;
 use crate::storage::{Blob, Buffer, Deferred, Memory, MemoryMut, addressable, inflate};
@@ -76,8 +77,12 @@ impl Recipe {
     /// The elements of a computed entry, which are made as they are read.
     fn compute(&self, file: &Buffer<'static>) -> Option<Buffer<'static>> {
         let (computed, dtype, shape) = self.computed.as_ref()?;
-        let evaluator = computed::Evaluator::new(computed.clone(), shape.clone(), file.clone());
-        let tensor = Tensor::computed(*dtype, shape, dtype.block_elements(), evaluator);
+        let tensor = if let Formula::Chunks { encoding, chunks } = &computed.formula {
+            chunked::tensor((*dtype, shape), *encoding, chunks.clone(), file.clone())
+        } else {
+            let evaluator = computed::Evaluator::new(computed.clone(), shape.clone(), file.clone());
+            Tensor::computed(*dtype, shape, dtype.block_elements(), evaluator)
+        };
         Some(tensor.expect("the catalog has checked the shape").buffer().clone())
     }
 
@@ -134,7 +139,8 @@ impl Cache {
         if let Recipe { extracted: Some(bytes), flips: None, .. } = recipe {
             return Buffer::Memory(Memory::from_owner(bytes));
         }
-        if let Some(Buffer::Assembled(new)) = recipe.compute(file) {
+        if let Some(computed) = recipe.compute(file) {
+            let Buffer::Assembled(new) = computed else { return computed };
             let mut live = self.computed.lock();
             let elements = live.get(&recipe).and_then(Weak::upgrade).unwrap_or(new);
             live.insert(recipe, Arc::downgrade(&elements));

@@ -122,3 +122,14 @@ impl Part {
         (!matches!(self.buffer, Buffer::Memory(_))).then_some(CopyReason::Unmapped)
     }
 }
+
+impl super::Store {
+    /// Closes the unmapped files that took one of the process's last descriptors.
+    pub(crate) fn close_scarce(&mut self, locking: Locking) {
+        for part in Arc::make_mut(&mut self.parts) {
+            if part.file().is_some_and(|file| file.holds_scarce_descriptor()) {
+                part.close(locking);
+            }
+        }
+    }
+}

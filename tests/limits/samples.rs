@@ -123,6 +123,14 @@ pub const SAMPLES: &[Sample] = &[
         },
     },
     Sample {
+        name: "Arrow: batches",
+        usual: 100_000,
+        write: write_arrow,
+        parse: |path, limits| {
+            Ok(OpenOptions::new().limits(limits).open_dataset_unmapped(path)?.len())
+        },
+    },
+    Sample {
         name: "dataset: columns",
         usual: 500,
         write: |path, count| {
@@ -362,6 +370,15 @@ fn write_journal(path: &Path, count: usize) -> Written {
     file.extend(sealed(Vec::new(), &[len, len, len, count, count, NONCE]));
     file.extend(b"\x01\0\0\0tensorfile redo\n");
     Ok(fs::write(path, file)?)
+}
+
+/// Repeats the batch of a stream that pyarrow wrote, which has one row of a list, a bool and text.
+fn write_arrow(path: &Path, count: usize) -> Written {
+    let stream = include_bytes!("one_row.arrow");
+    let schema_len = u32::from_le_bytes(stream[4..8].try_into()?) as usize;
+    let (schema, rest) = stream.split_at(8 + schema_len);
+    let (batch, end) = rest.split_at(rest.len() - 8);
+    Ok(fs::write(path, [schema, &batch.repeat(count), end].concat())?)
 }
 
 /// Each part has one row.

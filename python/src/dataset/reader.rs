@@ -114,8 +114,11 @@ impl Reader {
     }
 
     fn field(&self, name: &str) -> PyResult<&Field> {
-        self.dataset.schema().column(name).or_raise()?;
         let field = self.fields.iter().find(|field| field.column.name() == name);
+        if field.is_none() {
+            // Its error says whether the column is unknown or unreadable.
+            self.dataset.select([name]).or_raise()?;
+        }
         Ok(field.expect("each column has a field"))
     }
 
@@ -267,6 +270,11 @@ impl Reader {
             .iter()
             .map(|field| schema::describe(&field.column, field.dtype.clone()))
             .collect()
+    }
+
+    /// The name of each, and the reason.
+    fn unreadable(&self) -> Vec<(&str, String)> {
+        self.dataset.unreadable().map(|(name, why)| (name, why.to_string())).collect()
     }
 
     /// The name, the first row, the end and the state of each.

@@ -75,6 +75,7 @@ impl Evaluator {
                     (&self.computed.operands[0].stored, shape.iter().product());
                 Prepared::Protobuf(field.index(self.file.reader()?, message, elements)?)
             }
+            Formula::Chunks { .. } => unreachable!("chunks have no operands to evaluate"),
         })
     }
 
