@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, SupportsIndex, TypeAlias, Typ
 import numpy as np
 from numpy.typing import NDArray
 
+from . import _batches
 from ._appender import Appender, decode_state, part_name
 from ._columns import Schema, SchemaLike, parse_schema, to_schema
 from ._native import Tensor, as_tensor
@@ -69,6 +70,24 @@ class Dataset:
         """
         name = None if part is None else part_name(part)
         return Appender(Writer.create(path, name, parse_schema(schema)))
+
+    @staticmethod
+    def from_batches(
+        path: StrPath, batches: Iterable[Any], schema: SchemaLike | None = None
+    ) -> "Dataset":
+        """Writes a new dataset, a batch at a time and in one commit, and opens it.
+
+        The first batch with rows gives the schema, and later ones are cast to it. A value that
+        does not fit is an error, and so is a null. After an error, a folder that this made is gone.
+
+        Args:
+            batches: Mappings of names to NumPy arrays, torch tensors or lists; Arrow batches or
+                tables; DataFrames; or bare arrays, which make one column, "data". Arrays make fixed
+                columns, and lists of arrays ragged ones. Structs give dotted names.
+            schema: The types of any columns that should not be inferred, as `create` takes them.
+        """
+        _batches.write(path, batches, schema)
+        return Dataset(path)
 
     @staticmethod
     def appender(
