@@ -58,10 +58,13 @@ impl BulkReader {
             // is, and the cache has far fewer pages to keep track of.
             let len = within(end.next_multiple_of(HUGE_PAGE) as u64) - start;
             let populated = self.map.advise_range(Advice::PopulateRead, start, len);
-            // Pages that stayed mapped here could not be evicted.
+            // Pages that stayed mapped here could not be evicted. A fault also maps cached pages
+            // beside its own, which lie outside the range where the mapping is not aligned.
+            let first = start.saturating_sub(HUGE_PAGE);
+            let len = within((start + len + HUGE_PAGE) as u64) - first;
             // SAFETY: the range lies within this mapping, which nothing reads.
             let _ =
-                unsafe { self.map.unchecked_advise_range(UncheckedAdvice::DontNeed, start, len) };
+                unsafe { self.map.unchecked_advise_range(UncheckedAdvice::DontNeed, first, len) };
             if populated.is_ok() {
                 return;
             }
@@ -85,8 +88,29 @@ impl BulkReader {
 
 #[cfg(all(test, target_os = "linux", target_pointer_width = "64"))]
 mod tests {
+    use super::BulkReader;
+    use crate::storage::page_cache::HUGE_PAGE;
     use crate::storage::page_cache::testing::{ColdFile, LEN};
-    use crate::storage::{Access, Locking, OpenFile, Pages};
+    use crate::storage::{Access, Blob, Locking, OpenFile, Pages};
+
+    /// On overlayfs a mapping may start at any address. Here an offset has the same effect.
+    #[test]
+    fn a_misaligned_reader_leaves_no_page_mapped() {
+        let Some(ColdFile { file, _folder, .. }) = ColdFile::new() else { return };
+        let (pages, huge) = (Pages::Unmapped(&file, 0..LEN), HUGE_PAGE as u64);
+        let cached = || pages.residency().unwrap().resident_bytes;
+        let before = cached();
+        for skew in [1, 2].map(|count| count * rustix::param::page_size() as u64) {
+            file.read_vec(0, LEN).unwrap();
+            let map = memmap2::MmapOptions::new().offset(skew).map_raw_read_only(file.handle());
+            let reader = BulkReader { map: map.unwrap(), has_huge_pages: true };
+            reader.read_in(huge..2 * huge);
+            // A page that has only just been read may be on a list that keeps it for a moment.
+            let evicted = || pages.evict().map(|()| (cached() <= before).then_some(()));
+            let evicted = crate::storage::lock::poll(std::time::Duration::from_secs(10), evicted);
+            assert!(evicted.unwrap().is_some(), "{} bytes are still cached", cached());
+        }
+    }
 
     #[test]
     fn a_reader_at_work_holds_no_lock() {
