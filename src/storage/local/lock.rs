@@ -225,6 +225,9 @@ impl FolderLock {
 
         let path = folder.join(Self::FILE_NAME);
         let mut options = File::options();
+        // The mode is changed below, which must not reach a file that a link leads to.
+        #[cfg(unix)]
+        std::os::unix::fs::OpenOptionsExt::custom_flags(&mut options, libc::O_NOFOLLOW);
         let Ok(file) = options.read(true).write(true).create(true).open(&path) else {
             // Either another writer is making or removing it, or nobody can write here at all.
             return path.symlink_metadata().is_err().then_some(lock);
@@ -392,6 +395,18 @@ pub(crate) mod tests {
     fn on_nfs_an_abandoned_file_can_be_claimed() {
         let file = tempfile::NamedTempFile::new().unwrap();
         assert!(injection::on(Mount::Nfs, || claim(file.path())).is_some());
+    }
+
+    #[test]
+    fn a_folders_lock_follows_no_link() {
+        use std::os::unix::fs::{PermissionsExt, symlink};
+
+        let (folder, private) =
+            (tempfile::tempdir().unwrap(), tempfile::NamedTempFile::new().unwrap());
+        symlink(&private, folder.path().join(FolderLock::FILE_NAME)).unwrap();
+        let take = || FolderLock::take_within(folder.path(), Duration::ZERO, || Ok(()));
+        assert!(injection::on(Mount::Nfs, take).is_err());
+        assert_eq!(fs::metadata(&private).unwrap().permissions().mode() & 0o777, 0o600);
     }
 
     #[test]
