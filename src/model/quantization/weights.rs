@@ -1,7 +1,5 @@
 //! Which stored tensors make up each weight, and how.
 
-use std::sync::LazyLock;
-
 use super::computed::{self, Blocks, Packing, WHOLE, blockwise, unpack};
 use super::scheme::{Compressed, Encoding, Family, Object, PER_TENSOR, Scheme};
 use crate::dtype::small_float::f4_to_f32;
@@ -11,8 +9,9 @@ use crate::kernel::scaled::{Codebook, Operator};
 use crate::store::{Derived, Store};
 use crate::tensor::Tensor;
 
-static E2M1: LazyLock<Codebook> =
-    LazyLock::new(|| Codebook::Nibbles(std::array::from_fn(|code| f4_to_f32(code as u8))));
+fn e2m1_codebook() -> Codebook {
+    Codebook::Nibbles(std::array::from_fn(|code| f4_to_f32(code as u8)))
+}
 
 /// The elements that share a scale in the MX formats.
 const MX_GROUP: usize = 32;
@@ -206,7 +205,7 @@ impl Parts<'_> {
             scales.map(|all| computed::transposed(&all.reshape(&[experts, rows, groups])?))?;
         let words = bytes.reinterpret(DType::U32)?.with_byte_order(crate::ByteOrder::Little);
         let (words, shape) = (computed::transposed(&words)?, [experts, columns, rows]);
-        scales.scale(unpack(words, Packing::Columns(4), E2M1.clone(), &shape)?, &[[MX_GROUP, 1]])
+        scales.scale(unpack(words, Packing::Columns(4), e2m1_codebook(), &shape)?, &[[MX_GROUP, 1]])
     }
 
     fn nvfp4(&mut self, name: &str, codes: Tensor, group: usize) -> Result<Tensor> {
@@ -395,7 +394,7 @@ fn e2m1(codes: Tensor) -> Result<Tensor> {
     };
     let (mut shape, last) = (bytes.shape().to_vec(), bytes.shape().len() - 1);
     shape[last] = shape[last].saturating_mul(2);
-    unpack(bytes, Packing::Rows(4), E2M1.clone(), &shape)
+    unpack(bytes, Packing::Rows(4), e2m1_codebook(), &shape)
 }
 
 /// Checks a `g_idx`, but for its values, which are read with the weight.
