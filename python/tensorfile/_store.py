@@ -174,6 +174,7 @@ def open(
     wait: bool | float = False,
     verify: bool = False,
     mmap: bool = True,
+    detect_changes: bool = False,
     dequantize: bool = False,
     dtype: "DTypeLike | None" = None,
     shape: Sequence[int] | None = None,
@@ -194,6 +195,8 @@ def open(
             raising `BlockingIOError`.
         verify: Check each tensor against its checksum when it is first asked for.
         mmap: If false, nothing is mapped, and just the bytes that are needed are read.
+        detect_changes: In mode "r" with `mmap=False`, a read raises `OSError` if the file has been
+            written since it was opened, as by `cp`. It costs a system call. `verify` implies it.
         dequantize: Give a quantized model's weights as float32 tensors that are decoded as they
             are read, by the scheme in its config.json, and leave out their scales.
         dtype: Takes the file to be bare elements, with `shape`, `offset` and `byte_order`. Its one
@@ -206,6 +209,8 @@ def open(
     """
     if mode not in ("r", "r+", "c"):
         raise ValueError(f"mode must be 'r', 'r+' or 'c', not {mode!r}; `save` makes new files")
+    if detect_changes and (mmap or mode != "r"):
+        raise ValueError("detect_changes needs mode 'r' and mmap=False; otherwise ask `is_stale`")
     if dtype is None and (shape is not None or offset or byte_order != "little"):
         raise ValueError("shape, offset and byte_order describe bare elements, and need a dtype")
     if live and (lock is not None or mode == "c"):
@@ -216,6 +221,7 @@ def open(
         wait=wait_seconds(wait),
         verify=verify,
         mmap=mmap,
+        detect_changes=detect_changes,
         dtype=None if dtype is None else DType(dtype),
         shape=None if shape is None else natural_shape(shape),
         offset=natural("offset", offset),

@@ -54,9 +54,10 @@ def test_a_load_notices_a_change_in_place_but_not_a_replacement(path, monkeypatc
             transaction["w9"] = model(2)["w9"]
 
     assert len(load_with(lambda: tensorfile.save(path, model(1) | {"more": np.ones(1)}))) == 40
-    with pytest.raises(OSError) as caught:
-        load_with(edit)
-    assert caught.value.errno == errno.ESTALE
+    for change in edit, lambda: os.truncate(path, 100):
+        with pytest.raises(OSError) as caught:
+            load_with(change)
+        assert caught.value.errno == errno.ESTALE
 
 
 @pytest.mark.parametrize(
@@ -97,6 +98,21 @@ def test_an_edit_waits_for_its_output(path):
     threading.Timer(0.1, holder.close).start()
     edit.commit()
     assert "x" in tensorfile.load(output)
+
+
+def test_an_unmapped_store_can_notice_a_copy_over_its_file(path):
+    tensorfile.save(other := path.with_name("other.safetensors"), model(1))
+    os.utime(path, (1, 1))
+    careless = tensorfile.open(path, mmap=False)
+    careful = tensorfile.open(path, mmap=False, detect_changes=True)
+    assert careful["w0"].numpy()[0, 0] == 0
+    shutil.copy(other, path)
+    careless["w1"].numpy()
+    with pytest.raises(OSError) as caught:
+        careful["w1"].numpy()
+    assert caught.value.errno == errno.ESTALE
+    with pytest.raises(ValueError, match="mmap=False"):
+        tensorfile.open(path, detect_changes=True)
 
 
 def test_load_takes_a_lock_if_asked(path):

@@ -7,7 +7,7 @@ use super::save::lossy::warn_of_casts;
 use super::save::warn::Warn;
 use super::{Progress, SaveOptions, Store, first_of_each};
 use crate::dtype::DType;
-use crate::error::{Result, error};
+use crate::error::{ErrorKind, Result, error};
 use crate::format::Format;
 use crate::limits::{AllocBudget, expect_room};
 use crate::storage::Origin;
@@ -67,15 +67,18 @@ impl Store {
     ) -> Result<Tree<'static>> {
         let copies = Cell::new(false);
         let dtype_of = |stored| dtype_of(stored).inspect(|_| copies.set(true));
-        let tensors = self.load_with(dtype_of, progress)?;
+        let tensors = self.load_with(dtype_of, progress);
+        // A change also explains a file that seems cut short or damaged.
+        let is_suspect = match &tensors {
+            Ok(_) => copies.get(),
+            Err(error) => matches!(error.kind(), ErrorKind::Truncated | ErrorKind::Damaged),
+        };
         let is_written = |file: &&Origin| file.is_stale() && !file.is_replaced();
-        if copies.get()
-            && let Some(file) = self.inventory.all_origins().find(is_written)
-        {
+        if is_suspect && let Some(file) = self.inventory.all_origins().find(is_written) {
             let error = error!(Conflict, "the file was changed while it was being loaded");
             return Err(error.in_file(file.path()));
         }
-        self.arrange(tensors)
+        self.arrange(tensors?)
     }
 
     /// The one loader. Tied tensors share their copy.
