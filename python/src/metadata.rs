@@ -21,19 +21,21 @@ pub(crate) fn to_dict<'py>(py: Python<'py>, metadata: &Metadata) -> PyResult<Bou
 #[pyclass(module = "tensorfile._native", frozen)]
 pub(crate) struct TypedValues(Metadata);
 
-/// A `tensorfile._metadata.TypedMetadata`.
+/// A plain dict, whose types `tensorfile._metadata.TypedMetadata` remembers.
 pub(crate) fn to_typed_dict<'py>(
     py: Python<'py>,
     metadata: &Metadata,
 ) -> PyResult<Bound<'py, PyDict>> {
-    let arguments = (to_dict(py, metadata)?, TypedValues(metadata.clone()));
-    Ok(hooks().typed_metadata.bind(py).call1(arguments)?.cast_into()?)
+    let dict = to_dict(py, metadata)?;
+    hooks().typed_metadata.call_method1(py, "remember", (&dict, TypedValues(metadata.clone())))?;
+    Ok(dict)
 }
 
 /// Like [`from_mapping`], with the types that the keys had in their file, or the standard ones.
 pub(crate) fn for_gguf(mapping: &Bound<'_, PyMapping>) -> PyResult<Metadata> {
     const ARCHITECTURE: &str = "general.architecture";
-    let typed = mapping.getattr("_typed").ok().and_then(|it| it.cast_into::<TypedValues>().ok());
+    let typed = hooks().typed_metadata.bind(mapping.py()).call_method1("types_of", (mapping,))?;
+    let typed = typed.cast_into::<TypedValues>().ok();
     let mut known = typed.map(|typed| typed.get().0.clone()).unwrap_or_default();
     if mapping.contains(ARCHITECTURE)? {
         known.insert(ARCHITECTURE, from_object(ARCHITECTURE, &mapping.get_item(ARCHITECTURE)?)?);

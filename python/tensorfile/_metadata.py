@@ -1,33 +1,47 @@
-"""Metadata that remembers the types that its values have in a GGUF file."""
+"""Remembering the types that the values of a plain dict have in a GGUF file."""
 
-from copy import deepcopy
-from typing import Any, Self
+import sys
+from collections.abc import Mapping
+from typing import Any, ClassVar
 
 
-class TypedMetadata(dict[str, Any]):
-    """A dict of plain values. Saved to a GGUF file, each key gets back its type.
+class TypedMetadata:
+    """The dicts that came from GGUF files, each with its file's typed values.
 
-    Copies and `|` keep the types. It is pickled as a plain dict.
+    A subclass of `dict` could carry those itself, but YAML, `marshal` and torch's safe unpickler
+    take only the real thing. So a dict is known by its identity, and a copy of it by that of its
+    keys, which every way of copying shares.
     """
 
-    def __init__(self, values: Any = (), typed: object = None) -> None:
-        super().__init__(values)
-        # The file's own values, which the extension compares ours with.
-        self._typed = typed
+    # Holding an object keeps its `id` from being given to another.
+    _known: ClassVar[dict[int, tuple[object, object]]] = {}
+    _sweep_at = 0
 
-    def copy(self) -> Self:
-        return type(self)(self, self._typed)
+    @classmethod
+    def remember(cls, metadata: dict[str, Any], typed: object) -> None:
+        if len(cls._known) >= cls._sweep_at:
+            cls._sweep()
+        # Python shares shorter texts with the rest of the program.
+        keys = [key for key in metadata if len(key) > 1]
+        cls._known.update({id(each): (each, typed) for each in (metadata, *keys)})
 
-    __copy__ = copy
+    @classmethod
+    def types_of(cls, metadata: Mapping[str, Any]) -> object | None:
+        entries = (cls._known.get(id(each)) for each in (metadata, *metadata))
+        return next((entry[1] for entry in entries if entry), None)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        return type(self)(deepcopy(dict(self), memo), self._typed)
+    @classmethod
+    def _sweep(cls) -> None:
+        """Forgets what nothing else refers to, since neither a dict nor a text has weak references.
 
-    def __or__(self, other: Any) -> Self:  # type: ignore[override]
-        return type(self)(dict(self) | other, self._typed)
+        A dict comes before its keys, so it has let go of them when their turn comes.
+        """
+        unused = _references((object(), None))
+        for identity in list(cls._known):
+            if _references(cls._known.get(identity, (None, None))) <= unused:
+                cls._known.pop(identity, None)
+        cls._sweep_at = 2 * len(cls._known)
 
-    def __ror__(self, other: Any) -> Self:  # type: ignore[override]
-        return type(self)(other | dict(self), self._typed)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return dict, (dict(self),)
+def _references(entry: tuple[object, object]) -> int:
+    return sys.getrefcount(entry[0])

@@ -3,7 +3,7 @@
 import copy
 import inspect
 import json
-import pickle
+import weakref
 
 import gguf
 import numpy as np
@@ -126,9 +126,11 @@ def test_a_type_can_still_be_chosen(cli, path):
     assert wanted.items() <= types(path).items()
 
 
-@pytest.mark.parametrize("copied", [lambda m: m, copy.copy, copy.deepcopy, lambda m: m | {}])
+@pytest.mark.parametrize("copied", [lambda m: m, dict, copy.deepcopy, lambda m: {**m}])
 def test_saving_with_a_stores_metadata_keeps_its_types(tmp_path, path, copied):
     metadata, saved = copied(tensorfile.open(path).metadata), tmp_path / "b.gguf"
+    for _ in range(8):
+        assert list(tensorfile.open(path).metadata) == list(metadata)
     tensorfile.save(saved, ONE, metadata)
     assert saved.read_bytes() == path.read_bytes()
     metadata["many.INT8"].append(5)
@@ -136,7 +138,21 @@ def test_saving_with_a_stores_metadata_keeps_its_types(tmp_path, path, copied):
     tensorfile.save(saved, ONE, metadata)
     assert types(saved) == types(path)
     assert tensorfile.diff(path, saved, metadata=True).metadata == ["many.INT8", "one.FLOAT32"]
-    assert type(pickle.loads(pickle.dumps(metadata))) is dict
+
+
+def test_a_stores_metadata_is_a_plain_dict_that_is_freed(tmp_path, path):
+    class Marker:
+        pass
+
+    metadata = tensorfile.open(path).metadata
+    assert type(metadata) is dict
+    # Equal keys that did not come from the file have no types.
+    tensorfile.save(tmp_path / "b.gguf", ONE, {"one.UINT8": metadata["one.UINT8"]})
+    assert types(tmp_path / "b.gguf") == {"one.UINT8": [Kind.INT64]}
+
+    marker = weakref.ref(metadata.setdefault("marker", Marker()))
+    del metadata
+    assert any(tensorfile.open(path).metadata and marker() is None for _ in range(1000))
 
 
 def test_a_save_warns_of_a_standard_key_that_does_not_fit(tmp_path):
