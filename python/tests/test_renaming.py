@@ -137,6 +137,8 @@ def test_diff_renames_the_first_side(tmp_path, capfd):
     found = json.loads(capfd.readouterr().out)["tensors"]
     figures = [(each["name"], each["rmse"], each["cosine"]) for each in found]
     assert figures == [("k.w", 2, -1), ("q.w", 0, 1)]
+    command("diff", a, b, *flags(**rules))
+    assert capfd.readouterr().out.splitlines()[1].endswith("; RMSE 2, cosine -1.00000000")
     command("diff", a, b, *flags(**rules), "--similarity")
     assert capfd.readouterr().out.splitlines()[1].split()[:5] == [
         "k.w",

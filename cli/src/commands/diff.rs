@@ -34,7 +34,7 @@ pub struct Diff {
     metadata: bool,
     #[command(flatten)]
     renames: Rules,
-    /// Show each differing tensor's RMSE and cosine similarity too
+    /// Give RMSE and cosine similarity as columns, for every tensor that differs
     #[arg(long)]
     similarity: bool,
     /// Print JSON, with every tensor
@@ -71,10 +71,10 @@ fn write_text(out: &mut impl Write, found: &ops::Diff, similarity: bool) -> io::
         let absolute = figure(|deviation| deviation.max_absolute).unwrap_or_default();
         let relative = figure(|deviation| deviation.max_relative).unwrap_or_default();
         let rmse = figure(|deviation| deviation.rmse).unwrap_or_default();
-        // Similar tensors are told apart by the digits after the nines.
-        let cosine = tensor.deviation.and_then(|deviation| deviation.cosine);
-        let cosine = cosine.map(|cosine| format!("{cosine:.8}")).unwrap_or_default();
-        [tensor.name.clone(), absolute, relative, rmse, cosine, describe(tensor)]
+        let cosine = tensor.deviation.and_then(cosine).unwrap_or_default();
+        let mut difference = describe(tensor);
+        difference.extend(tensor.deviation.filter(|_| !similarity).and_then(describe_similarity));
+        [tensor.name.clone(), absolute, relative, rmse, cosine, difference]
     });
     let [name, difference] = ["name", "difference"].map(Left);
     let [absolute, relative, rmse, cosine] = ["max abs", "max rel", "rmse", "cosine"].map(Right);
@@ -131,6 +131,18 @@ fn describe(tensor: &TensorDiff) -> String {
         None => {}
     }
     parts.join("; ")
+}
+
+/// `None` if at most one value differs, since the maximum then says it all.
+fn describe_similarity(deviation: Deviation) -> Option<String> {
+    let cosine = cosine(deviation).map(|cosine| format!(", cosine {cosine}")).unwrap_or_default();
+    (deviation.differing != 1 && deviation.rmse > 0.0)
+        .then(|| format!("; RMSE {}{cosine}", rounded(deviation.rmse)))
+}
+
+/// Similar tensors are told apart by the digits after the nines.
+fn cosine(deviation: Deviation) -> Option<String> {
+    deviation.cosine.map(|cosine| format!("{cosine:.8}"))
 }
 
 fn coordinates(mut position: usize, shape: &[usize]) -> Vec<usize> {
