@@ -188,6 +188,15 @@ def test_its_except_clauses_catch_our_errors(tmp_path, monkeypatch, refused, rel
     assert (type(from_worker), str(from_worker)) == (mine.type, str(mine.value))
 
 
+@pytest.mark.parametrize("tensors", ["text", {"w": {}}, {"w": META}], ids=["text", "dict", "meta"])
+def test_its_short_messages_are_ours(tensors):
+    with pytest.raises(Exception) as theirs:
+        stock.torch.save(tensors)
+    with pytest.raises(theirs.type) as mine:
+        ours.torch.save(tensors)
+    assert str(mine.value).startswith(str(theirs.value).partition(";")[0])
+
+
 def test_the_stock_library_is_not_imported():
     script = """if True:
         import sys, tensorfile.safetensors as ours

@@ -98,14 +98,30 @@ def load_model(
 
 @contextlib.contextmanager
 def _stock_errors(tensors: Mapping[str, torch.Tensor]) -> Iterator[None]:
-    """Gives a refusal to save `tensors` the class that `safetensors.torch` raises for them too."""
+    """Gives a refusal to save `tensors` the class that `safetensors.torch` raises for them too.
+
+    Where that has a short message, which programs may look for, it gets that as well.
+    """
     try:
         yield
-    except (TypeError, ValueError, SafetensorError):
+    except (TypeError, ValueError, SafetensorError) as error:
+        if message := _stock_message(tensors):
+            error.args = (message,)
         values = tensors.values() if isinstance(tensors, Mapping) else ()
         stock = next(filter(None, map(_stock_error, values)), Exception)
         with also_as(stock, Exception):
             raise
+
+
+def _stock_message(tensors: object) -> str | None:
+    if not isinstance(tensors, Mapping):
+        return f"Expected a dict of [str, torch.Tensor] but received {type(tensors)}"
+    for name, tensor in tensors.items():
+        if not hasattr(tensor, "dtype"):
+            return f"Key `{name}` is invalid, expected torch.Tensor but received {type(tensor)}"
+        if getattr(tensor, "is_meta", False):
+            return f"Cannot copy out of meta tensor {name!r}, which has no data"
+    return None
 
 
 def _stock_error(tensor: object) -> type[Exception] | None:
