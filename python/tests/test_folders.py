@@ -85,3 +85,11 @@ def test_lossy_casts_are_loss_warnings(tmp_path):
     for dtype, value, words in [("f16", 1e6, "infinite"), ("i8", 1.5, "truncates")]:
         with pytest.warns(LossWarning, match=f'{words}.*"w"'):
             tensorfile.save(path, {"w": np.array([value])}, dtype=dtype)
+
+
+def test_a_file_is_never_left_out_in_silence_for_its_size(source, tmp_path):
+    for name in ["training_args.bin", "projector.bin"]:
+        (source / name).write_bytes(bytes(5000))
+    with pytest.warns(LossWarning, match='not copied.*: "projector.bin"$'):
+        tensorfile.convert(source, f"{tmp_path}/out/")
+    assert (tmp_path / "out/training_args.bin").exists()

@@ -56,11 +56,12 @@ impl SideFiles {
             // The numbered folders of sentence-transformers are further layers of the model.
             let is_layer = entry.is_dir()
                 && text.split_once('_').is_some_and(|(number, _)| number.parse::<u8>().is_ok());
-            let has_weights =
-                !is_layer && files.iter().any(|(file, len)| weights.resemble(file, *len));
+            let has_copy = files.iter().any(|(file, _)| weights.are_named_by(file));
+            let has_weights = !is_layer
+                && (has_copy || files.iter().any(|(file, len)| weights.may_be_in(file, *len)));
             let bytes = files.iter().fold(0, |sum: u64, (_, len)| sum.saturating_add(*len));
             let is_known_copy =
-                entry.is_file() || EXPORT_FOLDERS.iter().any(|s| text.starts_with(s));
+                (entry.is_file() && has_copy) || EXPORT_FOLDERS.iter().any(|s| text.starts_with(s));
             if !has_weights && bytes <= MOST_BYTES && visits <= MOST_FILES {
                 let relative =
                     |(file, _): &(PathBuf, _)| Some(file.strip_prefix(folder).ok()?.into());
@@ -74,19 +75,28 @@ impl SideFiles {
 }
 
 impl Weights {
-    /// Whether a file of `len` bytes is these weights in some form, or the index of such.
-    fn resemble(&self, file: &Path, len: u64) -> bool {
+    /// Whether its name says that a file is these weights in some form, or the index of such.
+    fn are_named_by(&self, file: &Path) -> bool {
         let Some(name) = WeightsName::of(file) else { return false };
         let has_our_stem = self.name.as_ref().is_some_and(|ours| ours.stem() == name.stem());
         // An adapter beside a whole model is loaded on top of it.
         let is_other_model = || {
             let is_known = name.rank().is_some() || OTHER_STEMS.contains(&name.stem());
-            // Four bits for each 32 is as small as a copy gets.
-            name.stem() != ADAPTER && (is_known || name.is_shard || len >= self.bytes / 8)
+            name.stem() != ADAPTER && (is_known || name.is_shard)
         };
         name.is_index
             || EXPORT_EXTENSIONS.contains(&&*name.extension)
             || (TENSOR_EXTENSIONS.contains(&&*name.extension) && (has_our_stem || is_other_model()))
+    }
+
+    /// Whether a file of `len` bytes, whose name does not tell, could hold these weights.
+    fn may_be_in(&self, file: &Path, len: u64) -> bool {
+        let holds_tensors = |name: WeightsName| {
+            TENSOR_EXTENSIONS.contains(&&*name.extension)
+                && !matches!(name.stem(), ADAPTER | "training_args")
+        };
+        // Four bits for each 32 is as small as a copy gets.
+        len >= self.bytes / 8 && WeightsName::of(file).is_some_and(holds_tensors)
     }
 }
 

@@ -87,7 +87,10 @@ fn side_files_are_copied_and_other_weights_are_not() {
     folder.write("src/backup.pt", &"x".repeat(500));
 
     let said = warnings(|| folder.convert("src", "src/new/half/", to_bf16()));
-    assert!(said.lines().count() == 1 && said.ends_with("weights: \"vocoder\"\n"), "{said}");
+    assert!(
+        said.lines().count() == 1 && said.ends_with(": \"backup.pt\", \"vocoder\"\n"),
+        "{said}"
+    );
     let wanted = "1_Pooling/[config.json] 2_Dense/[model.safetensors] config.json \
         model.safetensors tokenizer.model voice.pt";
     assert_eq!(folder.tree("src/new/half"), wanted);
