@@ -197,6 +197,16 @@ def test_its_short_messages_are_ours(tensors):
     assert str(mine.value).startswith(str(theirs.value).partition(";")[0])
 
 
+def test_a_missing_file_has_its_message_and_an_errno(tmp_path):
+    path = str(tmp_path / "absent")
+    with pytest.raises(FileNotFoundError) as theirs:
+        stock.safe_open(path, "np")
+    with pytest.raises(FileNotFoundError) as mine:
+        ours.safe_open(path, "np")
+    error = pickle.loads(pickle.dumps(mine.value))
+    assert (str(error), error.errno, error.filename) == (str(theirs.value), 2, path)
+
+
 def test_the_stock_library_is_not_imported():
     script = """if True:
         import sys, tensorfile.safetensors as ours

@@ -11,7 +11,7 @@ from .._io import Settings
 from .._native import Tensor, copies, threads
 from .._store import Store, open
 from .._types import Device, StrPath
-from ._errors import SafetensorError, also_as, as_safetensor_error, both
+from ._errors import SafetensorError, also_as, as_file_not_found, as_safetensor_error, both
 
 _T = TypeVar("_T")
 
@@ -58,8 +58,7 @@ class safe_open:
         self._device = "cpu" if device is None else device
         if not self._is_torch and self._device != "cpu":
             raise SafetensorError(f"device {device} is not supported for framework numpy")
-        # That library reports every file that it cannot open as missing.
-        with also_as(FileNotFoundError, PermissionError, NotADirectoryError), as_safetensor_error():
+        with as_file_not_found(), as_safetensor_error():
             self._store = open(os.fspath(filename), mmap=backend == "mmap")
 
     def __enter__(self) -> Self:

@@ -1,7 +1,9 @@
 """Errors that an `except` clause written for the `safetensors` package catches."""
 
 import contextlib
+import errno
 import functools
+import os
 import sys
 from collections.abc import Iterator
 from typing import Any, Self
@@ -15,6 +17,25 @@ class SafetensorError(Exception):
         chosen: Any = _subclass(classes) if len(classes) > 1 else cls
         error: Self = super().__new__(chosen, *arguments)
         return error
+
+
+class _FileNotFound(FileNotFoundError):
+    """Has the message of that library, and the attributes of any `OSError`."""
+
+    def __str__(self) -> str:
+        return f"{os.strerror(errno.ENOENT)}: {self.filename}"
+
+
+@contextlib.contextmanager
+def as_file_not_found() -> Iterator[None]:
+    """That library reports every file that it cannot open as missing."""
+    try:
+        with also_as(FileNotFoundError, PermissionError, NotADirectoryError):
+            yield
+    except FileNotFoundError as error:
+        if error.errno != errno.ENOENT or not error.filename or os.path.exists(error.filename):
+            raise
+        raise _FileNotFound(error.errno, error.strerror, error.filename) from None
 
 
 def _with_stock_error(classes: tuple[type, ...]) -> tuple[type, ...]:
