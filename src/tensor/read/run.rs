@@ -152,7 +152,7 @@ fn copy_pieces(
         let outs = pieces.drain(..).map(|piece| piece.out);
         return kernel::convert_slices(sources.into_iter(), outs, conversion);
     }
-    // The rows of a box are apart in the output, but one read gets them all.
+    // Runs that are neighbours in one blob take one read, even if they are apart in the output.
     pieces.sort_by_key(|piece| piece.blob);
     let follows = |a: &Piece<'_>, b: &Piece<'_>| {
         a.blob == b.blob
