@@ -1,11 +1,9 @@
 //! A tensor's values as nested rows of text.
 
-use std::io::Read;
-
-use super::scan::{Numbers, window};
-use crate::dtype::{C64, DType, DTypeKind};
-use crate::error::{IoContext, Result};
-use crate::tensor::{Subscript, TensorRef};
+use super::scan::Numbers;
+use crate::dtype::DTypeKind;
+use crate::error::Result;
+use crate::tensor::TensorRef;
 
 const MOST_VALUES: usize = 1000;
 const LINE_WIDTH: usize = 100;
@@ -31,7 +29,7 @@ pub fn preview(tensor: &TensorRef<'_>) -> Result<String> {
         // Very many short axes.
         return Ok(tensor.to_string());
     };
-    let (node, mut text) = (Node::read(tensor, &mut Vec::new(), edge)?, String::new());
+    let (node, mut text) = (Node::read(tensor, tensor.shape(), 0, edge)?, String::new());
     node.write(&mut text, 0, tensor.shape().len(), node.width());
     Ok(text)
 }
@@ -43,20 +41,18 @@ enum Node {
 }
 
 impl Node {
-    fn read(tensor: &TensorRef<'_>, at: &mut Vec<usize>, edge: usize) -> Result<Self> {
-        let Some(&len) = tensor.shape().get(at.len()) else {
-            return value_text(tensor, at).map(Self::Value);
+    /// Reads the last `axes` at a row-major `index` of those before them.
+    fn read(tensor: &TensorRef<'_>, axes: &[usize], index: usize, edge: usize) -> Result<Self> {
+        let Some((&len, inner)) = axes.split_first() else {
+            return tensor.value_text(index, "...").map(Self::Value);
         };
         let positions: Vec<Option<usize>> = match len > 2 * edge {
             true => (0..edge).map(Some).chain([None]).chain((len - edge..len).map(Some)).collect(),
             false => (0..len).map(Some).collect(),
         };
-        let child = |position: Option<usize>| {
-            let Some(position) = position else { return Ok(Self::Gap) };
-            at.push(position);
-            let child = Self::read(tensor, at, edge);
-            at.pop();
-            child
+        let child = |position| match position {
+            Some(position) => Self::read(tensor, inner, index * len + position, edge),
+            None => Ok(Self::Gap),
         };
         positions.into_iter().map(child).collect::<Result<_>>().map(Self::Axis)
     }
@@ -89,39 +85,4 @@ impl Node {
         }
         text.push(']');
     }
-}
-
-fn value_text(tensor: &TensorRef<'_>, at: &[usize]) -> Result<String> {
-    let dtype = tensor.dtype();
-    let (block, within) = match dtype.block_elements() {
-        1 => {
-            let indices: Vec<_> = at.iter().map(|&at| Subscript::Index(at as isize)).collect();
-            (tensor.subscript(&indices)?, 0)
-        }
-        per_block => {
-            let flat = at.iter().zip(tensor.shape()).fold(0, |flat, (at, len)| flat * len + at);
-            let start = flat - flat % per_block;
-            (window(tensor, start..start + per_block)?, flat - start)
-        }
-    };
-    if dtype.kind() == DTypeKind::Opaque {
-        return hex(&block);
-    }
-    Ok(match (Numbers::read(&block)?, dtype) {
-        (Numbers::Whole(numbers), DType::Bool) => (numbers[within] != 0).to_string(),
-        (Numbers::Whole(numbers), _) => numbers[within].to_string(),
-        (Numbers::Real(numbers), DType::F64) => format!("{:?}", numbers[within]),
-        (Numbers::Real(numbers), _) => format!("{:?}", numbers[within] as f32),
-        (Numbers::Complex(numbers), DType::C64) => {
-            C64 { re: numbers[within].re as f32, im: numbers[within].im as f32 }.to_string()
-        }
-        (Numbers::Complex(numbers), _) => numbers[within].to_string(),
-    })
-}
-
-fn hex(element: &TensorRef<'_>) -> Result<String> {
-    let mut bytes = Vec::new();
-    element.cursor().take(16).read_to_end(&mut bytes).while_trying("read")?;
-    let digits: String = bytes.iter().map(|byte| format!("{byte:02x}")).collect();
-    Ok(format!("0x{digits}{}", if element.byte_len() > bytes.len() { "..." } else { "" }))
 }

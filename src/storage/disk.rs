@@ -301,7 +301,7 @@ impl DiskFile {
         // Unmapped tensors are copied into memory, so a file that might not fit there takes the risk.
         let cannot_unshare = self.file.rules().copies_on_write && len <= read_ahead::budget();
         (cannot_unshare && os::shares_blocks(file, 0..len))
-            || (os::is_sparse(file) && matches!(self.reserve(0..1), Ok(false)))
+            || (is_sparse(file) && matches!(self.reserve(0..1), Ok(false)))
     }
 
     /// Starts sending what has been written to the disk, so that a sync has less to wait for.
@@ -343,10 +343,21 @@ impl DiskFile {
     }
 }
 
+#[cfg(unix)]
+fn is_sparse(file: &File) -> bool {
+    use std::os::unix::fs::MetadataExt;
+    file.metadata().is_ok_and(|metadata| metadata.blocks() * 512 < metadata.len())
+}
+
+#[cfg(not(unix))]
+fn is_sparse(_: &File) -> bool {
+    false
+}
+
 #[cfg(target_os = "linux")]
 mod os {
     use std::os::fd::AsRawFd;
-    use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+    use std::os::unix::fs::OpenOptionsExt;
 
     use rustix::fs::{AtFlags, CWD, FallocateFlags};
     use rustix::io::{Errno, retry_on_intr};
@@ -449,10 +460,6 @@ mod os {
         // leaves any error for the next sync to report.
         unsafe { libc::sync_file_range(file.as_raw_fd(), 0, 0, libc::SYNC_FILE_RANGE_WRITE) };
     }
-
-    pub fn is_sparse(file: &File) -> bool {
-        file.metadata().is_ok_and(|metadata| metadata.blocks() * 512 < metadata.len())
-    }
 }
 
 #[cfg(not(target_os = "linux"))]
@@ -488,17 +495,6 @@ mod os {
     }
 
     pub fn write_behind(_: &File) {}
-
-    #[cfg(unix)]
-    pub fn is_sparse(file: &File) -> bool {
-        use std::os::unix::fs::MetadataExt;
-        file.metadata().is_ok_and(|metadata| metadata.blocks() * 512 < metadata.len())
-    }
-
-    #[cfg(not(unix))]
-    pub fn is_sparse(_: &File) -> bool {
-        false
-    }
 }
 
 #[cfg(test)]

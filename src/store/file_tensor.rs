@@ -86,12 +86,7 @@ impl FileTensor {
         };
         let bytes = read_stream(reader, most)?;
         let layout = raw_extent(bytes.len() as u64, dtype, 0, count)?.with_byte_order(order);
-        let reason = if layout.byte_order() == ByteOrder::NATIVE {
-            CopyReason::Unmapped
-        } else {
-            CopyReason::ByteOrder
-        };
-        Self::copy_of(&Tensor::over(Memory::from_owner(bytes), layout), reason)
+        Self::copy_of(&Tensor::over(Memory::from_owner(bytes), layout), CopyReason::Unmapped)
     }
 
     /// The elements, for reading.
@@ -145,18 +140,17 @@ impl FileTensor {
             let store = StoreMut::new(lone_store(&*own, part, &layout)?, Access::Update, permit)?;
             Self { copy_reason: store.fallback().map(|_| CopyReason::Unmapped), store }
         } else {
-            let reason = if layout.byte_order() == ByteOrder::NATIVE {
-                CopyReason::ReadOnly
-            } else {
-                CopyReason::ByteOrder
-            };
-            Self::copy_of(&Tensor::new(Buffer::File(own), layout, Provenance::default()), reason)?
+            let tensor = Tensor::new(Buffer::File(own), layout, Provenance::default());
+            Self::copy_of(&tensor, CopyReason::ReadOnly)?
         };
         file.seek(SeekFrom::Start(end)).while_trying("move the cursor")?;
         Ok(taken)
     }
 
+    /// `reason` is why the tensor would be copied even in native order.
     fn copy_of(tensor: &Tensor, reason: CopyReason) -> Result<Self> {
+        let is_native = tensor.byte_order() == ByteOrder::NATIVE;
+        let reason = if is_native { reason } else { CopyReason::ByteOrder };
         let mut memory = MemoryMut::zeroed(tensor.byte_len())?;
         tensor.read_bytes_into(tensor.dtype(), memory.bytes_mut())?;
         // The copy stands in for a mapping, so the part itself is never read.

@@ -1,11 +1,11 @@
 //! A line that shows a tensor's first and last values.
 
 use std::fmt;
+use std::io::Read;
 
-use super::{RawTensor, TensorMut, TensorRef};
+use super::{Layout, RawTensor, TensorMut, TensorRef};
 use crate::dtype::{ByteOrder, C64, C128, DType, DTypeKind, Element};
-use crate::error::Result;
-use crate::kernel::Conversion;
+use crate::error::{IoContext, Result};
 
 /// How many values are shown from each end.
 const EDGE: usize = 3;
@@ -46,16 +46,17 @@ impl fmt::Display for RawTensor {
 
 impl TensorRef<'_> {
     fn edge_values(&self) -> Result<Vec<String>> {
-        let len = self.len();
+        let (len, text) = (self.len(), |index| self.value_text(index, "…"));
         if len <= 2 * EDGE {
-            return (0..len).map(|index| self.value_text(index)).collect();
+            return (0..len).map(text).collect();
         }
-        let first = (0..EDGE).map(|index| self.value_text(index));
-        let last = (len - EDGE..len).map(|index| self.value_text(index));
+        let first = (0..EDGE).map(text);
+        let last = (len - EDGE..len).map(text);
         first.chain([Ok("...".to_owned())]).chain(last).collect()
     }
 
-    fn value_text(&self, index: usize) -> Result<String> {
+    /// The element at a row-major `index`. A long opaque one is cut short with `ellipsis`.
+    pub(crate) fn value_text(&self, index: usize, ellipsis: &str) -> Result<String> {
         Ok(match (self.dtype(), self.dtype().kind()) {
             (DType::F64, _) => format!("{:?}", self.value::<f64>(index)?),
             (DType::C64, _) => self.value::<C64>(index)?.to_string(),
@@ -63,31 +64,27 @@ impl TensorRef<'_> {
             (_, DTypeKind::Bool) => (self.value::<u8>(index)? != 0).to_string(),
             (_, DTypeKind::Unsigned) => self.value::<u64>(index)?.to_string(),
             (_, DTypeKind::Signed) => self.value::<i64>(index)?.to_string(),
-            (_, DTypeKind::Opaque) => hex(&self.block(index, self.dtype())?),
+            (_, DTypeKind::Opaque) => self.hex(index, ellipsis)?,
             _ => format!("{:?}", self.value::<f32>(index)?),
         })
     }
 
     fn value<T: Element + bytemuck::Pod>(&self, index: usize) -> Result<T> {
         let per_block = self.dtype().block_elements();
-        let block = self.block(index / per_block, T::DTYPE)?;
-        Ok(bytemuck::pod_read_unaligned(
-            &block[index % per_block * size_of::<T>()..][..size_of::<T>()],
-        ))
+        let mut block = vec![T::zeroed(); per_block];
+        let piece = self.layout.grid().piece(index / per_block, 1);
+        let conversion = self.conversion(T::DTYPE, ByteOrder::NATIVE)?;
+        self.read_grid(&piece, conversion, bytemuck::cast_slice_mut(&mut block))?;
+        Ok(block[index % per_block])
     }
 
-    fn block(&self, number: usize, dtype: DType) -> Result<Vec<u8>> {
-        let conversion: Conversion = self.conversion(dtype, ByteOrder::NATIVE)?;
-        let mut bytes = crate::storage::zeroed_vec(conversion.output_block_bytes())?;
-        if !bytes.is_empty() {
-            self.read_grid(&self.layout.grid().piece(number, 1), conversion, &mut bytes)?;
-        }
-        Ok(bytes)
+    fn hex(&self, index: usize, ellipsis: &str) -> Result<String> {
+        const MOST: usize = 16;
+        let (dtype, offset) = (self.dtype(), self.layout.grid().piece(index, 1).offset);
+        let element = self.relayout(|_| Ok(Layout::contiguous(dtype, &[])?.at(offset)))?;
+        let size = element.byte_len();
+        let mut bytes = vec![0; size.min(MOST)];
+        element.cursor().read_exact(&mut bytes).while_trying("read")?;
+        Ok(format!("0x{}{}", hex::encode(bytes), if size > MOST { ellipsis } else { "" }))
     }
-}
-
-fn hex(bytes: &[u8]) -> String {
-    const MOST: usize = 16;
-    let digits: String = bytes.iter().take(MOST).map(|byte| format!("{byte:02x}")).collect();
-    format!("0x{digits}{}", if bytes.len() > MOST { "…" } else { "" })
 }

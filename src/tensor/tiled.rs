@@ -149,17 +149,9 @@ impl<C: Compute> Blob for Computed<C> {
 struct LittleEndian(Tensor);
 
 impl Compute for LittleEndian {
-    fn compute(&self, elements: Range<usize>, mut out: &mut [u8]) -> Result<()> {
-        let (tensor, grid) = (&self.0, self.0.layout.grid());
-        let conversion = tensor.conversion(tensor.dtype(), ByteOrder::Little)?;
-        let mut next = elements.start / tensor.dtype().block_elements();
-        while !out.is_empty() {
-            let piece = grid.piece(next, out.len() / grid.block_bytes);
-            let part = out.split_off_mut(..piece.blocks() * grid.block_bytes);
-            tensor.read_grid(&piece, conversion, part.expect("it is no more than is left"))?;
-            next += piece.blocks();
-        }
-        Ok(())
+    fn compute(&self, elements: Range<usize>, out: &mut [u8]) -> Result<()> {
+        let dtype = self.0.dtype();
+        self.0.read_at(dtype, dtype.byte_len(elements.start)?, out)
     }
 
     fn inputs(&self, elements: Range<usize>) -> Result<Vec<Tensor>> {

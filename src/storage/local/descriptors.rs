@@ -111,16 +111,9 @@ impl GroupLock {
 
     /// Sets or asks about a lock of some `kind` on the file's byte. Gives the kind that came back.
     fn request(folder: &File, command: i32, kind: i32, file: &OpenFile) -> Option<i32> {
-        use std::os::fd::AsRawFd;
-
         let [inode, ..] = file.origin().stamp();
-        // SAFETY: the structure holds only integers.
-        let mut lock: libc::flock = unsafe { std::mem::zeroed() };
-        lock.l_type = kind as _;
-        (lock.l_start, lock.l_len) = ((inode % libc::off_t::MAX as u128) as libc::off_t, 1);
-        // SAFETY: the descriptor is open, and `lock` outlives the call.
-        let status = unsafe { libc::fcntl(folder.as_raw_fd(), command, &mut lock) };
-        (status == 0).then_some(lock.l_type.into())
+        let byte = (inode % libc::off_t::MAX as u128) as libc::off_t;
+        super::live::request(folder, command, kind, byte).ok().map(|lock| lock.l_type.into())
     }
 }
 

@@ -111,11 +111,27 @@ pub(in crate::storage) const HAS_BYTE_LOCKS: bool =
 pub(in crate::storage) use os::try_lock;
 use os::{is_held_by_another, unlock};
 
+/// Sets or asks about a lock of some `kind` on one byte.
+#[cfg(target_os = "linux")]
+pub(super) fn request(
+    file: &File,
+    command: i32,
+    kind: i32,
+    byte: libc::off_t,
+) -> io::Result<libc::flock> {
+    // SAFETY: the structure holds only integers.
+    let mut lock: libc::flock = unsafe { std::mem::zeroed() };
+    (lock.l_type, lock.l_start, lock.l_len) = (kind as _, byte, 1);
+    // SAFETY: the descriptor is open, and `lock` outlives the call.
+    match unsafe { libc::fcntl(std::os::fd::AsRawFd::as_raw_fd(file), command, &mut lock) } {
+        0 => Ok(lock),
+        _ => Err(io::Error::last_os_error()),
+    }
+}
+
 #[cfg(all(target_os = "linux", target_pointer_width = "64", not(miri)))]
 mod os {
-    use std::os::fd::AsRawFd;
-
-    use super::{Access, File, io};
+    use super::{Access, File, io, request};
 
     /// Takes a byte's lock or changes its kind, and says whether it was free.
     pub fn try_lock(file: &File, byte: i64, access: Access) -> io::Result<bool> {
@@ -136,17 +152,6 @@ mod os {
     pub fn is_held_by_another(file: &File, byte: i64) -> bool {
         request(file, libc::F_OFD_GETLK, libc::F_WRLCK, byte)
             .is_ok_and(|found| i32::from(found.l_type) != libc::F_UNLCK && found.l_start == byte)
-    }
-
-    fn request(file: &File, command: i32, kind: i32, byte: i64) -> io::Result<libc::flock> {
-        // SAFETY: the structure holds only integers.
-        let mut lock: libc::flock = unsafe { std::mem::zeroed() };
-        (lock.l_type, lock.l_start, lock.l_len) = (kind as _, byte, 1);
-        // SAFETY: the descriptor is open, and `lock` outlives the call.
-        match unsafe { libc::fcntl(file.as_raw_fd(), command, &mut lock) } {
-            0 => Ok(lock),
-            _ => Err(io::Error::last_os_error()),
-        }
     }
 }
 
