@@ -1,6 +1,5 @@
 //! GGUF, the format of llama.cpp: typed metadata, a list of tensors, then their bytes.
 
-mod cursor;
 mod keys;
 pub(crate) mod llama;
 mod read;

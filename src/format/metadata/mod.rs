@@ -1,7 +1,6 @@
 //! Typed values that files carry beside their tensors.
 
 mod array;
-mod parse;
 mod value;
 
 use std::fmt;
