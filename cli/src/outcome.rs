@@ -17,7 +17,7 @@ pub enum Status {
 }
 
 impl Status {
-    /// A verdict stands even if nobody stayed to read the report.
+    /// Keeps this status if the reader closed the pipe, and fails for any other error of printing.
     pub fn after(self, printed: io::Result<()>) -> Outcome {
         match printed {
             Err(cause) if cause.kind() != io::ErrorKind::BrokenPipe => Err(cause.into()),
@@ -28,7 +28,7 @@ impl Status {
 
 #[derive(Debug)]
 pub enum Failure {
-    /// Whoever was reading has seen enough.
+    /// The reader closed the pipe, as `head` does.
     ClosedPipe,
     Message(String),
 }

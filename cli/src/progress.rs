@@ -10,7 +10,7 @@ use tensorfile::Progress;
 
 use crate::interrupt;
 
-const PATIENCE: Duration = Duration::from_millis(500);
+const DELAY: Duration = Duration::from_millis(500);
 const TEMPLATE: &str = "{msg} [{wide_bar}] {bytes}/{total_bytes} {bytes_per_sec} {eta}";
 
 /// The bar is wiped when the result and its clones are dropped, so drop them before printing.
@@ -21,7 +21,7 @@ pub fn bar(activity: &'static str) -> Progress {
         if interrupt::is_pending() {
             return ControlFlow::Break(());
         }
-        if is_shown && started.elapsed() > PATIENCE {
+        if is_shown && started.elapsed() > DELAY {
             let bar = bar.get_or_init(|| {
                 let style = ProgressStyle::with_template(TEMPLATE).expect("the template is valid");
                 ProgressBar::new(total)

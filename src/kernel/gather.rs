@@ -13,7 +13,7 @@ use crate::error::Result;
 
 const GROUP: usize = 16;
 
-type Group<'s> = SmallVec<[&'s [u8]; GROUP]>;
+type RunGroup<'s> = SmallVec<[&'s [u8]; GROUP]>;
 
 /// Converts the run of `run_bytes` at each of `starts` into the next of `outs`.
 pub(super) fn convert_runs<'a>(
@@ -41,12 +41,12 @@ fn convert_in_groups<'a, 's>(
     mut outs: impl Iterator<Item = &'a mut [u8]>,
     converter: &mut Converter<'a>,
 ) -> Result<()> {
-    let mut refill = |group: &mut Group<'s>| {
+    let mut refill = |group: &mut RunGroup<'s>| {
         group.clear();
         group.extend(runs.by_ref().take(GROUP));
         group.iter().for_each(|run| prefetch_line(run.as_ptr()));
     };
-    let (mut group, mut next) = (&mut Group::new(), &mut Group::new());
+    let (mut group, mut next) = (&mut RunGroup::new(), &mut RunGroup::new());
     refill(group);
     while !group.is_empty() {
         refill(next);

@@ -116,7 +116,7 @@ pub(super) fn byte_len(store: &Store, index: usize) -> u64 {
     store.inventory().layout(index).map_or(0, |layout| layout.byte_len() as u64)
 }
 
-/// Whether a dtype's values are integers or truths.
+/// Whether a dtype's values are integers or bools.
 pub(super) fn is_whole(dtype: DType) -> bool {
     matches!(dtype.kind(), DTypeKind::Bool | DTypeKind::Signed | DTypeKind::Unsigned)
 }

@@ -7,7 +7,7 @@ use crate::format::Value;
 use crate::store::{Meter, Progress, Store};
 use crate::tensor::TensorRef;
 
-/// A summary of a tensor's values. Complex numbers count by their magnitudes, and truths as 0 or 1.
+/// A summary of a tensor's values. Complex numbers count by their magnitudes, and bools as 0 or 1.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Statistics {

@@ -32,7 +32,7 @@ fn copy_extended(new: &File, old: &Path) -> std::io::Result<()> {
     /// The kernel's limit for a value, and for the list of names.
     const MOST_BYTES: usize = 64 << 10;
     const ACL: &[u8] = b"system.posix_acl_access";
-    /// These vouch for the old file's bytes.
+    /// These apply only to the old file's contents.
     const NOT_COPIED: [&[u8]; 3] = [b"security.capability", b"security.evm", b"security.ima"];
 
     let _only_there_if_the_folder_has_a_default = fremovexattr(new, ACL);

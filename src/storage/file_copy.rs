@@ -86,7 +86,7 @@ impl FileCopy {
             state.loaded.split_off(&len.div_ceil(BLOCK));
             state.watched.split_off(&len.div_ceil(BLOCK));
             // A hash of the last block no longer matches, so that block is written once more.
-            if let Some(Watch { original: Original::Bytes(bytes), .. }) =
+            if let Some(WatchedBlock { original: BlockSnapshot::Bytes(bytes), .. }) =
                 state.watched.get_mut(&(len / BLOCK))
             {
                 bytes[len % BLOCK..].fill(0);
@@ -128,7 +128,7 @@ impl FileCopy {
             }
             for (block, original) in run.zip(originals) {
                 match state.watched[&block].is_pinned {
-                    true => state.watched.insert(block, Watch { original, is_pinned: true }),
+                    true => state.watched.insert(block, WatchedBlock { original, is_pinned: true }),
                     false => state.watched.remove(&block),
                 };
             }
@@ -199,25 +199,25 @@ struct State {
     len: usize,
     loaded: BTreeSet<usize>,
     /// The loaded blocks that may have been written.
-    watched: BTreeMap<usize, Watch>,
+    watched: BTreeMap<usize, WatchedBlock>,
     /// Whether any holder may write. All holders have the same addresses, so any pointer may then be
     /// written through.
     has_writers: bool,
 }
 
-struct Watch {
-    original: Original,
-    /// Whether a pointer to the block is abroad, so that it stays watched after a write-back.
+struct WatchedBlock {
+    original: BlockSnapshot,
+    /// Whether a pointer to the block was handed out, which keeps it watched after a write-back.
     is_pinned: bool,
 }
 
 /// What a block held when it last matched the file. A write through a pointer leaves no other trace.
-enum Original {
+enum BlockSnapshot {
     Hash(u64),
     Bytes(Box<[u8]>),
 }
 
-impl Original {
+impl BlockSnapshot {
     /// Where a block of `len` bytes differs between two versions.
     fn changes_from(&self, old: &Self, len: usize) -> Vec<Range<usize>> {
         match (old, self) {
@@ -318,17 +318,17 @@ impl Blocks {
             let watch = state.watched.entry(block).or_insert_with(|| {
                 // SAFETY: nobody writes a block that is not watched, and the lock is held.
                 let bytes = unsafe { self.memory.part(self.bytes_of(block)).as_ref() };
-                Watch { original: self.original(bytes), is_pinned }
+                WatchedBlock { original: self.original(bytes), is_pinned }
             });
             watch.is_pinned |= is_pinned;
         }
         Ok(())
     }
 
-    fn original(&self, block: &[u8]) -> Original {
+    fn original(&self, block: &[u8]) -> BlockSnapshot {
         match self.has_other_writers {
-            true => Original::Bytes(block.into()),
-            false => Original::Hash(self.hasher.hash_one(block)),
+            true => BlockSnapshot::Bytes(block.into()),
+            false => BlockSnapshot::Hash(self.hasher.hash_one(block)),
         }
     }
 

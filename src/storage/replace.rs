@@ -118,7 +118,7 @@ impl Replacement {
 
     /// Like [`begin`](Self::begin), for the writer that has the old file open for update.
     pub fn begin_own(path: &Path) -> Result<Self> {
-        // Only one that will not wait looks for updaters now.
+        // A waiting writer skips the early check for updaters, which would find our own lock.
         let locking = Locking::Wait(std::time::Duration::ZERO);
         Self::begin_waiting(path, LockWait { locking, cancel: None })
     }

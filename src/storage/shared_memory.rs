@@ -16,13 +16,13 @@ use crate::error::{Error, Quoted, Result, bail};
 /// A mapped segment. It holds no descriptor.
 pub(crate) struct Segment {
     /// Dropped before the mapping, which keeps the segment's identity from being used again.
-    claim: Option<Claim>,
+    claim: Option<OwnedName>,
     map: MmapRaw,
     name: String,
 }
 
-/// The duty to remove a name, which is done on drop at the latest.
-struct Claim {
+/// A name that we created and must remove, on drop at the latest.
+struct OwnedName {
     name: String,
     creator: u32,
     /// Tells our segment from a later one, should someone else remove the name and use it again.
@@ -41,7 +41,7 @@ impl Segment {
         // Nothing can map a segment of no bytes.
         let len = len.max(1);
         let created = os::create(&name).and_then(|file| {
-            let claim = Claim {
+            let claim = OwnedName {
                 name: name.clone(),
                 creator: process_id(),
                 identity: os::identity(&file)?,
@@ -89,7 +89,7 @@ impl Segment {
 
     /// Removes the name now, if this is the segment's creator.
     pub fn unlink(&self) -> Result<()> {
-        let released = self.claim.as_ref().map_or(Ok(()), Claim::release);
+        let released = self.claim.as_ref().map_or(Ok(()), OwnedName::release);
         released.map_err(|cause| failed("remove", &self.name, cause))
     }
 
@@ -103,7 +103,7 @@ impl Segment {
     }
 }
 
-impl Claim {
+impl OwnedName {
     fn release(&self) -> io::Result<()> {
         if self.creator != process_id() || self.released.load(Ordering::Relaxed) {
             return Ok(());
@@ -121,7 +121,7 @@ impl Claim {
     }
 }
 
-impl Drop for Claim {
+impl Drop for OwnedName {
     fn drop(&mut self) {
         let _nobody_to_tell = self.release();
     }

@@ -34,7 +34,7 @@ pub(super) fn starts<'t, T: Placeable + 't>(
         .scan(start, |next, tensor| Some((std::mem::replace(next, *next + tensor.len()), tensor)))
 }
 
-/// Whether the tensor is misaligned at `start`, and that is our doing.
+/// Whether the tensor is misaligned at `start`, and was not before this change.
 fn becomes_misaligned(&(start, tensor): &(u64, &impl Placeable)) -> bool {
     let is_aligned = |start: u64| start.is_multiple_of(alignment(tensor));
     !is_aligned(start) && tensor.home().is_none_or(is_aligned)

@@ -11,9 +11,9 @@ use crate::storage::{LockWait, Locking};
 /// A callback that long work calls every few megabytes, and while a commit waits for a lock. The
 /// default does nothing.
 #[derive(Clone, Default)]
-pub struct Progress(Option<Arc<Report>>);
+pub struct Progress(Option<Arc<Callback>>);
 
-type Report = dyn Fn(u64, u64) -> ControlFlow<()> + Send + Sync;
+type Callback = dyn Fn(u64, u64) -> ControlFlow<()> + Send + Sync;
 
 impl Progress {
     /// `report` is given the bytes done and the bytes in all, perhaps on several threads. If it

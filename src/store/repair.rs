@@ -134,7 +134,7 @@ fn files_of(path: &Path) -> Result<(PathBuf, Vec<PathBuf>)> {
     Ok((folder, files))
 }
 
-enum Need {
+enum Remedy {
     Resolve(Interruption),
     CutAt(u64),
 }
@@ -148,10 +148,10 @@ fn repair_file(path: &Path) -> Result<Option<Repair>> {
     let (path, len) = (path.to_owned(), file.file().len());
     Ok(Some(match diagnose(file.file())? {
         None => return Ok(None),
-        Some(Need::CutAt(end)) => {
+        Some(Remedy::CutAt(end)) => {
             recover::cut(&file, end).map(|()| Repair::CutZeros(path, len - end))?
         }
-        Some(Need::Resolve(interruption)) => {
+        Some(Remedy::Resolve(interruption)) => {
             interruption.resolve(&file)?;
             match interruption {
                 Interruption::Begun(_) => Repair::DiscardedEdit(path),
@@ -161,15 +161,15 @@ fn repair_file(path: &Path) -> Result<Option<Repair>> {
     }))
 }
 
-fn diagnose(file: &OpenFile) -> Result<Option<Need>> {
+fn diagnose(file: &OpenFile) -> Result<Option<Remedy>> {
     let limits = &Limits::default();
     if let Some(interruption) = Interruption::find(file, limits)? {
-        return Ok(Some(Need::Resolve(interruption)));
+        return Ok(Some(Remedy::Resolve(interruption)));
     }
     let file_name = file.path().and_then(Path::file_name);
     match format::parse(&Input { source: file, file_name, limits })? {
         Parsed::Tensors(catalog) => {
-            Ok(recover::start_of_zero_tail(&catalog, file)?.map(Need::CutAt))
+            Ok(recover::start_of_zero_tail(&catalog, file)?.map(Remedy::CutAt))
         }
         Parsed::Index(_) | Parsed::Gzip => Ok(None),
     }

@@ -93,7 +93,7 @@ impl<'a> TensorMut<'a> {
         bytes.as_mut_ptr().wrapping_add(offset)
     }
 
-    /// Parts the tensor before `index` of `axis`, so that both sides can be written at once.
+    /// Splits the tensor before `index` of `axis`, so that both sides can be written at once.
     ///
     /// Fails with [`Overlap`](crate::ErrorKind::Overlap) if the sides interleave in memory, as the
     /// columns of a row-major matrix do.
@@ -153,7 +153,7 @@ impl<'a> TensorMut<'a> {
         self.bytes.into_mut(self.layout.byte_span()).expect(READ_IN)
     }
 
-    /// Stores a view's copy, which is spoilt on the way. Nothing here allocates or can fail.
+    /// Stores a view's copy, which it may byte-swap in place. Nothing here allocates or can fail.
     pub(super) fn write_back<T: Element>(&mut self, elements: &mut [T]) {
         if let (Some(bytes), true) =
             (T::plain_bytes_mut(elements), self.byte_order() != ByteOrder::NATIVE)

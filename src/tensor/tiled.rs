@@ -45,7 +45,7 @@ impl Tensor {
     ) -> Result<Self> {
         let layout = Layout::contiguous(dtype, shape)?;
         let (len, group_bytes) = (layout.len(), dtype.byte_len(group)?.max(1));
-        let computed = Computed { compute, dtype, len, group, group_bytes };
+        let computed = ComputedBytes { compute, dtype, len, group, group_bytes };
         Ok(Self::unmapped(Buffer::Assembled(Arc::new(computed)), layout))
     }
 
@@ -78,7 +78,7 @@ impl TensorRef<'_> {
         let offset = extent.start + bytes.start + (self.layout.offset() - span.start);
         let (buffer, layout) = (extent.buffer.into_owned(), self.layout.clone().at(offset));
         let detached = match &buffer {
-            // A pointer is about to be handed out, so a tile's word for its length is not enough.
+            // A pointer is about to be handed out, so check that the tile really is this long.
             Buffer::Memory(memory) => {
                 memory.check_range(0, layout.span().end).map(|()| None).ok()?
             }
@@ -95,7 +95,7 @@ impl Tiles for Vec<Tensor> {
 }
 
 /// Serves any range of bytes from a [`Compute`], which deals in whole groups.
-struct Computed<C> {
+struct ComputedBytes<C> {
     compute: C,
     dtype: DType,
     len: usize,
@@ -103,7 +103,7 @@ struct Computed<C> {
     group_bytes: u64,
 }
 
-impl<C> Computed<C> {
+impl<C> ComputedBytes<C> {
     /// The elements of the groups that `bytes` touch.
     fn elements(&self, bytes: Range<u64>) -> Range<usize> {
         let (first, end) = (bytes.start / self.group_bytes, bytes.end.div_ceil(self.group_bytes));
@@ -111,7 +111,7 @@ impl<C> Computed<C> {
     }
 }
 
-impl<C: Compute> Blob for Computed<C> {
+impl<C: Compute> Blob for ComputedBytes<C> {
     fn len(&self) -> u64 {
         self.dtype.byte_len(self.len).expect("the layout was checked")
     }

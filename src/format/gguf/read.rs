@@ -23,7 +23,7 @@ pub(crate) fn parse(input: &Input<'_>) -> Result<Catalog> {
     let mut catalog = Catalog::new(Format::Gguf, input);
     catalog.metadata = read_metadata(&mut cursor, key_count)?;
     catalog.companions = split::companions(&catalog.metadata, input.file_name)?;
-    let records: Result<Vec<_>> = (0..tensor_count).map(|_| Record::read(&mut cursor)).collect();
+    let records: Result<Vec<_>> = (0..tensor_count).map(|_| RawEntry::read(&mut cursor)).collect();
     let records = records?;
     let alignment = alignment(&catalog.metadata)?;
     let data_start = cursor.position().next_multiple_of(alignment);
@@ -50,7 +50,7 @@ pub(crate) fn parse(input: &Input<'_>) -> Result<Catalog> {
 
     catalog.reserve(located.len())?;
     let big_endian = Placement { byte_order: ByteOrder::Big, ..Placement::default() };
-    for (Record { name, shape, .. }, dtype, stored) in located {
+    for (RawEntry { name, shape, .. }, dtype, stored) in located {
         let is_swapped = cursor.order == ByteOrder::Big && dtype.has_byte_order();
         let placement = is_swapped.then_some(&big_endian);
         catalog.push(Entry { name, dtype, shape, stored, placement })?;
@@ -167,7 +167,7 @@ fn read_texts(cursor: &mut Cursor<'_>, count: u64) -> Result<Vec<u8>> {
 }
 
 /// A tensor as the header lists it.
-struct Record {
+struct RawEntry {
     name: String,
     /// Row-major, the reverse of the file's order.
     shape: SmallVec<[usize; 4]>,
@@ -176,7 +176,7 @@ struct Record {
     offset: u64,
 }
 
-impl Record {
+impl RawEntry {
     fn read(cursor: &mut Cursor<'_>) -> Result<Self> {
         let (name, limits) = (read_name(cursor)?, cursor.input.limits);
         let rank = cursor.u32()?;
@@ -224,7 +224,7 @@ impl Record {
 }
 
 /// Looks at all the tensors at once, so that a half download is told how much it lacks in all.
-fn check_extents(located: &[(&Record, DType, Range<u64>)], file_len: u64) -> Result<()> {
+fn check_extents(located: &[(&RawEntry, DType, Range<u64>)], file_len: u64) -> Result<()> {
     let mut extents: Vec<_> =
         located.iter().map(|(record, _, at)| (at.start, at.end, &record.name)).collect();
     extents.sort_unstable_by_key(|&(start, ..)| start);

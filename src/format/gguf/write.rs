@@ -17,7 +17,7 @@ pub(crate) fn plan(contents: &Contents<'_>) -> Result<Plan> {
     let alignment = metadata.get(ALIGNMENT_KEY).map_or(Ok(DEFAULT_ALIGNMENT), alignment)?;
     let pairs = metadata.iter().filter(|(key, _)| !split::KEYS.contains(key));
 
-    let mut header = Header(MAGIC.to_vec());
+    let mut header = HeaderWriter(MAGIC.to_vec());
     header.u32(VERSION);
     header.len(tensors.len());
     header.len(pairs.clone().count());
@@ -35,7 +35,7 @@ pub(crate) fn plan(contents: &Contents<'_>) -> Result<Plan> {
         data_len += padded(tensor.byte_len()?);
     }
 
-    let (Header(header), limits) = (header, Limits::default());
+    let (HeaderWriter(header), limits) = (header, Limits::default());
     within!(limits.header_bytes, header.len(), "bytes of header")?;
     let data_start = padded(header.len() as u64);
     offsets.iter_mut().for_each(|offset| *offset += data_start);
@@ -60,9 +60,9 @@ fn alignment(value: &Value) -> Result<u32> {
     })
 }
 
-struct Header(Vec<u8>);
+struct HeaderWriter(Vec<u8>);
 
-impl Header {
+impl HeaderWriter {
     fn u32(&mut self, number: u32) {
         self.0.extend(number.to_le_bytes());
     }

@@ -121,8 +121,8 @@ impl Iterator for Iter<'_> {
 impl ExactSizeIterator for Iter<'_> {}
 
 impl From<Vec<bool>> for Array {
-    fn from(truths: Vec<bool>) -> Self {
-        Self::packed(ValueKind::Bool, truths.len(), truths.into_iter().map(u8::from).collect())
+    fn from(bools: Vec<bool>) -> Self {
+        Self::packed(ValueKind::Bool, bools.len(), bools.into_iter().map(u8::from).collect())
     }
 }
 

@@ -1,4 +1,4 @@
-//! One value: a number, a truth, a text or an array of them.
+//! One value: a number, a boolean, a text or an array of them.
 
 use std::fmt;
 
@@ -79,10 +79,10 @@ impl Value {
         }
     }
 
-    /// The truth, if this is one. Numbers are not.
+    /// The value, if this is a boolean. Numbers are not.
     pub fn as_bool(&self) -> Option<bool> {
         match *self {
-            Self::Bool(truth) => Some(truth),
+            Self::Bool(boolean) => Some(boolean),
             _ => None,
         }
     }
@@ -188,7 +188,7 @@ macro_rules! numbers {
                 }
             }
 
-            /// Decodes the little-endian bytes of a number or a truth, or the bytes of a text.
+            /// Decodes the little-endian bytes of a number or a boolean, or the bytes of a text.
             pub(crate) fn unpack(kind: ValueKind, bytes: &[u8]) -> Option<Self> {
                 Some(match kind {
                     ValueKind::Bool => Self::Bool(*bytes.first()? != 0),
@@ -201,7 +201,7 @@ macro_rules! numbers {
             /// Appends the bytes that [`unpack`](Self::unpack) takes. An array has none.
             pub(crate) fn pack(&self, out: &mut Vec<u8>) {
                 match self {
-                    Self::Bool(truth) => out.push((*truth).into()),
+                    Self::Bool(boolean) => out.push((*boolean).into()),
                     $(Self::$variant(number) => out.extend(number.to_le_bytes()),)+
                     _ => out.extend_from_slice(self.as_bytes().unwrap_or_default()),
                 }
@@ -214,7 +214,7 @@ macro_rules! numbers {
                     return serializer.serialize_str(name);
                 }
                 match self {
-                    Self::Bool(truth) => truth.serialize(serializer),
+                    Self::Bool(boolean) => boolean.serialize(serializer),
                     $(Self::$variant(number) => number.serialize(serializer),)+
                     Self::String(_) | Self::Bytes(_) => serializer.collect_str(self),
                     Self::Array(array) => array.serialize(serializer),
@@ -230,8 +230,8 @@ numbers! {
 }
 
 impl From<bool> for Value {
-    fn from(truth: bool) -> Self {
-        Self::Bool(truth)
+    fn from(boolean: bool) -> Self {
+        Self::Bool(boolean)
     }
 }
 

@@ -155,7 +155,7 @@ impl Archive {
 }
 
 impl Member {
-    fn new(zip: &ZipArchive<Source<'_>>, record: &ZipFileHeaderRecord<'_>) -> Result<Self> {
+    fn new(zip: &ZipArchive<BlobReader<'_>>, record: &ZipFileHeaderRecord<'_>) -> Result<Self> {
         let len = record.uncompressed_size_hint();
         let crc32 = Some(record.crc32()).filter(|&crc32| crc32 != 0);
         let method = record.compression_method();
@@ -266,12 +266,12 @@ pub(super) fn check_names(source: &dyn Blob) -> Result<()> {
     Ok(())
 }
 
-fn locate<'a>(source: &'a dyn Blob, buffer: &mut [u8]) -> Result<ZipArchive<Source<'a>>> {
+fn locate<'a>(source: &'a dyn Blob, buffer: &mut [u8]) -> Result<ZipArchive<BlobReader<'a>>> {
     let buffer = &mut buffer[..rawzip::RECOMMENDED_BUFFER_SIZE];
     let mut end = source.len();
     // A size or an offset within the end record can happen to spell its signature.
     for _ in 0..4 {
-        let error = match ZipLocator::new().locate_in_reader(Source(source), buffer, end) {
+        let error = match ZipLocator::new().locate_in_reader(BlobReader(source), buffer, end) {
             Ok(zip) => return Ok(zip),
             Err((_, error)) => error,
         };
@@ -310,9 +310,9 @@ fn decode_name(bytes: &[u8]) -> String {
     encoding_rs::UTF_8.decode_without_bom_handling(bytes).0.into_owned()
 }
 
-struct Source<'a>(&'a dyn Blob);
+struct BlobReader<'a>(&'a dyn Blob);
 
-impl rawzip::ReaderAt for Source<'_> {
+impl rawzip::ReaderAt for BlobReader<'_> {
     fn read_at(&self, out: &mut [u8], offset: u64) -> io::Result<usize> {
         self.0.reader(offset..u64::MAX).read(out)
     }

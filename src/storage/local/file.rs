@@ -56,7 +56,7 @@ impl OpenFile {
     }
 
     fn open_and_lock(path: &Path, access: Access, locking: Locking) -> Result<Self> {
-        // Beyond this many, the file system is not giving a file the same number twice.
+        // More than this means that the file system has no stable inode numbers.
         const MOST_REPLACEMENTS: usize = 1000;
         if access == Access::Update {
             refuse_unless_updatable(path)?;

@@ -1,4 +1,4 @@
-//! Knowing a file again: which one it is, and whether it has changed.
+//! File identity: which file this is, and whether it has changed.
 
 use std::fs::{self, File, Metadata};
 #[cfg(unix)]
@@ -8,7 +8,7 @@ use std::time::SystemTime;
 
 use crate::error::{IoContext, Result};
 
-/// Which file this is. Numbers recur, so this holds only while the file is open or mapped.
+/// Which file this is. Inode numbers are reused, so this holds only while the file is open or mapped.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Identity {
     device: u64,
@@ -137,7 +137,7 @@ impl Origin {
     /// Whether this file, which now has this metadata, has been written since it was found.
     pub(super) fn was_written(&self, now: &Metadata) -> bool {
         let (before, after) = (self.status, Status::of(now));
-        // `cp -p` leaves only the change time to go by, which a rename moves too.
+        // After `cp -p` only the change time differs. A rename or a new attribute changes it too.
         let is_unexplained = || {
             let is_at_its_path = self.paths.is_some() && !self.is_replaced();
             before.attributes == after.attributes && is_at_its_path

@@ -62,7 +62,7 @@ impl Pages<'_> {
             Advice::Random => Hint::Random,
         };
         let wants_huge = matches!(advice, Advice::Whole | Advice::Sequential);
-        // Refusing huge pages is worse than never having asked, so it is only done to undo that.
+        // `MADV_NOHUGEPAGE` is slower than the default, so it is used only to undo `MADV_HUGEPAGE`.
         if let Self::Mapped(mapping, range) = self
             && (mapping.has_wanted_huge_pages.fetch_or(wants_huge, Relaxed) || wants_huge)
         {

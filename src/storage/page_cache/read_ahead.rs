@@ -182,11 +182,11 @@ const TRUSTED_FOR: Duration = Duration::from_millis(1);
 const REMEMBERED: usize = 8;
 
 /// Where a tensor starts, as [`Buffer::identify`] says.
-type Key = (usize, u64);
+type TensorStart = (usize, u64);
 
 #[derive(Clone, Copy)]
 struct Streak {
-    key: Key,
+    key: TensorStart,
     warm_answers: u8,
     last_asked: Instant,
 }
@@ -197,7 +197,7 @@ struct Streaks([Cell<Option<Streak>>; REMEMBERED]);
 
 impl Streaks {
     /// The answer of `ask`, or `false` if that has been its answer again and again.
-    fn is_cold(&self, key: Key, now: Instant, ask: impl FnOnce() -> bool) -> bool {
+    fn is_cold(&self, key: TensorStart, now: Instant, ask: impl FnOnce() -> bool) -> bool {
         let known =
             self.0.iter().find_map(|slot| Some((slot, slot.get().filter(|s| s.key == key)?)));
         let (slot, warm_answers) = match known {

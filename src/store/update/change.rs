@@ -32,7 +32,7 @@ pub(super) struct Change {
 }
 
 /// A tensor of the next version.
-struct Tensor {
+struct PlannedTensor {
     spec: TensorSpec,
     len: u64,
     /// Those of its bytes that it keeps, in the old file.
@@ -42,7 +42,7 @@ struct Tensor {
     position: usize,
 }
 
-impl Placeable for Tensor {
+impl Placeable for PlannedTensor {
     fn spec(&self) -> &TensorSpec {
         &self.spec
     }
@@ -81,7 +81,7 @@ impl Change {
         let mut tensors = Vec::new();
         for (position, spec) in specs.iter().enumerate() {
             let (spec, len) = (spec.clone(), spec.byte_len()?);
-            tensors.push(Tensor { spec, len, kept: 0..0, crc32: None, position });
+            tensors.push(PlannedTensor { spec, len, kept: 0..0, crc32: None, position });
         }
         tensors.sort_by_key(|tensor| plan.offsets[tensor.position]);
         let header = match format {
@@ -92,7 +92,7 @@ impl Change {
             ),
         };
         let len = header.len() as u64 + tensors.iter().map(|tensor| tensor.len).sum::<u64>();
-        let catalog = parse(&Prospect { header: &header, len }, &Limits::default())?;
+        let catalog = parse(&HeaderOverZeros { header: &header, len }, &Limits::default())?;
         let (runs, added) = (Vec::new(), header.len() as u64..len);
         Ok(Self { header, runs, added, len, catalog, intact_until: 0, patch: None, warning: None })
     }
@@ -116,7 +116,7 @@ impl Change {
         let header = npy::with_rows(&old_header, spec.shape[0]).ok_or_else(unusual)?;
         let len = spec.byte_len()?;
         let kept = stored.start..stored.end.min(stored.start.saturating_add(len));
-        let tensor = Tensor { spec: spec.clone(), len, kept, crc32: None, position: 0 };
+        let tensor = PlannedTensor { spec: spec.clone(), len, kept, crc32: None, position: 0 };
         let mut change = Self::new(old, &old_header, header, &[tensor], stored)?;
         if change.catalog.entry(0).shape != spec.shape {
             return Err(unusual());
@@ -138,7 +138,7 @@ impl Change {
         let tensors = stored.enumerate().map(|(position, index)| {
             let (entry, crc32) = (old.entry(index), old.checksum(index).map(|it| it.crc32));
             let (spec, len) = (entry.spec(), entry.stored.end - entry.stored.start);
-            Tensor { spec, len, kept: entry.stored, crc32, position }
+            PlannedTensor { spec, len, kept: entry.stored, crc32, position }
         });
         let mut tensors: Vec<_> = tensors.collect();
         let position = match old.find(&spec.name) {
@@ -149,8 +149,13 @@ impl Change {
             (spec.byte_len()?, tensors.get(position).map_or(0..0, |it| it.kept.clone()));
         let name = tensors.get(position).map_or(&spec.name, |it| &it.spec.name).clone();
         let kept = was.start..was.end.min(was.start.saturating_add(len));
-        let tensor =
-            Tensor { spec: TensorSpec { name, ..spec.clone() }, len, kept, crc32: None, position };
+        let tensor = PlannedTensor {
+            spec: TensorSpec { name, ..spec.clone() },
+            len,
+            kept,
+            crc32: None,
+            position,
+        };
         tensors.splice(position..tensors.len().min(position + 1), [tensor]);
         // One that has no bytes yet can go last, where it moves no other.
         tensors.sort_by_key(|tensor| tensor.home().unwrap_or(u64::MAX));
@@ -183,7 +188,7 @@ impl Change {
         old: &Catalog,
         old_header: &[u8],
         header: Vec<u8>,
-        tensors: &[Tensor],
+        tensors: &[PlannedTensor],
         was: Range<u64>,
     ) -> Result<Self> {
         let (mut runs, mut added, mut len) = (Vec::new(), 0..0, header.len() as u64);
@@ -210,7 +215,7 @@ impl Change {
             let first = (0..header.len()).find(differs).unwrap_or(0);
             first as u64..(0..header.len()).rfind(differs).unwrap_or(0) as u64 + 1
         });
-        let catalog = parse(&Prospect { header: &header, len }, &old.limits)?;
+        let catalog = parse(&HeaderOverZeros { header: &header, len }, &old.limits)?;
         Ok(Self { header, runs, added, len, catalog, intact_until, patch, warning: None })
     }
 
@@ -297,10 +302,10 @@ pub(super) fn cannot_grow(format: Format) -> crate::Error {
 }
 
 /// The header's lines, for tensors that are in the order of their bytes.
-fn slots(tensors: &[Tensor]) -> Vec<Slot> {
+fn slots(tensors: &[PlannedTensor]) -> Vec<Slot> {
     let mut placed: Vec<_> = align::starts(tensors, 0).collect();
     placed.sort_by_key(|(_, tensor)| tensor.position);
-    let slot = |(start, tensor): (u64, &Tensor)| Slot {
+    let slot = |(start, tensor): (u64, &PlannedTensor)| Slot {
         spec: tensor.spec.clone(),
         bytes: start..start + tensor.len,
         crc32: tensor.crc32,
@@ -327,12 +332,12 @@ fn parse(source: &dyn Blob, limits: &Limits) -> Result<Catalog> {
 }
 
 /// A file of zeros under a header. Parsing it shows that the real one will open.
-struct Prospect<'h> {
+struct HeaderOverZeros<'h> {
     header: &'h [u8],
     len: u64,
 }
 
-impl Blob for Prospect<'_> {
+impl Blob for HeaderOverZeros<'_> {
     fn len(&self) -> u64 {
         self.len
     }

@@ -45,14 +45,18 @@ pub(super) fn copy_runs(
             left -= taken;
             Some(start..start + taken)
         });
-        let piece = |run| Piece::new(0, run, conversion, &mut out);
+        let transfer = |run| Transfer::new(0, run, conversion, &mut out);
         match (buffer, buffer.route()?) {
             (Buffer::Tiled(tiled), _) => copy_from_tiles(tiled, runs, conversion, out),
             (_, Route::Borrow(memory)) => {
                 let sources = runs.clone().map(|run| &memory[run.start as usize..run.end as usize]);
-                kernel::convert_slices(sources, runs.map(piece).map(|piece| piece.out), conversion)
+                kernel::convert_slices(
+                    sources,
+                    runs.map(transfer).map(|transfer| transfer.out),
+                    conversion,
+                )
             }
-            (_, route) => copy_pieces(&[route], &mut runs.map(piece).collect(), conversion),
+            (_, route) => copy_transfers(&[route], &mut runs.map(transfer).collect(), conversion),
         }
     })
 }
@@ -84,13 +88,13 @@ pub(super) fn read_run(
 }
 
 /// A run in one of several blobs, and where it goes.
-struct Piece<'o> {
+struct Transfer<'o> {
     blob: usize,
     bytes: Range<u64>,
     out: &'o mut [u8],
 }
 
-impl<'o> Piece<'o> {
+impl<'o> Transfer<'o> {
     /// Takes its share from the start of `out`.
     #[inline]
     fn new(blob: usize, bytes: Range<u64>, conversion: Conversion, out: &mut &'o mut [u8]) -> Self {
@@ -105,11 +109,11 @@ fn copy_from_tiles(
     conversion: Conversion,
     mut out: &mut [u8],
 ) -> Result<()> {
-    let copy = |open: &[(usize, Extent<'_>)], pieces: &mut Vec<Piece<'_>>| {
+    let copy = |open: &[(usize, Extent<'_>)], transfers: &mut Vec<Transfer<'_>>| {
         let routes = open.iter().map(|(_, extent)| extent.buffer.route());
-        copy_pieces(&routes.collect::<Result<Vec<_>>>()?, pieces, conversion)
+        copy_transfers(&routes.collect::<Result<Vec<_>>>()?, transfers, conversion)
     };
-    let mut pieces = Vec::with_capacity(runs.size_hint().1.unwrap_or(0).min(4096));
+    let mut transfers = Vec::with_capacity(runs.size_hint().1.unwrap_or(0).min(4096));
     // By the low bits of a tile's number, where in `open` it was last put.
     let (mut open, mut places) = (Vec::<(usize, Extent<'_>)>::new(), [0u8; OPEN_TILES]);
     for run in runs {
@@ -119,7 +123,7 @@ fn copy_from_tiles(
                 if open.len() == OPEN_TILES
                     || open.last().is_some_and(|(_, last)| last.is_transient)
                 {
-                    copy(&open, &mut pieces)?;
+                    copy(&open, &mut transfers)?;
                     open.clear();
                 }
                 place = open.len();
@@ -127,7 +131,7 @@ fn copy_from_tiles(
                 open.push((tile, tiled.tiles.extent(tile)?));
             }
             let start = open[place].1.start;
-            pieces.push(Piece::new(
+            transfers.push(Transfer::new(
                 place,
                 start + bytes.start..start + bytes.end,
                 conversion,
@@ -135,48 +139,50 @@ fn copy_from_tiles(
             ));
         }
     }
-    copy(&open, &mut pieces)
+    copy(&open, &mut transfers)
 }
 
-/// Copies the pieces, and leaves the list empty.
-fn copy_pieces(
+/// Copies the transfers, and leaves the list empty.
+fn copy_transfers(
     blobs: &[Route<'_, '_>],
-    pieces: &mut Vec<Piece<'_>>,
+    transfers: &mut Vec<Transfer<'_>>,
     conversion: Conversion,
 ) -> Result<()> {
-    let in_memory = |piece: &Piece<'_>| match blobs[piece.blob] {
-        Route::Borrow(memory) => memory.get(piece.bytes.start as usize..piece.bytes.end as usize),
+    let in_memory = |transfer: &Transfer<'_>| match blobs[transfer.blob] {
+        Route::Borrow(memory) => {
+            memory.get(transfer.bytes.start as usize..transfer.bytes.end as usize)
+        }
         Route::Read(_) => None,
     };
-    if let Some(sources) = pieces.iter().map(in_memory).collect::<Option<Vec<_>>>() {
-        let outs = pieces.drain(..).map(|piece| piece.out);
+    if let Some(sources) = transfers.iter().map(in_memory).collect::<Option<Vec<_>>>() {
+        let outs = transfers.drain(..).map(|transfer| transfer.out);
         return kernel::convert_slices(sources.into_iter(), outs, conversion);
     }
     // Runs that are neighbours in one blob take one read, even if they are apart in the output.
-    pieces.sort_by_key(|piece| piece.blob);
-    let follows = |a: &Piece<'_>, b: &Piece<'_>| {
+    transfers.sort_by_key(|transfer| transfer.blob);
+    let follows = |a: &Transfer<'_>, b: &Transfer<'_>| {
         a.blob == b.blob
             && a.bytes.end == b.bytes.start
             && len(&a.bytes).max(len(&b.bytes)) < STAGED_BYTES as u64
     };
-    for group in pieces.chunk_by_mut(follows) {
+    for group in transfers.chunk_by_mut(follows) {
         let (blob, start) = (blobs[group[0].blob].blob(), group[0].bytes.start);
         if let [only] = group {
             read_run(blob, only.bytes.clone(), conversion, only.out)?;
             continue;
         }
         let staged = blob.read_vec(start, group[group.len() - 1].bytes.end - start)?;
-        let source = |piece: &Piece<'_>| {
-            &staged[(piece.bytes.start - start) as usize..][..len(&piece.bytes) as usize]
+        let source = |transfer: &Transfer<'_>| {
+            &staged[(transfer.bytes.start - start) as usize..][..len(&transfer.bytes) as usize]
         };
         let sources: Vec<_> = group.iter().map(source).collect();
         kernel::convert_slices(
             sources.into_iter(),
-            group.iter_mut().map(|piece| &mut *piece.out),
+            group.iter_mut().map(|transfer| &mut *transfer.out),
             conversion,
         )?;
     }
-    pieces.clear();
+    transfers.clear();
     Ok(())
 }
 
