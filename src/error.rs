@@ -316,6 +316,18 @@ impl<T> IoContext<T> for io::Result<T> {
     }
 }
 
+/// Fails if a later release stored something. `what` leads up to the word "version".
+pub(crate) fn check_version(what: &str, found: u64, latest: u64) -> Result<()> {
+    if found > latest {
+        bail!(
+            Unsupported,
+            "{what} version {found}, but this release reads only up to version {latest}; upgrade \
+             tensorfile"
+        );
+    }
+    Ok(())
+}
+
 /// Text from a file, quoted and cut to a length that suits a message.
 pub(crate) struct Quoted<'a>(pub &'a str);
 

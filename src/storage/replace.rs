@@ -164,6 +164,12 @@ impl Replacement {
         Ok(Staged(self))
     }
 
+    /// Has `write` fill the file, and [stages](Self::stage) it.
+    pub fn fill(self, write: impl FnOnce(&DiskFile) -> Result<()>) -> Result<Staged> {
+        write(self.file()).map_err(|error| self.blame(error))?;
+        self.stage()
+    }
+
     /// Like [`stage`](Self::stage), for a caller that may [`try_install`](Self::try_install) twice.
     pub fn sync(&mut self) -> Result<()> {
         self.temporary.sync().map_err(|error| self.blame(error))

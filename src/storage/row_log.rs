@@ -25,7 +25,7 @@ use super::disk::process_id;
 use super::fork::Mutex;
 use super::local::live::{self, ByteLock};
 use super::{Access, Identity, Origin, RawMemory, folder_of, lock, zeroed_vec};
-use crate::error::{IoContext, Result, bail, error};
+use crate::error::{IoContext, Result, bail, check_version, error};
 
 const MAGIC: &[u8; 16] = b"tensorfile rows\n";
 const VERSION: u64 = 1;
@@ -111,14 +111,8 @@ impl RowLog {
         let mut found = Vec::new();
         (&file).take(header.len() as u64).read_to_end(&mut found).while_trying("read it")?;
         let version = found.strip_prefix(MAGIC).and_then(|rest| rest.first_chunk());
-        if let Some(version) = version.map(|&it| u64::from_ne_bytes(it)).filter(|&it| it > VERSION)
-        {
-            bail!(
-                Unsupported,
-                "this log of rows has version {version}, but this release reads only up to version \
-                 {VERSION}; upgrade tensorfile"
-            );
-        }
+        let version = version.map_or(0, |&bytes| u64::from_ne_bytes(bytes));
+        check_version("this log of rows has", version, VERSION)?;
         if found != header || file.metadata().while_trying("examine it")?.len() != len as u64 {
             if !is_first {
                 return Ok(None);

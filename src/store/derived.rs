@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use super::{Fallback, Inventory, Meter, Part, Store};
+use super::{Fallback, Meter, Part, Store};
 use crate::error::Result;
 use crate::format::{Catalog, Entry, Placement};
 use crate::tensor::Tensor;
@@ -54,11 +54,8 @@ impl Store {
         old.unreadable().try_for_each(|(name, why)| catalog.push_unreadable(name, &why))?;
         catalog.copy_unread(old);
 
-        let Inventory { origins, index, located_from, variant, .. } = &*self.inventory;
-        let (index, located_from, variant) = (index.clone(), located_from.clone(), variant.clone());
-        let mut origins = origins.clone();
-        origins.resize(parts.len().max(origins.len()), None);
-        let inventory = Inventory { catalog, origins, index, located_from, variant };
+        let mut inventory = self.inventory.with_catalog(catalog);
+        inventory.origins.resize(parts.len().max(inventory.origins.len()), None);
         let derivation = Some(Arc::new(Derivation { stored: self, inputs: all_inputs }));
         Ok(Self { derivation, ..Self::new(inventory, parts, false) })
     }

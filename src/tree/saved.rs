@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use super::path::Path;
 use super::{Int, Key, Map, Tree};
-use crate::error::{Error, Quoted, Result, bail, error};
+use crate::error::{Error, Quoted, Result, check_version, error};
 use crate::format::json::expect_room_to_parse;
 use crate::limits::{AllocBudget, Limits, within};
 use crate::tensor::Tensor;
@@ -72,15 +72,9 @@ pub(crate) fn restore(
     expect_room_to_parse(json.as_bytes())?;
     // The parser refuses to nest deeper than 128, which bounds the recursion here too.
     let saved: Value = serde_json::from_str(json).map_err(malformed)?;
-    match saved["version"].as_u64() {
-        Some(VERSION) => {}
-        Some(version) if version > VERSION => bail!(
-            Unsupported,
-            "the saved tree is of version {version}, but this release reads only up to version \
-             {VERSION}; upgrade tensorfile"
-        ),
-        _ => return Err(malformed("it has no version")),
-    }
+    let version = saved["version"].as_u64().filter(|&version| version > 0);
+    let version = version.ok_or_else(|| malformed("it has no version"))?;
+    check_version("the saved tree is of", version, VERSION)?;
     let root = saved.get("tree").ok_or_else(|| malformed("it has no tree"))?;
     let mut budget = AllocBudget::default();
     budget.claim(2 * size_of_val(&*tensors))?;

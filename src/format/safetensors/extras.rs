@@ -5,7 +5,7 @@
 
 use std::fmt::Write as _;
 
-use crate::error::{Quoted, Result, bail, error};
+use crate::error::{Quoted, Result, bail, check_version, error};
 use crate::format::json::{Pairs, expect_room_to_parse};
 use crate::format::{Catalog, Checksum, Entry};
 
@@ -53,13 +53,7 @@ pub(super) fn apply(catalog: &mut Catalog, found: &[Found<'_>], header_len: u64)
     let (Some(version), true) = (number(VERSION), number(HEADER_LEN) == Some(header_len)) else {
         return Ok(());
     };
-    if version > CURRENT_VERSION {
-        bail!(
-            Unsupported,
-            "the file has tensorfile extras of version {version}, but this release reads only up \
-             to version {CURRENT_VERSION}; upgrade tensorfile"
-        );
-    }
+    check_version("the file has tensorfile extras of", version, CURRENT_VERSION)?;
     if let Some(&Found { value, offset: Some(offset), .. }) = get(CHECKSUMS) {
         // Another count means that the header was rewritten, and is as long only by chance.
         if value.len() != catalog.len() * CHECKSUM_LEN {

@@ -13,7 +13,7 @@ use std::ops::Range;
 
 use crc32fast::Hasher;
 
-use crate::error::{Result, bail};
+use crate::error::{Result, bail, check_version};
 use crate::format::Input;
 use crate::limits::{Limits, expect_room, within};
 use crate::storage::Blob;
@@ -75,13 +75,7 @@ impl Trailer {
         }
         let (numbers, rest) = fields.as_chunks::<8>().0.split_at(6);
         let [crc32, version] = [0, 32].map(|shift| (u64::from_le_bytes(rest[0]) >> shift) as u32);
-        if version > VERSION {
-            bail!(
-                Unsupported,
-                "an interrupted edit left a journal of version {version}, but this release reads \
-                 only up to version {VERSION}; upgrade tensorfile"
-            );
-        }
+        check_version("an interrupted edit left a journal of", version.into(), VERSION.into())?;
         let [old_len, new_len, start, payload_len, extents, nonce] =
             std::array::from_fn(|field| u64::from_le_bytes(numbers[field]));
         let trailer = Self { old_len, new_len, start, payload_len, extents, nonce };

@@ -8,7 +8,7 @@ use crate::error::{Result, bail};
 use crate::format::{Catalog, Format, Input, Metadata, ShardIndex, safetensors};
 use crate::limits::{Limits, within};
 use crate::store::save::pending::{Pending, merge_tied};
-use crate::store::save::plan::{FilePlan, WritePlan, data_len, total_parameters};
+use crate::store::save::plan::{FilePlan, WritePlan, data_len, stored_totals, total_parameters};
 use crate::store::save::target::{Caller, Target, is_sharded};
 use crate::store::save::warn::Warn;
 use crate::store::{Fallback, SaveOptions, Store};
@@ -105,7 +105,7 @@ fn plan_same_shards<'p, 'a>(
         && touched.len() == 1
         && !notes_changed
         && weights == old_index.weight_map.iter().cloned().collect()
-        && stored_len(source) == data_len(tensors());
+        && stored_totals(source.catalog()).0 == data_len(tensors());
     if let Some(&only) = touched.first().filter(|_| keeps_index) {
         target.file = target.index.with_file_name(old_names[only]);
         files = vec![files.swap_remove(only)];
@@ -177,11 +177,4 @@ fn keep_orphaned_metadata(
         shards[first].tree = tree;
     }
     Ok(changes.then_some(first))
-}
-
-/// The bytes of the source's tensors, counting tied ones once.
-fn stored_len(source: &Store) -> u64 {
-    let catalog = source.catalog();
-    let stored = (0..catalog.len()).filter(|&index| catalog.alias_target(index).is_none());
-    stored.map(|index| catalog.entry(index).stored).map(|range| range.end - range.start).sum()
 }

@@ -55,15 +55,13 @@ impl FolderUpdate {
                 continue;
             }
             self.create_folder(folder_of(&target))?;
-            let copy = Replacement::begin(&target)?;
             let config = (name == CONFIG).then(|| Config::read(&source)?.changed(changes));
-            let written = match config.flatten() {
-                Some(text) => copy.file().write_at(0, text.as_bytes()),
+            let copy = Replacement::begin(&target)?.fill(|copy| match config.flatten() {
+                Some(text) => copy.write_at(0, text.as_bytes()),
                 None => OpenFile::open(&source, Access::Read, Locking::Skip)
-                    .and_then(|file| copy.file().copy_from(&file, 0..file.len(), 0)),
-            };
-            written.map_err(|error| copy.blame(error))?;
-            let installed = copy.stage()?.commit_if(|| match target.symlink_metadata() {
+                    .and_then(|file| copy.copy_from(&file, 0..file.len(), 0)),
+            })?;
+            let installed = copy.commit_if(|| match target.symlink_metadata() {
                 Ok(_) => bail!(Conflict, "another writer is saving the same model"),
                 Err(_) => Ok(()),
             });
@@ -92,8 +90,7 @@ impl FolderUpdate {
             Err(error) if error.kind() == ErrorKind::ReadOnly => return leave(error.message()),
             next => next?,
         };
-        next.file().write_at(0, text.as_bytes()).map_err(|error| next.blame(error))?;
-        self.config = Some(next.stage()?);
+        self.config = Some(next.fill(|file| file.write_at(0, text.as_bytes()))?);
         Ok(())
     }
 

@@ -12,7 +12,7 @@ use super::target::Target;
 use super::warn::Warn;
 use super::{SaveOptions, check_specs};
 use crate::error::{Result, bail};
-use crate::format::{Format, Plan, ShardIndex, TensorSpec};
+use crate::format::{Catalog, Format, Plan, ShardIndex, TensorSpec};
 use crate::kernel::pool;
 use crate::storage::{Locking, Replacement, Staged, folder_of};
 use crate::store::{Meter, Store};
@@ -214,12 +214,22 @@ pub(crate) fn total_parameters<'t, 'a: 't>(
     tensors: impl IntoIterator<Item = &'t Pending<'a>>,
 ) -> Option<u64> {
     let recorded = source.inventory().index.as_ref()?.1.total_parameters()?;
-    let elements = |shape: &[usize]| shape.iter().fold(1, |n: u64, &k| n.saturating_mul(k as u64));
-    let catalog = source.catalog();
-    let stored = (0..catalog.len()).filter(|&index| catalog.alias_target(index).is_none());
-    let before = stored.map(|i| elements(catalog.entry(i).shape)).fold(0, u64::saturating_add);
+    let (_, before) = stored_totals(source.catalog());
     let after = tensors.into_iter().map(|tensor| elements(&tensor.spec.shape));
     Some(after.fold(recorded, u64::saturating_add).saturating_sub(before))
+}
+
+/// The bytes and the elements that are stored, counting tied tensors once.
+pub(crate) fn stored_totals(catalog: &Catalog) -> (u64, u64) {
+    let stored = (0..catalog.len()).filter(|&index| catalog.alias_target(index).is_none());
+    stored.map(|index| catalog.entry(index)).fold((0, 0), |(bytes, count), entry| {
+        let len = entry.stored.end - entry.stored.start;
+        (bytes.saturating_add(len), count.saturating_add(elements(entry.shape)))
+    })
+}
+
+fn elements(shape: &[usize]) -> u64 {
+    shape.iter().fold(1, |count, &len| count.saturating_mul(len as u64))
 }
 
 /// The tensors' specs, and their further names by position.

@@ -1,6 +1,6 @@
 //! New stores of zeros.
 
-use std::path::{self, Path};
+use std::path::Path;
 
 use super::change::{Change, cannot_grow};
 use crate::error::{Result, bail};
@@ -10,6 +10,7 @@ use crate::model::names::index_beside;
 use crate::storage::{LockWait, MapPermit, Replacement, Staged, disk, folder_of};
 use crate::store::save::check_specs;
 use crate::store::save::commit::ShardCommit;
+use crate::store::save::target::names_folder;
 use crate::store::{OpenOptions, StoreMut};
 
 /// How many tensors can be added to a new safetensors file before its header is full.
@@ -105,9 +106,8 @@ impl OpenOptions {
         if self.copy_on_write || self.headerless.is_some() {
             bail!(InvalidInput, "a new store can be neither copy-on-write nor headerless");
         }
-        let is_folder = path.is_dir() || path.to_string_lossy().ends_with(path::is_separator);
         match Format::for_path(path).filter(|_| !locate::is_index_name(path)) {
-            _ if is_folder || path.extension().is_none() => self.write_folder(path, specs),
+            _ if names_folder(path) || path.extension().is_none() => self.write_folder(path, specs),
             Some(format @ (Format::Npy | Format::Safetensors)) => self
                 .stage(path, &Change::new_file(format, specs, SPARE_LINES)?)?
                 .commit_if(|| Ok(())),
@@ -151,8 +151,7 @@ impl OpenOptions {
 
     fn stage(&self, path: &Path, zeros: &Change) -> Result<Staged> {
         let new = Replacement::begin_waiting(path, self.lock_wait())?;
-        zeros.write(new.file(), None, self.sparse).map_err(|error| new.blame(error))?;
-        new.stage()
+        new.fill(|file| zeros.write(file, None, self.sparse))
     }
 
     fn lock_wait(&self) -> LockWait {

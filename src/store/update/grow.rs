@@ -13,6 +13,7 @@ use crate::storage::{
 };
 use crate::store::save::check_specs;
 use crate::store::save::commit::{ShardCommit, rename_shards};
+use crate::store::save::plan::stored_totals;
 use crate::store::{Fallback, Inventory, Part};
 
 /// # Growing
@@ -153,10 +154,8 @@ impl StoreMut {
         };
         log::info!(target: "tensorfile", "copying {path:?}, as it cannot be changed in place");
         let new = Replacement::begin_own(path)?;
-        change
-            .write(new.file(), Some(old), self.options.sparse)
-            .map_err(|error| new.blame(error))?;
-        let (new, folder) = (new.stage()?, folder_of(&Replacement::target_of(path)?).to_owned());
+        let new = new.fill(|file| change.write(file, Some(old), self.options.sparse))?;
+        let folder = folder_of(&Replacement::target_of(path)?).to_owned();
         let lock = match lock {
             Some(lock) => lock,
             None => lock.insert(FolderLock::take(&folder)?),
@@ -182,9 +181,9 @@ impl StoreMut {
         let (_, index) = inventory.index.as_mut().expect("there is an index");
         index.weight_map.push((spec.name.clone(), name.to_owned()));
         let index = self.stage_index(&inventory)?.expect("the index has changed");
-        let new = Replacement::begin(&path)?;
-        shard.write(new.file(), None, self.options.sparse).map_err(|error| new.blame(error))?;
-        let file = commit.add_for_update(number, new.stage()?, self.options.locking, &lock)?;
+        let zeros = |file: &DiskFile| shard.write(file, None, self.options.sparse);
+        let new = Replacement::begin(&path)?.fill(zeros)?;
+        let file = commit.add_for_update(number, new, self.options.locking, &lock)?;
         let committed = commit.finish_one_more(index, &lock);
         committed.inspect_err(|error| self.is_out_of_step |= error.is_committed())?;
 
@@ -231,7 +230,8 @@ impl StoreMut {
 
         let mut next = self.inventory().with_catalog(all);
         if let Some((_, index)) = &mut next.index {
-            let ((_, elements_before), (bytes, elements)) = (totals(old), totals(&next.catalog));
+            let ((_, elements_before), (bytes, elements)) =
+                (stored_totals(old), stored_totals(&next.catalog));
             index.total_size = index.total_size.map(|_| bytes);
             if let Some(count) = index.total_parameters() {
                 index.set_total_parameters(
@@ -297,9 +297,7 @@ impl StoreMut {
         if origin.is_stale() {
             return Err(error!(Conflict, "another writer has changed the index").in_file(path));
         }
-        let index = Replacement::begin(path)?;
-        index.file().write_at(0, &new.to_json()?).map_err(|error| index.blame(error))?;
-        index.stage().map(Some)
+        Replacement::begin(path)?.fill(|file| file.write_at(0, &new.to_json()?)).map(Some)
     }
 
     /// Only the index's totals have changed, so nothing is lost if a crash undoes this.
@@ -318,15 +316,6 @@ impl StoreMut {
     fn is_live(&self) -> bool {
         self.options.locking == Locking::Live
     }
-}
-
-/// The bytes and the elements that are stored.
-fn totals(catalog: &Catalog) -> (u64, u64) {
-    let stored = (0..catalog.len()).filter(|&index| catalog.alias_target(index).is_none());
-    stored.map(|index| catalog.entry(index)).fold((0, 0), |(bytes, elements), entry| {
-        let more = entry.shape.iter().fold(1, |n: u64, &len| n.saturating_mul(len as u64));
-        (bytes + (entry.stored.end - entry.stored.start), elements.saturating_add(more))
-    })
 }
 
 /// Gives the shards names that count them all, once they are closed. Doing so at each `add` would

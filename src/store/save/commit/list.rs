@@ -8,7 +8,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use super::names;
-use crate::error::{ErrorKind, IoContext, Result, error};
+use crate::error::{ErrorKind, IoContext, Result, check_version};
 use crate::format::json::expect_room_to_parse;
 use crate::format::{Input, ShardIndex};
 use crate::limits::Limits;
@@ -37,13 +37,7 @@ pub(crate) fn read(list: &File) -> Result<Vec<String>> {
     let bytes = read_stream(list, Limits::default().header_bytes)?;
     expect_room_to_parse(&bytes)?;
     let list: serde_json::Value = serde_json::from_slice(&bytes).unwrap_or_default();
-    if let Some(version) = list["version"].as_u64().filter(|&version| version > VERSION) {
-        return Err(error!(
-            Unsupported,
-            "this list of shards has version {version}, but this release reads only up to version \
-             {VERSION}; upgrade tensorfile"
-        ));
-    }
+    check_version("this list of shards has", list["version"].as_u64().unwrap_or(0), VERSION)?;
     let names = list["files"].as_array().into_iter().flatten().filter_map(|name| name.as_str());
     Ok(names.map(str::to_owned).collect())
 }

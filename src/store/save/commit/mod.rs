@@ -166,8 +166,7 @@ impl ShardCommit {
 
     fn stage_index(&self, json: &[u8]) -> Result<Staged> {
         let index = Replacement::begin_waiting(&self.index_path, self.wait.clone())?;
-        index.file().write_at(0, json).map_err(|error| index.blame(error))?;
-        index.stage()
+        index.fill(|file| file.write_at(0, json))
     }
 
     /// Replaces the index and removes the old shards. First, under the same lock, `prepare` checks
@@ -214,14 +213,12 @@ impl ShardCommit {
             return Ok(());
         }
         let source = OpenFile::open(&from, Access::Read, Locking::Try)?;
-        let copy = Replacement::begin(&to)?;
-        for start in (0..source.len()).step_by(STEP as usize) {
-            self.wait.check_cancelled()?;
-            let copied =
-                copy.file().copy_from(&source, start..source.len().min(start + STEP), start);
-            copied.map_err(|error| copy.blame(error))?;
-        }
-        let copy = copy.stage()?;
+        let copy = Replacement::begin(&to)?.fill(|copy| {
+            (0..source.len()).step_by(STEP as usize).try_for_each(|start| {
+                self.wait.check_cancelled()?;
+                copy.copy_from(&source, start..source.len().min(start + STEP), start)
+            })
+        })?;
         copy.inherit_access(&from);
         self.add_as(new.to_owned(), copy)
     }
