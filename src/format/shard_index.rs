@@ -130,16 +130,16 @@ impl ShardIndex {
     pub fn to_json(&self) -> Result<Vec<u8>> {
         #[derive(serde::Serialize)]
         #[serde(untagged)]
-        enum Section<'a> {
+        enum Field<'a> {
             Raw(&'a RawValue),
             Notes(&'a BTreeMap<String, Box<RawValue>>),
             Weights(IndexMap<&'a String, &'a String>),
         }
         let mut notes = self.notes.clone();
         notes.extend(self.total_size.map(|size| (TOTAL_SIZE.to_owned(), to_raw(&size))));
-        let others = self.others.iter().map(|(key, value)| (&**key, Section::Raw(value)));
-        let weights = Section::Weights(self.weight_map.iter().map(|(k, v)| (k, v)).collect());
-        let ours = [("metadata", Section::Notes(&notes)), ("weight_map", weights)];
+        let others = self.others.iter().map(|(key, value)| (&**key, Field::Raw(value)));
+        let weights = Field::Weights(self.weight_map.iter().map(|(k, v)| (k, v)).collect());
+        let ours = [("metadata", Field::Notes(&notes)), ("weight_map", weights)];
         let index: BTreeMap<_, _> = others.chain(ours).collect();
         let mut json = serde_json::to_vec_pretty(&index).expect("the keys are text");
         json.push(b'\n');

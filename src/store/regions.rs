@@ -14,13 +14,13 @@ use crate::tensor::CopyReason;
 
 /// Names a stretch of writable memory. Entries that share bytes are in the same one.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(super) enum Key {
+pub(super) enum RegionKey {
     Mapped { file: usize },
     Copied { file: usize, range: Range<u64> },
     Decoded(Recipe),
 }
 
-impl Key {
+impl RegionKey {
     /// What to take from an entry's offset to find it in this region.
     pub fn start(&self) -> u64 {
         if let Self::Copied { range, .. } = self { range.start } else { 0 }
@@ -65,7 +65,7 @@ impl Region {
 }
 
 pub(super) struct Regions {
-    pub loaded: HashMap<Key, Region>,
+    pub loaded: HashMap<RegionKey, Region>,
     /// For each unmapped file, its entries' bytes with overlaps merged, in order.
     extents: Vec<Option<Vec<Range<u64>>>>,
     pub has_other_writers: bool,
@@ -84,40 +84,39 @@ impl Regions {
             }
         }
         extents.iter_mut().flatten().for_each(merge_overlaps);
-        let mapped = mappings
-            .into_iter()
-            .enumerate()
-            .filter_map(|(file, memory)| Some((Key::Mapped { file }, Region::Memory(memory?))));
+        let mapped = mappings.into_iter().enumerate().filter_map(|(file, memory)| {
+            Some((RegionKey::Mapped { file }, Region::Memory(memory?)))
+        });
         Ok(Self { loaded: mapped.collect(), extents, has_other_writers: false, can_grow: false })
     }
 
     /// The region that holds `span` of an entry.
-    pub fn key(&self, store: &Store, index: usize, span: Range<u64>) -> Key {
+    pub fn key(&self, store: &Store, index: usize, span: Range<u64>) -> RegionKey {
         let file = store.catalog().file(index);
         match (Recipe::of(store.catalog(), index), &self.extents[file]) {
-            (Some(recipe), _) => Key::Decoded(recipe),
-            (None, None) => Key::Mapped { file },
-            (None, Some(_)) if span.is_empty() => Key::Copied { file, range: span },
+            (Some(recipe), _) => RegionKey::Decoded(recipe),
+            (None, None) => RegionKey::Mapped { file },
+            (None, Some(_)) if span.is_empty() => RegionKey::Copied { file, range: span },
             (None, Some(extents)) => {
                 let holder = extents.partition_point(|extent| extent.end <= span.start);
-                Key::Copied { file, range: extents[holder].clone() }
+                RegionKey::Copied { file, range: extents[holder].clone() }
             }
         }
     }
 
     /// Makes the region, unless that has been done. Only one that must be decoded is read now.
-    pub fn load(&mut self, store: &Store, index: usize, key: &Key) -> Result<&mut Region> {
+    pub fn load(&mut self, store: &Store, index: usize, key: &RegionKey) -> Result<&mut Region> {
         if !self.loaded.contains_key(key) {
             let source = &store.parts[store.catalog().file(index)].buffer;
             let region = match key {
-                Key::Mapped { .. } => unreachable!("mappings are made at opening, and kept"),
-                Key::Copied { range, .. } => Region::Copy(FileCopy::new(
+                RegionKey::Mapped { .. } => unreachable!("mappings are made at opening, and kept"),
+                RegionKey::Copied { range, .. } => Region::Copy(FileCopy::new(
                     source.clone(),
                     range.clone(),
                     if range.is_empty() || !self.can_grow { 0 } else { room_to_grow(store) },
                     self.has_other_writers,
                 )?),
-                Key::Decoded(recipe) => Region::Memory(recipe.decode(source)?),
+                RegionKey::Decoded(recipe) => Region::Memory(recipe.decode(source)?),
             };
             self.loaded.insert(key.clone(), region);
         }
@@ -125,7 +124,7 @@ impl Regions {
     }
 
     pub fn mapping(&self, file: usize) -> Option<&MemoryMut> {
-        match self.loaded.get(&Key::Mapped { file })? {
+        match self.loaded.get(&RegionKey::Mapped { file })? {
             Region::Memory(memory) => Some(memory),
             Region::Copy(_) => None,
         }
@@ -139,9 +138,14 @@ impl Regions {
     }
 
     /// Like [`write_back`](Self::write_back), for some of a file's bytes that lie in one region.
-    pub fn write_back_in(&self, key: &Key, bytes: Range<u64>, files: &[DiskFile]) -> Result<()> {
+    pub fn write_back_in(
+        &self,
+        key: &RegionKey,
+        bytes: Range<u64>,
+        files: &[DiskFile],
+    ) -> Result<()> {
         match (key, self.loaded.get(key)) {
-            (Key::Copied { file, .. }, Some(Region::Copy(copy))) => {
+            (RegionKey::Copied { file, .. }, Some(Region::Copy(copy))) => {
                 copy.write_back(bytes, |offset, changed| files[*file].write_at(offset, changed))
             }
             _ => Ok(()),
@@ -182,7 +186,7 @@ impl Regions {
     }
 
     pub fn unmap(&mut self, file: usize) {
-        self.loaded.remove(&Key::Mapped { file });
+        self.loaded.remove(&RegionKey::Mapped { file });
     }
 
     /// Follows a change to `file`, which `store` now describes, and which may be a new one. Copies
@@ -195,20 +199,21 @@ impl Regions {
         mapping: Option<MemoryMut>,
     ) -> Result<()> {
         let (source, extents) = (&store.parts[file].buffer, extents_of(&store.inventory, file)?);
-        let is_ours = |key: &Key, _: &mut Region| matches!(key, Key::Copied { file: its, .. } if *its == file);
+        let is_ours = |key: &RegionKey, _: &mut Region| matches!(key, RegionKey::Copied { file: its, .. } if *its == file);
         for (key, region) in self.loaded.extract_if(is_ours).collect::<Vec<_>>() {
-            if let (Key::Copied { range, .. }, Region::Copy(mut copy)) = (key, region)
+            if let (RegionKey::Copied { range, .. }, Region::Copy(mut copy)) = (key, region)
                 && !range.is_empty()
                 && range.start < intact_until
                 && let Some(range) = starting_at(&extents, range.start).cloned()
             {
                 copy.resize(source.clone(), (range.end - range.start) as usize);
-                self.loaded.insert(Key::Copied { file, range }, Region::Copy(copy));
+                self.loaded.insert(RegionKey::Copied { file, range }, Region::Copy(copy));
             }
         }
-        self.loaded.extend(mapping.map(|memory| (Key::Mapped { file }, Region::Memory(memory))));
+        self.loaded
+            .extend(mapping.map(|memory| (RegionKey::Mapped { file }, Region::Memory(memory))));
         self.extents.resize(store.parts.len(), None);
-        self.extents[file] = match self.loaded.get_mut(&Key::Mapped { file }) {
+        self.extents[file] = match self.loaded.get_mut(&RegionKey::Mapped { file }) {
             Some(Region::Memory(memory)) => {
                 memory.resize(source.reader()?.len());
                 None
@@ -220,7 +225,7 @@ impl Regions {
 
     fn copies_of(&self, file: usize) -> impl Iterator<Item = (&Range<u64>, &FileCopy)> {
         self.loaded.iter().filter_map(move |entry| match entry {
-            (Key::Copied { file: its, range }, Region::Copy(copy)) if *its == file => {
+            (RegionKey::Copied { file: its, range }, Region::Copy(copy)) if *its == file => {
                 Some((range, copy))
             }
             _ => None,
@@ -229,7 +234,7 @@ impl Regions {
 
     /// Frees the copies, which the files now match.
     pub fn drop_copies(&mut self) {
-        self.loaded.retain(|key, _| matches!(key, Key::Mapped { .. }));
+        self.loaded.retain(|key, _| matches!(key, RegionKey::Mapped { .. }));
     }
 }
 

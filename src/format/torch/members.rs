@@ -10,7 +10,7 @@ const REGISTRIES: [&str; 3] = ["_parameters", "_buffers", "_modules"];
 
 /// What a member adds to its holder's name.
 #[derive(Clone, Copy)]
-pub enum Key<'g> {
+pub enum MemberKey<'g> {
     /// Nothing: the holder is only a wrapper.
     Same,
     Position(usize),
@@ -26,7 +26,7 @@ pub enum Key<'g> {
     Registered(&'g str),
 }
 
-pub type Members<'g> = Box<dyn Iterator<Item = (Key<'g>, Object<'g>)> + 'g>;
+pub type Members<'g> = Box<dyn Iterator<Item = (MemberKey<'g>, Object<'g>)> + 'g>;
 
 /// Lists what `object` holds, lazily. Gives `None` for what cannot hold anything.
 pub fn members(object: Object<'_>) -> Option<Members<'_>> {
@@ -73,7 +73,7 @@ fn of_record(record: Record<'_>) -> Option<Members<'_>> {
         }
         // `torch.compile` wraps a module, and the compiler's settings are of no interest.
         ("torch._dynamo.eval_frame", "OptimizedModule") if !args.is_empty() => {
-            let keys = [Key::Registered("_orig_mod"), Key::Private("dynamo_ctx")];
+            let keys = [MemberKey::Registered("_orig_mod"), MemberKey::Private("dynamo_ctx")];
             Box::new(keys.into_iter().zip(args.iter()))
         }
         // Sets, `torch.Size`, counters, enums and TorchScript's lists all wrap their one argument.
@@ -83,23 +83,23 @@ fn of_record(record: Record<'_>) -> Option<Members<'_>> {
     let is_script = module.starts_with("__torch__");
     let state = record.state.into_iter().flat_map(move |state| attributes(state, is_script));
     // What is called may itself be an object, such as a bound method.
-    let callee = callee.record().map(|_| (Key::Private("__func__"), callee));
+    let callee = callee.record().map(|_| (MemberKey::Private("__func__"), callee));
     let contents = positions(record.items).chain(items(record.pairs.pairs()));
     Some(Box::new(arguments.chain(contents).chain(state).chain(callee)))
 }
 
-fn same(object: Option<Object<'_>>) -> impl Iterator<Item = (Key<'_>, Object<'_>)> {
-    object.into_iter().map(|object| (Key::Same, object))
+fn same(object: Option<Object<'_>>) -> impl Iterator<Item = (MemberKey<'_>, Object<'_>)> {
+    object.into_iter().map(|object| (MemberKey::Same, object))
 }
 
-fn positions(items: Items<'_>) -> impl Iterator<Item = (Key<'_>, Object<'_>)> {
-    items.iter().enumerate().map(|(position, item)| (Key::Position(position), item))
+fn positions(items: Items<'_>) -> impl Iterator<Item = (MemberKey<'_>, Object<'_>)> {
+    items.iter().enumerate().map(|(position, item)| (MemberKey::Position(position), item))
 }
 
 fn items<'g>(
     pairs: impl Iterator<Item = [Object<'g>; 2]>,
-) -> impl Iterator<Item = (Key<'g>, Object<'g>)> {
-    pairs.enumerate().map(|(position, [key, value])| (Key::Item(key, position), value))
+) -> impl Iterator<Item = (MemberKey<'g>, Object<'g>)> {
+    pairs.enumerate().map(|(position, [key, value])| (MemberKey::Item(key, position), value))
 }
 
 /// Python 2 pickles an `OrderedDict` as a call with a list of pairs.
@@ -143,21 +143,23 @@ fn named(pairs: Items<'_>, is_script: bool) -> Members<'_> {
     let others = pairs.pairs().enumerate().filter_map(move |(position, [key, value])| {
         let key = match key.text() {
             _ if registries.clone().any(|(at, _)| at == position) => return None,
-            Some(name @ "training") if is_module => Key::Private(name),
-            Some(name) if name.starts_with('_') && is_module && !is_script => Key::Internal(name),
-            Some(name) if name.starts_with('_') => Key::Private(name),
-            Some(name) => Key::Attribute(name),
-            None => Key::Item(key, position),
+            Some(name @ "training") if is_module => MemberKey::Private(name),
+            Some(name) if name.starts_with('_') && is_module && !is_script => {
+                MemberKey::Internal(name)
+            }
+            Some(name) if name.starts_with('_') => MemberKey::Private(name),
+            Some(name) => MemberKey::Attribute(name),
+            None => MemberKey::Item(key, position),
         };
         Some((key, value))
     });
     Box::new(registered.chain(others))
 }
 
-fn entries(registry: Object<'_>) -> impl Iterator<Item = (Key<'_>, Object<'_>)> {
+fn entries(registry: Object<'_>) -> impl Iterator<Item = (MemberKey<'_>, Object<'_>)> {
     let listed = registry.record().into_iter().flat_map(|record| listed_pairs(record.args));
     let pairs = listed.chain(registry.mapping().into_iter().flat_map(Items::pairs));
     pairs.enumerate().map(|(position, [key, value])| {
-        (key.text().map_or(Key::Item(key, position), Key::Registered), value)
+        (key.text().map_or(MemberKey::Item(key, position), MemberKey::Registered), value)
     })
 }

@@ -1,6 +1,6 @@
 //! Plain values, such as the epoch and the learning rate, as metadata.
 
-use super::members::{Key, members};
+use super::members::{MemberKey, members};
 use super::numpy;
 use super::pickle::{Items, Kind, Object, Record};
 use super::walk::Budget;
@@ -149,7 +149,7 @@ impl Json<'_, '_> {
         };
         let mut members = members.enumerate().peekable();
         match members.peek() {
-            Some(&(_, (Key::Same, inner))) => {
+            Some(&(_, (MemberKey::Same, inner))) => {
                 return Ok(members.nth(1).is_none() && self.write(inner, depth + 1)?);
             }
             None if object.record().is_some() => return Ok(false),
@@ -161,8 +161,8 @@ impl Json<'_, '_> {
                 self.text.push(',');
             }
             let has_key = match key {
-                Key::Position(at) => !is_dict && at == position,
-                Key::Item(key, _) => is_dict && self.write_key(key)?,
+                MemberKey::Position(at) => !is_dict && at == position,
+                MemberKey::Item(key, _) => is_dict && self.write_key(key)?,
                 _ => false,
             };
             if !has_key || !self.write(member, depth + 1)? {

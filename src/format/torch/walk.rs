@@ -9,7 +9,7 @@ use std::fmt::Write as _;
 use hashbrown::{HashMap, HashSet};
 
 use super::computed::or_unreadable;
-use super::members::{self, Key, Members};
+use super::members::{self, MemberKey, Members};
 use super::pickle::{Graph, Id, Object};
 use super::storage::{Container, View};
 use super::{numpy, plain, rebuild};
@@ -101,7 +101,7 @@ impl<'a> Listing<'a> {
             exhausted: HashSet::new(),
         };
         let place = Place { name_len: None, interest: Interest::Everything };
-        walk.visit(place, prefix.map_or(Key::Same, Key::Private), root)?;
+        walk.visit(place, prefix.map_or(MemberKey::Same, MemberKey::Private), root)?;
         walk.run()
     }
 
@@ -223,20 +223,20 @@ impl<'g> Walk<'_, '_, 'g> {
         Ok(())
     }
 
-    fn visit(&mut self, holder: Place, key: Key<'g>, object: Object<'g>) -> Result<()> {
+    fn visit(&mut self, holder: Place, key: MemberKey<'g>, object: Object<'g>) -> Result<()> {
         let mut place = holder;
         self.name.truncate(holder.name_len.unwrap_or(0));
-        if !matches!(key, Key::Same) {
+        if !matches!(key, MemberKey::Same) {
             self.name.extend(holder.name_len.map(|_| '.'));
         }
         match key {
-            Key::Same => {}
-            Key::Position(position) => _ = write!(self.name, "{position}"),
-            Key::Attribute(name)
-            | Key::Private(name)
-            | Key::Internal(name)
-            | Key::Registered(name) => self.name += name,
-            Key::Item(key, position) => match plain::key(key, &mut self.listing.budget)? {
+            MemberKey::Same => {}
+            MemberKey::Position(position) => _ = write!(self.name, "{position}"),
+            MemberKey::Attribute(name)
+            | MemberKey::Private(name)
+            | MemberKey::Internal(name)
+            | MemberKey::Registered(name) => self.name += name,
+            MemberKey::Item(key, position) => match plain::key(key, &mut self.listing.budget)? {
                 Some(name) => self.name += &name,
                 None => {
                     _ = write!(self.name, "{position}");
@@ -244,12 +244,12 @@ impl<'g> Walk<'_, '_, 'g> {
                 }
             },
         }
-        if !matches!(key, Key::Same) {
+        if !matches!(key, MemberKey::Same) {
             place.name_len = Some(self.name.len());
         }
         place.interest = holder.interest.max(match key {
-            Key::Private(_) => Interest::Tensors,
-            Key::Internal(_) => Interest::NewTensors,
+            MemberKey::Private(_) => Interest::Tensors,
+            MemberKey::Internal(_) => Interest::NewTensors,
             _ => Interest::Everything,
         });
         self.listing.budget.spend(Budget::STEP + self.name.len() - holder.name_len.unwrap_or(0))?;
@@ -257,7 +257,7 @@ impl<'g> Walk<'_, '_, 'g> {
         if let Some(&position) = self.open_at.get(&object.id()) {
             self.reach(position);
             // A module's children have the names that its `state_dict` gives them, come what may.
-            if !matches!(key, Key::Registered(_)) || self.on_path.contains(&object.id()) {
+            if !matches!(key, MemberKey::Registered(_)) || self.on_path.contains(&object.id()) {
                 return Ok(());
             }
         }
@@ -309,7 +309,7 @@ impl<'g> Walk<'_, '_, 'g> {
     /// optimizer that is pickled whole has its parameters for keys.
     fn enter_pair(&mut self, holder: Place, key: Object<'g>, value: Object<'g>) -> Result<()> {
         let place = Place { name_len: Some(self.name.len()), ..holder };
-        let members = [(Key::Same, value), (Key::Private("key"), key)];
+        let members = [(MemberKey::Same, value), (MemberKey::Private("key"), key)];
         self.enter(place, None, Box::new(members.into_iter()))
     }
 

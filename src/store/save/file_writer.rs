@@ -36,7 +36,7 @@ pub(crate) struct FileWriter {
     written: Vec<(u64, Hasher)>,
     /// The tensors in which a conversion has made finite values infinite.
     pub(super) overflowed: BTreeSet<usize>,
-    gathered: Gathered,
+    gathered: WriteBuffer,
     state: State,
 }
 
@@ -84,7 +84,7 @@ impl FileWriter {
             by_name,
             written,
             overflowed: BTreeSet::new(),
-            gathered: Gathered::default(),
+            gathered: WriteBuffer::default(),
             state: State::Open,
         })
     }
@@ -241,13 +241,13 @@ fn elements_in(spec: &TensorSpec, bytes: u64) -> u64 {
 
 /// Joins small writes that follow each other, and keeps the disk busy behind large ones.
 #[derive(Default)]
-struct Gathered {
+struct WriteBuffer {
     offset: u64,
     bytes: Vec<u8>,
     not_yet_sent: u64,
 }
 
-impl Gathered {
+impl WriteBuffer {
     fn write(&mut self, file: &DiskFile, offset: u64, bytes: &[u8]) -> Result<()> {
         let follows = offset == self.offset + self.bytes.len() as u64;
         if !follows || self.bytes.len() + bytes.len() > GATHER_BYTES {

@@ -14,7 +14,7 @@ use std::ops::RangeBounds;
 use self::claims::{Claim, Claims};
 use self::grow::Renumbering;
 use super::decode::Recipe;
-use super::regions::{Key, Regions};
+use super::regions::{RegionKey, Regions};
 use super::{Fallback, Inventory, OpenOptions, RawStore, Source, Store, listing_methods};
 use crate::error::{Result, bail, error};
 use crate::format::safetensors::extras;
@@ -166,7 +166,7 @@ impl StoreMut {
         let indices = names.into_iter().map(|name| self.inventory().lookup(name.as_ref()));
         let indices = indices.collect::<Result<Vec<_>>>()?;
         self.prepare(&indices)?;
-        let mut wanted: HashMap<Key, (Vec<usize>, Vec<_>)> = HashMap::new();
+        let mut wanted: HashMap<RegionKey, (Vec<usize>, Vec<_>)> = HashMap::new();
         for (position, &index) in indices.iter().enumerate() {
             let (key, layout, provenance) = self.locate(index)?;
             let (positions, parts) = wanted.entry(key).or_default();
@@ -360,7 +360,7 @@ impl StoreMut {
     }
 
     /// An entry's region, and its place there.
-    fn locate(&self, index: usize) -> Result<(Key, Layout, Provenance)> {
+    fn locate(&self, index: usize) -> Result<(RegionKey, Layout, Provenance)> {
         self.check_in_step()?;
         let layout = self.inventory().layout(index)?;
         let key = self.regions.key(&self.store, index, layout.span());
