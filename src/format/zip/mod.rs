@@ -305,9 +305,9 @@ fn failed_read(error: rawzip::Error) -> Option<Error> {
     }
 }
 
-/// Many writers use UTF-8 without saying so.
+/// Many writers use UTF-8 without saying so. What is not UTF-8 is in the format's own code page.
 fn decode_name(bytes: &[u8]) -> String {
-    encoding_rs::UTF_8.decode_without_bom_handling(bytes).0.into_owned()
+    str::from_utf8(bytes).map_or_else(|_| yore::code_pages::CP437.decode(bytes).into(), Into::into)
 }
 
 struct BlobReader<'a>(&'a dyn Blob);

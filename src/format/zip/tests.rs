@@ -56,7 +56,7 @@ fn folders_are_skipped_and_the_last_of_a_name_wins() {
     let names: Vec<_> = archive.members().iter().map(|member| &member.name).collect();
     assert_eq!(names, ["a", "dir/é"]);
     assert_eq!(contents(&file, "a").unwrap(), b"new");
-    assert_eq!(decode_name(b"\x80\x82t\xFF"), "\u{fffd}\u{fffd}t\u{fffd}");
+    assert_eq!(decode_name(b"\x80\x82t\xFF"), "Çét\u{a0}");
 }
 
 #[test]
