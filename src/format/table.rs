@@ -27,6 +27,8 @@ pub(super) struct Row {
     /// Lays out a new file, if the format can be written.
     pub plan: Option<fn(&Contents<'_>) -> Result<Plan>>,
     pub holds_metadata: bool,
+    /// Whether a file may hold one tensor with no name, which is then listed as `data`.
+    pub may_lack_names: bool,
     /// Whether elements may be overwritten where they lie, or else why not.
     pub update: Result<(), &'static str>,
     /// For a format with no `plan`: whether saving under its extensions is an error. Otherwise that
@@ -43,6 +45,7 @@ const DEFAULT: Row = Row {
     parse: |_| bail!(Unsupported, "files of this format do not describe themselves"),
     plan: None,
     holds_metadata: false,
+    may_lack_names: false,
     update: Err("files of this format are read-only"),
     refuses_save: false,
 };
@@ -77,6 +80,7 @@ formats! {
     /// NumPy's `.npy`.
     Npy {
         name: "npy",
+        may_lack_names: true,
         extensions: &["npy"],
         model_endings: &[(5, ".npy")],
         detect: |file| file.has_magic(npy::MAGIC),
@@ -108,6 +112,7 @@ formats! {
     /// A PyTorch checkpoint: zip, legacy, tar or TorchScript.
     Torch {
         name: "torch",
+        may_lack_names: true,
         extensions: &["pt", "pth", "ckpt", "bin"],
         model_endings: &[
             (1, "pytorch_model.bin.index.json"),
@@ -126,6 +131,7 @@ formats! {
     /// IDX, the format of MNIST.
     Idx {
         name: "idx",
+        may_lack_names: true,
         detect: dataset_files::detect_idx,
         parse: dataset_files::parse_idx,
         update: Ok(()),
@@ -133,6 +139,7 @@ formats! {
     /// `.fvecs`, `.ivecs` or `.bvecs`.
     Vecs {
         name: "vecs",
+        may_lack_names: true,
         extensions: &["fvecs", "ivecs", "bvecs"],
         detect: |file| file.has_extension_of(Format::Vecs),
         parse: dataset_files::parse_vecs,
@@ -142,6 +149,7 @@ formats! {
     /// `.fbin`, `.ibin`, `.u8bin` or `.i8bin`.
     Fbin {
         name: "fbin",
+        may_lack_names: true,
         extensions: &["fbin", "f16bin", "ibin", "u8bin", "i8bin"],
         detect: |file| file.has_extension_of(Format::Fbin),
         parse: dataset_files::parse_fbin,
@@ -151,6 +159,7 @@ formats! {
     /// llm.c tokens.
     Llmc {
         name: "llmc",
+        may_lack_names: true,
         detect: dataset_files::detect_llmc,
         parse: dataset_files::parse_llmc,
         update: Ok(()),
@@ -165,7 +174,7 @@ formats! {
         refuses_save: true,
     }
     /// Elements with no header, described by the caller.
-    Headerless { name: "headerless", update: Ok(()) }
+    Headerless { name: "headerless", may_lack_names: true, update: Ok(()) }
     /// The columns of an append-only dataset.
     Dataset { name: "dataset" }
     /// A pickle of arrays or tensors: a `.pkl`, or an `.npy` of Python objects.
@@ -246,6 +255,10 @@ impl Format {
         let mut endings: Vec<_> = TABLE.iter().flat_map(|(_, row)| row.model_endings).collect();
         endings.sort_by_key(|(rank, _)| rank);
         endings.into_iter().map(|&(_, ending)| ending)
+    }
+
+    pub(crate) fn may_lack_names(self) -> bool {
+        self.row().may_lack_names
     }
 
     /// Whether elements may be overwritten where they lie, or else why not.

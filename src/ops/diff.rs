@@ -204,9 +204,7 @@ fn pair_up<'s>(a: &Store, names: &'s [Cow<'_, str>], b: &'s Store) -> Vec<Pair<'
 }
 
 fn has_no_names(store: &Store) -> bool {
-    use Format::{Fbin, Headerless, Idx, Llmc, Npy, Torch, Vecs};
-    matches!(store.format(), Npy | Torch | Idx | Vecs | Fbin | Llmc | Headerless)
-        && store.contains(crate::format::UNNAMED)
+    store.format().may_lack_names() && store.contains(crate::format::UNNAMED)
 }
 
 impl Pair<'_> {
