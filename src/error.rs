@@ -279,8 +279,8 @@ impl fmt::Debug for Error {
 }
 
 /// An error of this crate that was turned into an `io::Error` comes back whole.
-impl Error {
-    pub(crate) fn from_io(cause: io::Error) -> Self {
+impl From<io::Error> for Error {
+    fn from(cause: io::Error) -> Self {
         cause.downcast().unwrap_or_else(|cause| {
             let mut error = Self::of_io(cause.to_string(), cause);
             error.0.is_converted = true;

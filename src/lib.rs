@@ -23,11 +23,11 @@
 //!
 //! | To | Use |
 //! | --- | --- |
-//! | read a file, a shard index or a model's folder | [`Store`], [`OpenOptions`] |
+//! | read a file, a shard index or a model's folder | [`Store`], [`OpenOptions`], [`Scope`] |
 //! | slice, view or convert elements | [`Tensor`], [`View`] |
 //! | write through the mapping | [`StoreMut`], [`ViewMut`] |
 //! | create a store that grows, and read it meanwhile | [`StoreMut::create`], [`LiveStore`] |
-//! | write a new file | [`save`], [`Writer`], [`Draft`] |
+//! | write a new file | [`save`], [`save_to`], [`Writer`], [`Draft`] |
 //! | change a file, all or nothing | [`Edit`] |
 //! | wrap bytes, or an open file at its cursor | [`TensorRef::from_buffer`], [`FileTensor`] |
 //! | share memory with other writers | [`RawTensor`] |
@@ -63,10 +63,12 @@ mod limits;
 mod misuse;
 mod model;
 pub mod ops;
+mod serialize;
 #[allow(unsafe_code)]
 mod storage;
 mod store;
 mod tensor;
+mod text;
 pub mod tree;
 
 pub use dtype::{
@@ -77,14 +79,15 @@ pub use format::{Array, Format, Metadata, TensorSpec, Unread, Value, ValueKind};
 pub use half::{bf16, f16};
 pub use kernel::pool::{set_threads, threads};
 pub use limits::Limits;
+pub use serialize::TypedMetadata;
 pub use storage::{Advice, Isolation, Residency};
 pub use store::{
     Draft, Edit, Fallback, FileTensor, Headerless, LiveStore, OpenOptions, Progress, RawStore,
-    Renaming, SaveOptions, Source, Store, StoreMut, StoreVersion, Writer, save,
+    Renaming, SaveOptions, Scope, Source, Store, StoreMut, StoreVersion, Writer, save, save_to,
 };
 pub use tensor::{
-    ByteCursor, CopyReason, RawTensor, Subscript, Tensor, TensorMut, TensorRef, View, ViewMut,
-    WholeRows,
+    ByteCursor, CopyReason, PodView, RawTensor, Subscript, Tensor, TensorMut, TensorRef, View,
+    ViewMut, WholeRows,
 };
 
 /// Runs the manual's Rust examples as tests.

@@ -72,7 +72,9 @@ impl Appender {
         }
         let lock = AppendLock::take(&folder)?;
         let manifest = read_manifest()?;
-        recovery::recover(&folder, &manifest)?;
+        for recovery::Leftover { path, kind } in recovery::recover(&folder, &manifest)? {
+            log::info!(target: "tensorfile", "recovered {path:?}, which had {kind}");
+        }
         let writers = manifest.files.iter().map(|file| ColumnWriter::open(&folder, file));
         let writers = writers.collect::<Result<_>>()?;
         Ok(Self { folder, rows: manifest.rows, manifest, writers, is_broken: false, lock })

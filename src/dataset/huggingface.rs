@@ -139,7 +139,7 @@ impl Listing {
             let layout = Layout::contiguous(DType::U8, &[len])?;
             files.push(name, &Tensor::new(buffer, layout, Provenance::default()), None)?;
             origins.extend(store.inventory().all_origins().cloned());
-            Ok(store)
+            Ok::<_, crate::Error>(store)
         };
         let sources = self.data.iter().map(|name| RowSource::from_store(&open_file(name)?));
         let mut source = join(sources.collect::<Result<_>>()?)?;

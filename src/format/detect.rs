@@ -2,11 +2,13 @@
 
 use std::cell::OnceCell;
 use std::path::Path;
+use std::str::FromStr;
 
 use super::table::TABLE;
 use super::zip::{self, Archive};
 use super::{Catalog, Format, Input, ShardIndex, safetensors};
 use crate::error::{Error, Result, bail, error};
+use crate::text::parse_name;
 
 const HEAD_BYTES: u64 = 4096;
 
@@ -204,4 +206,13 @@ fn unknown(input: &Input<'_>, head: &[u8]) -> Error {
         "no known format starts with {start}; if the file is bare elements with no header, give \
          its dtype and shape"
     )
+}
+
+/// Reads a format's [`name`](Self::name), in any case.
+impl FromStr for Format {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        parse_name("format", text, TABLE.iter().map(|(format, row)| (row.name, *format)))
+    }
 }

@@ -1,11 +1,15 @@
 //! The choices made when a store is opened.
 
+use std::path::Path;
 use std::time::Duration;
 
 use super::open::Opener;
-use super::{Source, Store, StoreMut};
+use super::source::Place;
+use super::{Fallback, Source, Store, StoreMut};
+use crate::dataset::is_dataset;
 use crate::dtype::{ByteOrder, DType};
-use crate::error::{Result, bail};
+use crate::error::{Error, ErrorKind, Result, bail};
+use crate::format::Format;
 use crate::limits::Limits;
 use crate::storage::{Access, Locking, MapPermit};
 
@@ -188,13 +192,33 @@ impl OpenOptions {
     }
 
     pub(crate) fn open_with(&self, source: Source<'_>, permit: Option<MapPermit>) -> Result<Store> {
-        let mut store = Opener { options: self, access: Access::Read, permit }.open(source)?;
+        let mut store = self.open_for(source, Access::Read, permit)?;
         if !self.dequantize {
             return Ok(store);
         }
         // Or every tensor would be checked now, when the weights are put together.
         let verified = store.verified.take();
         Ok(Store { verified, ..crate::model::quantization::dequantize(store)? })
+    }
+
+    /// Opens the files, and reports what the caller may not expect of them.
+    fn open_for(
+        &self,
+        source: Source<'_>,
+        access: Access,
+        permit: Option<MapPermit>,
+    ) -> Result<Store> {
+        let path = if let Place::Path(path) = &source.place { Some(path.clone()) } else { None };
+        let opened = Opener { options: self, access, permit }.open(source);
+        let store = match &path {
+            Some(path) => point_to_dataset(path, opened)?,
+            None => opened?,
+        };
+        if let Some(why) = store.fallback().filter(|&why| why != Fallback::Requested) {
+            let name = path.as_deref().unwrap_or("the store".as_ref()).display();
+            log::info!(target: "tensorfile", "{name} is not mapped, because {why}");
+        }
+        Ok(store)
     }
 
     pub(super) fn check_allows_changes(&self) -> Result<()> {
@@ -214,9 +238,30 @@ impl OpenOptions {
         }
         self.check_allows_changes()?;
         let access = Access::Update;
-        let store = Opener { options: self, access, permit: None }.open(source)?;
+        let store = self.open_for(source, access, None)?;
         StoreMut::with_options(store, access, permit, self.clone())
     }
+}
+
+/// Tells someone who took a dataset for a model how to open it.
+fn point_to_dataset(path: &Path, opened: Result<Store>) -> Result<Store> {
+    use ErrorKind::{FileNotFound, InvalidInput, Malformed, UnknownFormat};
+
+    const ADVICE: &str = "it is a dataset; open it with `Dataset::open`";
+    match &opened {
+        // The file of a lone column passes for the folder's model.
+        Ok(store) if store.format() == Format::Npy && path.is_dir() && is_dataset(path) => {
+            log::warn!(target: "tensorfile", "{path:?} was opened as one array, but {ADVICE}");
+        }
+        Err(error)
+            if matches!(error.kind(), FileNotFound | InvalidInput | Malformed | UnknownFormat)
+                && is_dataset(path) =>
+        {
+            return Err(Error::new(error.kind(), ADVICE).in_file(path));
+        }
+        _ => {}
+    }
+    opened
 }
 
 /// Describes a file that is bare elements. Its one tensor is called `data`.

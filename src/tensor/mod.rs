@@ -26,7 +26,7 @@ pub use mutable::TensorMut;
 pub use raw::RawTensor;
 pub use subscript::Subscript;
 pub(crate) use tiled::Compute;
-pub use view::{CopyReason, View, ViewMut};
+pub use view::{CopyReason, PodView, View, ViewMut};
 pub use whole_rows::WholeRows;
 
 use crate::error::{Error, Result};

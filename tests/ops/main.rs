@@ -8,6 +8,7 @@ mod edit;
 mod folders;
 mod logged;
 mod losses;
+mod records;
 mod statistics;
 mod verify;
 

@@ -8,6 +8,7 @@ mod bad_input;
 mod bulk;
 #[cfg(feature = "deflate")]
 mod compressed;
+mod conventions;
 #[cfg(target_os = "linux")]
 mod descriptors;
 mod display;

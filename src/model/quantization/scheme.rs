@@ -277,12 +277,10 @@ impl Scheme {
             let groups = layer.objects("config_groups")?;
             let weights: Option<Object<'_>> =
                 groups.first().map_or(Ok(None), |g| g.1.get("weights"))?;
-            let group = || {
-                Result::Ok(
-                    layer
-                        .group("group_size")?
-                        .or(weights.unwrap_or_default().group("group_size")?),
-                )
+            let group = || -> Result<_> {
+                Ok(layer
+                    .group("group_size")?
+                    .or(weights.unwrap_or_default().group("group_size")?))
             };
             Ok(match &*layer.require::<String>("quant_algo")?.to_uppercase() {
                 "FP8" => Encoding::Fp8(vec![PER_TENSOR]),

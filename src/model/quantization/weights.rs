@@ -339,9 +339,9 @@ impl Parts<'_> {
         let state = self.required(state(kind))?;
         let text = String::from_utf8_lossy(&state.list::<u8>(1 << 16)?).into_owned();
         let fields = state.with(|_| Object::parse(&text))?;
-        let blocks = |key| {
+        let blocks = |key| -> Result<_> {
             let len: std::num::NonZero<usize> = state.with(|_| fields.require(key))?;
-            Result::Ok(Blocks::new(2, [1, len.get()]))
+            Ok(Blocks::new(2, [1, len.get()]))
         };
         let shape: Vec<usize> = state.with(|_| fields.require("shape"))?;
         let in_a_row = |tensor: Tensor| tensor.reshape(&[1, tensor.len()]);

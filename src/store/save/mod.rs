@@ -21,6 +21,7 @@ use std::path::Path;
 use std::time::Duration;
 
 pub use draft::Draft;
+pub use stream::save_to;
 pub use writer::Writer;
 
 use self::pending::Pending;

@@ -11,11 +11,29 @@ use super::plan::{FilePlan, WritePlan, data_len};
 use super::target::Target;
 use super::warn::Warn;
 use crate::dtype::DType;
-use crate::error::{Error, Result, bail, error};
+use crate::error::{Result, bail, error};
 use crate::format::Format;
 use crate::kernel;
 use crate::store::Meter;
 use crate::tensor::TensorRef;
+
+/// Writes the safetensors file that [`save`](crate::save) would to any writer, such as a socket or a
+/// `Vec<u8>`, and flushes it. See [`SaveOptions::save_to`].
+///
+/// ```
+/// use tensorfile::{Store, Tensor};
+///
+/// let mut bytes = Vec::new();
+/// tensorfile::save_to(&mut bytes, [("bias", Tensor::from_vec(vec![1u8, 2], &[2])?)])?;
+/// assert_eq!(Store::from_bytes(bytes)?.tensor("bias")?.to_vec::<u8>()?, [1, 2]);
+/// # Ok::<(), tensorfile::Error>(())
+/// ```
+pub fn save_to<'t>(
+    out: impl Write,
+    tensors: impl IntoIterator<Item = (impl AsRef<str>, impl Borrow<TensorRef<'t>>)>,
+) -> Result<()> {
+    SaveOptions::new().save_to(out, tensors)
+}
 
 impl SaveOptions {
     /// Like [`save`](Self::save), to any writer. The [format](Self::format) is safetensors unless it
@@ -65,18 +83,15 @@ fn write_file(file: FilePlan<'_>, out: &mut dyn Write, meter: &Meter) -> Result<
 
     let (mut out, mut position, mut overflowed) = (BufWriter::new(out), 0, Vec::new());
     for (offset, stretch) in stretches {
-        io::copy(&mut io::repeat(0).take(offset - position), &mut out).map_err(Error::from_io)?;
+        io::copy(&mut io::repeat(0).take(offset - position), &mut out)?;
         position = match stretch {
-            Stretch::Frame(bytes) => {
-                out.write_all(&bytes).map_err(Error::from_io)?;
-                offset + bytes.len() as u64
-            }
+            Stretch::Frame(bytes) => out.write_all(&bytes).map(|()| offset + bytes.len() as u64)?,
             Stretch::Tensor(index, tensor) => {
                 let spec = &specs[index];
                 let mut overflow = Overflow::new(tensor.dtype(), spec.dtype);
                 let write = |chunk: &[u8]| {
                     overflow.see(chunk)?;
-                    out.write_all(chunk).map_err(Error::from_io)
+                    Ok(out.write_all(chunk)?)
                 };
                 let written =
                     checksummed(&tensor, spec.dtype, layout.needs_checksums, meter, write);
@@ -90,7 +105,7 @@ fn write_file(file: FilePlan<'_>, out: &mut dyn Write, meter: &Meter) -> Result<
         };
     }
     Overflow::warn(overflowed, &mut Warn::Log);
-    out.flush().map_err(Error::from_io)
+    Ok(out.flush()?)
 }
 
 /// Passes the tensor to `sink` as `dtype`. Returns its checksum if that `is_needed`, or else zero.
