@@ -85,6 +85,11 @@ def test_lossy_casts_are_loss_warnings(tmp_path):
     for dtype, value, words in [("f16", 1e6, "infinite"), ("i8", 1.5, "truncates")]:
         with pytest.warns(LossWarning, match=f'{words}.*"w"'):
             tensorfile.save(path, {"w": np.array([value])}, dtype=dtype)
+        tensorfile.save(path, {"fits": np.array([1.0]), "w": np.array([value])})
+        with pytest.warns(LossWarning, match=f'{words}.*"w"'):
+            tensorfile.load(path, dtype=dtype)
+    tensorfile.save(path, {"mask": np.array([-np.inf, 1])})
+    assert tensorfile.load(path, dtype="f16")["mask"].tolist() == [-np.inf, 1]
 
 
 def test_a_file_is_never_left_out_in_silence_for_its_size(source, tmp_path):

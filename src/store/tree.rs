@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::path::Path;
 
-use super::save::lossy::warn_of_casts;
+use super::save::lossy::{Overflow, warn_of_casts};
 use super::save::warn::Warn;
 use super::{Progress, SaveOptions, Store, first_of_each};
 use crate::dtype::DType;
@@ -107,6 +107,11 @@ impl Store {
         }
         let meter = progress.start(sources.iter().map(|(it, _)| it.byte_len() as u64).sum());
         let copies = Tensor::copies_of(&sources, &|bytes| meter.advance(bytes))?;
+        let overflowed = Overflow::among(&sources, &copies)?;
+        let names = tensors.iter().zip(&copy_of).filter_map(|((name, _), copy)| {
+            overflowed.binary_search(copy.as_ref()?).is_ok().then_some(*name)
+        });
+        Overflow::warn(names, &mut Warn::Log);
         for ((_, tensor), copy) in tensors.iter_mut().zip(copy_of) {
             if let Some(copy) = copy {
                 *tensor = copies[copy].clone();

@@ -1,11 +1,14 @@
 //! Conversions that lose more than precision, which get a warning.
 
 use std::collections::HashSet;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::warn::{Warn, few};
 use crate::dtype::{ByteOrder, DType, DTypeKind};
 use crate::error::Result;
-use crate::tensor::TensorRef;
+use crate::kernel::pool;
+use crate::tensor::{Tensor, TensorRef};
 
 /// Warns of what `casts`, each a name, a dtype and another, do to values, as far as names and dtypes
 /// tell. `names` are those of the whole model, which may have more tensors.
@@ -90,6 +93,21 @@ impl Overflow {
             source.for_each_chunk(to, |bytes| overflow.see(bytes))?;
         }
         overflow.happened(source)
+    }
+
+    /// The positions of those `copies` in which it happened. Each is of the source in its position.
+    pub fn among(sources: &[(Tensor, DType)], copies: &[Tensor]) -> Result<Vec<usize>> {
+        let watch = |at: usize| Self::new(sources[at].0.dtype(), sources[at].1);
+        let narrowed = (0..sources.len()).filter(|&at| watch(at).dtype.is_some());
+        let bytes = narrowed.clone().map(|at| copies[at].byte_len() as u64).sum();
+        let found: Vec<_> = sources.iter().map(|_| AtomicBool::new(false)).collect();
+        pool::try_for_each(bytes, narrowed, |at| {
+            let (mut overflow, (source, dtype)) = (watch(at), &sources[at]);
+            copies[at].for_each_chunk(*dtype, |bytes| overflow.see(bytes))?;
+            found[at].store(overflow.happened(source)?, Relaxed);
+            Ok(())
+        })?;
+        Ok((0..found.len()).filter(|&at| found[at].load(Relaxed)).collect())
     }
 
     pub fn warn<'n>(names: impl IntoIterator<Item = &'n str>, warn: &mut Warn<'_>) {
