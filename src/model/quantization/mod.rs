@@ -14,7 +14,7 @@ use self::weights::{is_code, is_fp8, module_of, own_name, weight_at};
 use super::config::{CONFIG, Config};
 use crate::dtype::DType;
 use crate::error::{Quoted, Result, bail, error};
-use crate::format::Format;
+use crate::format::{Entry, Format};
 use crate::limits::AllocBudget;
 use crate::store::Store;
 
@@ -49,8 +49,7 @@ impl Store {
 
 impl Declared {
     fn beside(store: &Store) -> Result<Option<Self>> {
-        let is_model = matches!(store.format(), Format::Safetensors | Format::Torch);
-        let Some(weights) = store.inventory().absolute_path().filter(|_| is_model) else {
+        let Some(weights) = store.inventory().absolute_path().filter(|_| is_model(store)) else {
             return Ok(None);
         };
         let path = weights.with_file_name(CONFIG);
@@ -67,7 +66,10 @@ impl Declared {
                 return Ok(Some(Self { path, text: own.text().to_owned(), has_conv1d }));
             }
         }
-        Ok(None)
+        // Early MLX models have only this key, which other configs use for other things.
+        let is_mlx = |text: &&str| text.contains("\"bits\"") && text.contains("\"group_size\"");
+        let mlx = value("quantization").filter(is_mlx);
+        Ok(mlx.map(|text| Self { path, text: text.to_owned(), has_conv1d }))
     }
 
     fn is_conv1d(&self, module: &str) -> bool {
@@ -81,9 +83,11 @@ fn read(path: &Path) -> Result<Option<Config>> {
     path.is_file().then(|| Config::read(path).ok_or_else(unusable)).transpose()
 }
 
-/// The model as it would be unquantized. A store with no scheme is given back as it is.
+/// The model as it would be unquantized. One that is not quantized is given back as it is.
 pub(crate) fn dequantize(store: Store) -> Result<Store> {
-    let Some(config) = Declared::beside(&store)? else { return Ok(store) };
+    let Some(config) = Declared::beside(&store)? else {
+        return check_unquantized(&store).map(|()| store);
+    };
     let scheme = Object::parse(&config.text).and_then(|config| Scheme::parse(&config));
     let scheme = scheme.map_err(|error| error.in_file(&*config.path))?;
     let blame = |index| {
@@ -118,6 +122,35 @@ pub(crate) fn dequantize(store: Store) -> Result<Store> {
     }
     let path = store.path().map(Path::to_owned);
     store.with_derived(&kept, weights).map_err(|error| error.in_file(path.as_deref()))
+}
+
+/// Fails if a model with no scheme has codes, which its user would take for weights.
+fn check_unquantized(store: &Store) -> Result<()> {
+    const SCALES: [&str; 5] = ["scale", "scales", "scale_weight", "qscale_weight", "SCB"];
+    let holds_codes = |&index: &usize| {
+        let Entry { name, dtype, .. } = store.catalog().entry(index);
+        let has = |stem: &str, ending: &str| store.contains(&format!("{stem}{ending}"));
+        let own = own_name(name);
+        let has_scales = || {
+            ["_scale_inv", "_scale", ".absmax"].iter().any(|ending| has(name, ending))
+                || name.strip_suffix("blocks").is_some_and(|stem| has(stem, "scales"))
+                || own == "weight"
+                    && SCALES.iter().any(|it| has(&name[..name.len() - own.len()], it))
+        };
+        matches!(own, "qweight" | "weight_packed") || is_code(dtype) && has_scales()
+    };
+    let Some(index) = (0..store.len()).filter(|_| is_model(store)).find(holds_codes) else {
+        return Ok(());
+    };
+    let error = error!(
+        Unsupported,
+        "it is quantized, but no {CONFIG} beside the weights has a quantization_config to say how"
+    );
+    Err(store.inventory().blame(index, error))
+}
+
+fn is_model(store: &Store) -> bool {
+    matches!(store.format(), Format::Safetensors | Format::Torch)
 }
 
 /// Whether a tensor only says how to quantize activations, or the cache of keys and values.

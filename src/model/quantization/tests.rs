@@ -163,13 +163,42 @@ fn a_store_lists_weights_as_f32_and_no_scales() {
 
 #[test]
 fn a_model_with_no_scheme_opens_as_it_is() {
-    let folder = model(&Value::Null, &FP8);
+    let norm_scale = ("norm.scale", DType::F32, &[8][..]);
+    let folder = model(&Value::Null, &[FP8[0], FP8[2], FP8[3], norm_scale]);
     for _ in ["with a config", "without one"] {
         let store = dequantizing().open_unmapped(&folder).unwrap();
         assert_eq!((store.len(), store.quantization().unwrap()), (4, None));
         assert_eq!(store.fallback(), Some(Fallback::Requested));
         drop(fs::remove_file(folder.path().join(CONFIG)));
     }
+}
+
+#[test]
+fn codes_with_no_scheme_do_not_pass_for_weights() {
+    let bytes = |name| (name, DType::U8, &[4][..]);
+    for tensors in [
+        &FP8[..],
+        &GPTQ,
+        &[FP8[0], ("a.scale_weight", DType::F32, &[])],
+        &[bytes("a_blocks"), bytes("a_scales")],
+        &[bytes("a.weight"), bytes("a.weight.absmax")],
+    ] {
+        let folder = model(&Value::Null, tensors);
+        for _ in ["with a config", "without one"] {
+            let error = dequantizing().open_unmapped(&folder).unwrap_err();
+            assert_eq!(error.tensor_name(), Some(tensors[0].0));
+            assert!(error.message().contains("quantization_config"), "{error}");
+            drop(fs::remove_file(folder.path().join(CONFIG)));
+        }
+    }
+}
+
+#[test]
+fn an_early_mlx_model_is_refused_by_name() {
+    let folder = model(&Value::Null, &[("a.weight", DType::U32, &[2, 8]), GPTQ[2]]);
+    let config = json!({"quantization": {"group_size": 64, "bits": 4}});
+    fs::write(folder.path().join(CONFIG), config.to_string()).unwrap();
+    assert!(dequantizing().open_unmapped(&folder).unwrap_err().message().contains("mlx"));
 }
 
 #[test]
