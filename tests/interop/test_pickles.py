@@ -125,6 +125,21 @@ def test_dicts_and_lists_saved_by_numpy(cli, tmp_path):
         assert "Python objects" in cli.error("ls", path)
 
 
+@pytest.mark.parametrize("name", ["a.npy", "a.pkl"])
+def test_numbers_in_nested_lists_are_metadata(cli, tmp_path, name):
+    def metadata(saved):
+        with open(tmp_path / name, "wb") as file:
+            if name == "a.pkl":
+                pickle.dump(saved, file)
+            else:
+                np.save(file, np.array(saved, object))
+        return assert_holds(cli, tmp_path / name, {})
+
+    assert metadata([{"loss": 0.5}, {"loss": 0.25}]) == {"0.loss": 0.5, "1.loss": 0.25}
+    assert metadata([[1, 2], [3]]) == {"data": "[[1,2],[3]]"}
+    assert metadata({"ids": [[1, 2], [3]]}) == {"ids": "[[1,2],[3]]"}
+
+
 @pytest.mark.parametrize("savez", [np.savez, np.savez_compressed])
 def test_dicts_in_an_npz(cli, tmp_path, savez):
     path = tmp_path / "a.npz"

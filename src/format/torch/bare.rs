@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::inline::Inline;
 use super::numpy;
-use super::pickle::{self, Graph, Object, Reader};
+use super::pickle::{self, Graph, Kind, Object, Reader};
 use super::storage::{Container, Location};
 use super::walk::Listing;
 use crate::error::{Error, ErrorKind, Result, bail};
@@ -38,7 +38,7 @@ pub(in crate::format) fn parse_pickle(Probe { input, head, .. }: &Probe<'_>) -> 
     const JOBLIB: &[u8] = b"joblib.numpy_pickle";
     let len = input.source.len();
     let mut reader = Reader::new(input.source, 0..len, input.limits);
-    let (mut listing, mut end) = (Listing::new(Format::Pickle, input), 0);
+    let (mut listing, mut end, mut has_lists) = (Listing::new(Format::Pickle, input), 0, false);
     while end < len {
         let graph = match pickle::load(&mut reader) {
             Ok(graph) => graph,
@@ -50,10 +50,11 @@ pub(in crate::format) fn parse_pickle(Probe { input, head, .. }: &Probe<'_>) -> 
             Err(error) => return Err(error),
         };
         add(&mut listing, &graph, graph.root(), input.source, Location::plain(0..len), None)?;
+        has_lists |= nests_numbers(graph.root());
         end = reader.position();
     }
     let mut catalog = listing.finish();
-    if catalog.members() == 0 && !has_numbers(&catalog) {
+    if catalog.members() == 0 && !has_lists && !has_numbers(&catalog) {
         bail!(UnknownFormat, "this is a pickle with no arrays, tensors or numbers in it");
     }
     catalog.push_unread(end..len, "after the last pickle")?;
@@ -61,7 +62,7 @@ pub(in crate::format) fn parse_pickle(Probe { input, head, .. }: &Probe<'_>) -> 
 }
 
 /// Reads the pickle that follows the header of an npy file of objects, from `start`. Gives `None`
-/// unless it holds arrays of numbers, or is one object, such as a dict, with numbers in it.
+/// unless it holds arrays of numbers, or dicts or lists with numbers in them.
 pub(in crate::format) fn parse_objects(input: &Input<'_>, start: u64) -> Result<Option<Catalog>> {
     let len = input.source.len();
     let mut reader = Reader::new(input.source, start..len, input.limits);
@@ -71,7 +72,9 @@ pub(in crate::format) fn parse_objects(input: &Input<'_>, start: u64) -> Result<
     add(&mut listing, &graph, root, input.source, Location::plain(0..len), None)?;
     let mut catalog = listing.finish();
     catalog.push_unread(reader.position()..len, "after the last array")?;
-    Ok((catalog.len() > 0 || lone.is_some() && has_numbers(&catalog)).then_some(catalog))
+    let has_lists = graph.root().record().and_then(numpy::objects).is_some_and(nests_numbers);
+    let is_useful = catalog.len() > 0 || has_lists || lone.is_some() && has_numbers(&catalog);
+    Ok(is_useful.then_some(catalog))
 }
 
 /// The arrays of objects in one npz file, which share one allowance of time and memory.
@@ -139,6 +142,27 @@ fn add(
 
 fn has_numbers(catalog: &Catalog) -> bool {
     catalog.metadata.iter().any(|(_, value)| value.as_f64().is_some() || value.as_array().is_some())
+}
+
+/// Whether a list or a dict holds others with numbers in them. The catalog cannot tell, since it has
+/// nested lists as text. Looks at a bounded number of objects.
+fn nests_numbers(root: Object<'_>) -> bool {
+    const MOST_OBJECTS: usize = 4096;
+    let (mut found, mut next) = (vec![(root, 0)], 0);
+    while let Some(&(object, depth)) = found.get(next) {
+        let room = MOST_OBJECTS - found.len();
+        let deeper = |item| (item, depth + 1);
+        match object.kind() {
+            Kind::Int(_) | Kind::Float(_) if depth > 1 => return true,
+            Kind::Sequence(items) => found.extend(items.iter().take(room.div_ceil(2)).map(deeper)),
+            Kind::Dict(items) => {
+                found.extend(items.pairs().take(room.div_ceil(2)).map(|[_, value]| deeper(value)));
+            }
+            _ => {}
+        }
+        next += 1;
+    }
+    false
 }
 
 /// Such an error says nothing about the file, so it is no reason to pass over a pickle.
