@@ -45,6 +45,9 @@ def write(path: StrPath, batches: Any, schema: SchemaLike | None) -> None:
         batches = batches.to_batches(max_chunksize=1 << 16) or [batches]
     elif isinstance(batches, np.ndarray) or _is(batches, "torch.Tensor"):
         batches = [batches]
+    elif _is(batches, "datasets.Dataset") or _is(batches, "datasets.IterableDataset"):
+        # Iterating gives rows, which could pass for batches.
+        batches = batches.with_format("arrow").iter(1000)
 
     rest = (dict(_columns_of(batch)) for batch in batches)
     first = None
@@ -60,9 +63,12 @@ def write(path: StrPath, batches: Any, schema: SchemaLike | None) -> None:
         columns = {name: given.get(name) or _infer(name, rows) for name, rows in first.items()}
 
     is_new = not os.path.lexists(path)
+    was_empty = os.path.isdir(path) and not os.listdir(path)
+    units: dict[str, np.dtype[Any]] = {}
     appender = Appender(Writer.create(path, None, list(columns.values())))
     try:
         for batch in filter(_has_rows, itertools.chain([first or {}], rest)):
+            _check_units(batch, units)
             appender.append(
                 {
                     name: _fit(columns[name], rows) if name in columns else rows
@@ -73,8 +79,29 @@ def write(path: StrPath, batches: Any, schema: SchemaLike | None) -> None:
         appender.abort()
         if is_new:
             shutil.rmtree(path, ignore_errors=True)
+        elif was_empty:
+            _empty(path)
         raise
     appender.close()
+
+
+def _empty(folder: StrPath) -> None:
+    with contextlib.suppress(OSError):
+        for entry in list(os.scandir(folder)):
+            if entry.is_dir(follow_symlinks=False):
+                shutil.rmtree(entry)
+            else:
+                os.unlink(entry)
+
+
+def _check_units(batch: Mapping[str, Any], units: dict[str, np.dtype[Any]]) -> None:
+    """Times are kept as counts, so each column's must all be of the unit that it began with."""
+    for name, rows in batch.items():
+        items = rows.items if isinstance(rows, Ragged) else rows
+        for array in items if type(items) is list else [items]:
+            is_time = isinstance(array, np.ndarray) and array.dtype.kind in "Mm"
+            if is_time and units.setdefault(name, array.dtype) != array.dtype:
+                raise ValueError(f"column {name!r} has both {units[name]} and {array.dtype}")
 
 
 def _has_rows(batch: Mapping[str, Any]) -> bool:
@@ -198,6 +225,9 @@ def _from_arrow(name: str, array: Any) -> Iterator[tuple[str, Any]]:
                 yield field, items.reshape(len(array), kind.list_size, *items.shape[1:])
             else:
                 yield field, Ragged(items, array.value_lengths().to_numpy())
+    elif types.is_null(kind):
+        # The items of lists that are all empty.
+        yield name, np.empty(0, object)
     elif types.is_primitive(kind):
         yield name, array.to_numpy(zero_copy_only=False)
     elif "string" in (word := str(kind).partition("<")[0]) or "binary" in word:
@@ -265,7 +295,7 @@ def _fit(column: Column, rows: Any) -> Any:
 
 
 def _cast(column: Column, values: Any) -> Any:
-    """Like `cast`, and a finite float must also stay finite."""
+    """Like `cast`, and a float column must keep integers exact, and finite floats finite."""
     if column.kind == "ragged" and values.ndim and not len(values):
         # An empty list cannot show the type of its items.
         return np.empty((0, *column.shape), column.dtype.dtype)
@@ -279,8 +309,13 @@ def _cast(column: Column, values: Any) -> Any:
     given = values if is_object else _numpy(values)
     with np.errstate(over="ignore", invalid="ignore"):
         array = cast(column, given)
-    is_rounded = column.dtype.kind in ("float", "complex")
-    if is_rounded and (lost := given[np.isfinite(given) & ~np.isfinite(array)]).size:
+    if column.dtype.kind not in ("float", "complex"):
+        return array
+    is_lost = np.isfinite(given) & ~np.isfinite(array)
+    if given.dtype.kind in "iu":
+        with np.errstate(invalid="ignore"):
+            is_lost |= _numpy(array).real.astype(given.dtype) != given
+    if (lost := given[is_lost]).size:
         what = f"column {column.name!r} holds {column.dtype.short_name}"
         raise ValueError(f"{what}, but the batch has {lost[0]}")
     return array

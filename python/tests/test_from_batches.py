@@ -1,5 +1,6 @@
 """`Dataset.from_batches`, with the batches of NumPy, PyTorch, pyarrow and pandas."""
 
+import datasets
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -108,6 +109,8 @@ def test_a_schema_overrides_some_columns(tmp_path):
         ([np.uint16([1])], pa.array([[70_000]]), "has 70000"),
         (np.float16([1]), [1e6], "has 1000000"),
         (np.float32([1]), pd.Series([1e300]), "has 1e"),
+        (np.float32([1]), [2**40 + 1], "has 1099511627777"),
+        ([[2**63 + 1], [-1]], [[1]], "has 9223372036854775809"),
         ([1], [None], "nulls"),
         (["a"], ["a", None], "nulls"),
         ([1], pa.array([1, None]), "nulls"),
@@ -133,3 +136,27 @@ def test_a_dataset_in_the_way_is_kept(tmp_path):
     with pytest.raises(FileExistsError):
         Dataset.from_batches(tmp_path / "ds", [{"x": [2]}])
     assert plain(Dataset(tmp_path / "ds")) == {"x": [1]}
+
+
+def test_an_empty_folder_can_be_tried_again(tmp_path):
+    with pytest.raises(ValueError, match=r"has 0\.5"):
+        Dataset.from_batches(tmp_path, [{"x": [1]}, {"x": [0.5]}])
+    assert list(tmp_path.iterdir()) == []
+    assert plain(Dataset.from_batches(tmp_path, [{"x": [0.5]}, {"x": [1]}])) == {"x": [0.5, 1]}
+
+
+def test_times_of_two_units_are_not_mixed(tmp_path):
+    batches = [{"t": np.array([1], "M8[s]")}, {"t": pa.array([1000], pa.timestamp("ms"))}]
+    with pytest.raises(ValueError, match=r"both datetime64\[s\] and datetime64\[ms\]"):
+        Dataset.from_batches(tmp_path / "ds", batches, {"t": "i64"})
+
+
+def test_a_table_of_only_empty_lists_fits_a_ragged_column(tmp_path):
+    batches = [pa.table({"ids": rows}) for rows in ([[1]], [[], []])]
+    assert plain(Dataset.from_batches(tmp_path / "ds", batches)) == {"ids": [[1], [], []]}
+
+
+def test_the_rows_of_a_hugging_face_dataset_are_not_taken_for_batches(tmp_path):
+    source = datasets.Dataset.from_dict({"ids": [[1, 2], [3]]}).select([1, 0])
+    for name, rows in {"table": source, "stream": source.to_iterable_dataset()}.items():
+        assert plain(Dataset.from_batches(tmp_path / name, rows)) == {"ids": [[3], [1, 2]]}
