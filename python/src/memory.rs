@@ -16,7 +16,18 @@ pub(crate) fn address(tensor: &TensorRef<'_>) -> *mut u8 {
 
 /// The addresses from the lowest element to the end of the highest. Empty if it is not in memory.
 pub(crate) fn span(tensor: &Tensor) -> Range<usize> {
-    let first = address(tensor).expose_provenance();
+    span_from(address(tensor), tensor)
+}
+
+/// Like [`span`], only for comparing addresses: it does not read an unmapped tensor in.
+pub(crate) fn source_span(tensor: &Tensor) -> Range<usize> {
+    // An empty slice starts where its tensor does.
+    let empty = (!tensor.is_in_memory()).then(|| tensor.slice(0, ..0).ok()).flatten();
+    span_from(address(empty.as_ref().unwrap_or(tensor)), tensor)
+}
+
+fn span_from(first: *mut u8, tensor: &Tensor) -> Range<usize> {
+    let first = first.expose_provenance();
     if first == 0 || tensor.is_empty() {
         return first..first;
     } else if tensor.is_contiguous() {

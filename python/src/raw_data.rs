@@ -12,7 +12,7 @@ use crate::dtype::{self, DTypeArg};
 use crate::error::{OrRaise, raise};
 use crate::gil;
 use crate::imports::type_name;
-use crate::memory::{Foreign, refuse_overlap, span, with_dtype_details};
+use crate::memory::{Foreign, refuse_overlap, source_span, with_dtype_details};
 use crate::tensor::PyTensor;
 
 pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
@@ -107,7 +107,7 @@ struct Cursor {
 impl Cursor {
     #[new]
     fn new(tensor: &PyTensor) -> PyResult<Self> {
-        Ok(Self { cursor: tensor.host()?.cursor(), source: span(tensor.host()?) })
+        Ok(Self { cursor: tensor.host()?.cursor(), source: source_span(tensor.host()?) })
     }
 
     fn readinto(&mut self, buffer: &Bound<'_, PyAny>) -> PyResult<usize> {

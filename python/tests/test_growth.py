@@ -87,10 +87,15 @@ def test_an_unmapped_flush_costs_what_changed(tmp_path):
         before = traffic()
         store["data"][5] = 1
         assert store["data"].gather([5, 9]).numpy().sum() == 4096
+        out = np.empty((2, 4096), np.uint8)
+        store["data"].gather([5, 9], out=out)
+        assert out.sum() == store["data"].open().read(2)[1] * 4096
         store.flush()
         assert (traffic() - before < 100_000).all()
 
         array, before = store["data"].numpy(), traffic()
+        with pytest.raises(ValueError, match="shares memory"):
+            store["data"].gather([5, 9], out=array[8:10])
         array[[7, 900]] = 1
         store.flush("data", rows=slice(-200, None))
         assert np.load(path, mmap_mode="r")[[7, 900], 0].tolist() == [0, 1]

@@ -282,8 +282,9 @@ impl DiskFile {
         self.reserve(range).map(|_| is_own)
     }
 
-    /// Reserves `range` for writes through a mapping, where a full disk would be a signal.
-    pub fn reserve_mapped(&self, range: Range<u64>) -> Result<()> {
+    /// Reserves `range` for writes through a mapping, where a full disk would be a signal. Says
+    /// whether the system could.
+    pub fn reserve_mapped(&self, range: Range<u64>) -> Result<bool> {
         // A fault dirties its whole folio, which can be this large.
         const FOLIO: u64 = 2 << 20;
         if !range.is_empty() && self.file.rules().may_share_blocks {
@@ -292,7 +293,7 @@ impl DiskFile {
                 os::unshare(file, range.start / FOLIO * FOLIO..end)
             })?;
         }
-        self.reserve(range).map(drop)
+        self.reserve(range)
     }
 
     /// Whether a write through a mapping could find the disk full, with no way to ask beforehand.

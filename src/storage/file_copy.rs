@@ -2,12 +2,10 @@
 //! that knows which blocks have changed.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::hash::BuildHasher;
+use std::hash::{BuildHasher, RandomState};
 use std::marker::PhantomData;
 use std::ops::Range;
 use std::sync::Arc;
-
-use hashbrown::DefaultHashBuilder;
 
 use super::fork::Mutex;
 use super::{Blob, Buffer, MemoryMut, RawMemory, VisitInput, addressable};
@@ -44,7 +42,14 @@ impl FileCopy {
             start: range.start,
             has_other_writers,
             hasher,
-            state: Mutex::new(State { source, len, loaded, watched, has_writers: false }),
+            state: Mutex::new(State {
+                source,
+                len,
+                loaded,
+                watched,
+                has_writers: false,
+                fills_holes: false,
+            }),
         };
         Ok(Self { blocks: Arc::new(blocks), shared: false })
     }
@@ -69,6 +74,12 @@ impl FileCopy {
         if writable { self.as_raw() } else { self.as_raw().into_read_only() }
     }
 
+    /// From now on, a block of zeros that is handed out for writing is written back even if it has
+    /// not changed. It may be a hole, and nothing else would tell whether the disk has room for it.
+    pub fn fill_holes(&self) {
+        self.blocks.state.lock().fills_holes = true;
+    }
+
     /// The length that the copy can grow to.
     pub fn capacity(&self) -> u64 {
         self.blocks.memory.len()
@@ -85,11 +96,10 @@ impl FileCopy {
             }
             state.loaded.split_off(&len.div_ceil(BLOCK));
             state.watched.split_off(&len.div_ceil(BLOCK));
-            // A hash of the last block no longer matches, so that block is written once more.
-            if let Some(WatchedBlock { original: BlockSnapshot::Bytes(bytes), .. }) =
-                state.watched.get_mut(&(len / BLOCK))
-            {
-                bytes[len % BLOCK..].fill(0);
+            match state.watched.get_mut(&(len / BLOCK)).map(|last| &mut last.original) {
+                Some(BlockSnapshot::Bytes(bytes)) => bytes[len % BLOCK..].fill(0),
+                Some(original) => *original = BlockSnapshot::Unknown,
+                None => {}
             }
         }
         (state.source, state.len) = (source, len);
@@ -121,6 +131,12 @@ impl FileCopy {
                     }
                 }
                 originals.push(original);
+                // A write that fails may leave any mix of the two versions in the file.
+                if let Some(WatchedBlock { original: old @ BlockSnapshot::Hash(_), .. }) =
+                    state.watched.get_mut(&block)
+                {
+                    *old = BlockSnapshot::Unknown;
+                }
             }
             for change in changes.into_iter().filter(|change| bytes.start + change.start < len) {
                 let changed = &now[change.start..change.end.min(len - bytes.start)];
@@ -190,7 +206,9 @@ pub(super) struct Blocks {
     /// Where in the source the copy starts.
     start: u64,
     has_other_writers: bool,
-    hasher: DefaultHashBuilder,
+    /// A collision would lose a write, so this is a keyed SipHash. Faster hashes collide far more
+    /// often on some changes, such as inverting two words.
+    hasher: RandomState,
     state: Mutex<State>,
 }
 
@@ -203,6 +221,8 @@ struct State {
     /// Whether any holder may write. All holders have the same addresses, so any pointer may then be
     /// written through.
     has_writers: bool,
+    /// See [`FileCopy::fill_holes`].
+    fills_holes: bool,
 }
 
 struct WatchedBlock {
@@ -215,6 +235,8 @@ struct WatchedBlock {
 enum BlockSnapshot {
     Hash(u64),
     Bytes(Box<[u8]>),
+    /// The whole block counts as changed.
+    Unknown,
 }
 
 impl BlockSnapshot {
@@ -314,11 +336,17 @@ impl Blocks {
     fn watch(&self, state: &mut State, range: Range<usize>, is_pinned: bool) -> Result<()> {
         self.reload_unwatched(state, range.clone())?;
         self.load(state, range.clone())?;
+        // Writing a whole block could undo another writer's rows.
+        let fills_holes = state.fills_holes && !self.has_other_writers;
         for block in blocks_of(range) {
             let watch = state.watched.entry(block).or_insert_with(|| {
                 // SAFETY: nobody writes a block that is not watched, and the lock is held.
                 let bytes = unsafe { self.memory.part(self.bytes_of(block)).as_ref() };
-                WatchedBlock { original: self.original(bytes), is_pinned }
+                let original = match fills_holes && bytes.iter().all(|&byte| byte == 0) {
+                    true => BlockSnapshot::Unknown,
+                    false => self.original(bytes),
+                };
+                WatchedBlock { original, is_pinned }
             });
             watch.is_pinned |= is_pinned;
         }
@@ -364,4 +392,46 @@ fn consecutive(numbers: impl IntoIterator<Item = usize>, longest: usize) -> Vec<
         }
     }
     runs
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::error::error;
+    use crate::storage::Memory;
+
+    fn copy_of(file: &[u8]) -> FileCopy {
+        let source = Buffer::Memory(Memory::from_vec(file.to_vec()));
+        FileCopy::new(source, 0..file.len() as u64, 0, false).unwrap()
+    }
+
+    /// Where a write-back writes.
+    fn written(copy: &FileCopy) -> Vec<(u64, usize)> {
+        let mut writes = Vec::new();
+        let write = |offset, bytes: &[u8]| {
+            writes.push((offset, bytes.len()));
+            Ok(())
+        };
+        copy.write_back(0..u64::MAX, write).unwrap();
+        writes
+    }
+
+    #[test]
+    fn a_change_that_is_undone_after_a_failed_write_is_written() {
+        let mut copy = copy_of(&[1; 8]);
+        copy.lend_mut().into_mut(0..8).unwrap().fill(2);
+        assert!(copy.write_back(0..8, |_, _| Err(error!(Io, "half of it was written"))).is_err());
+        copy.lend_mut().into_mut(0..8).unwrap().fill(1);
+        assert_eq!(written(&copy), [(0, 8)]);
+    }
+
+    #[test]
+    fn only_the_holes_that_were_lent_are_filled() {
+        let mut copy = copy_of(&[[1; BLOCK], [0; BLOCK], [0; BLOCK]].concat());
+        copy.lend_mut().into_mut(0..2 * BLOCK).unwrap();
+        assert_eq!(written(&copy), []);
+        copy.fill_holes();
+        copy.lend_mut().into_mut(0..2 * BLOCK).unwrap();
+        assert_eq!(written(&copy), [(BLOCK as u64, BLOCK)]);
+    }
 }

@@ -76,19 +76,16 @@ impl<'a> TensorMut<'a> {
         }
     }
 
-    /// The address of the first element. The elements of an unmapped store are read in now.
-    ///
-    /// # Panics
-    ///
-    /// If that read fails. [`view_mut`](Self::view_mut) returns the error instead.
+    /// The address of the first element. The elements of an unmapped store are read in now. If that
+    /// fails, it logs a warning and gives null. [`view_mut`](Self::view_mut) returns the error.
     pub fn as_mut_ptr(&mut self) -> *mut u8 {
         let (span, offset) = (self.layout.byte_span(), self.layout.offset() as usize);
         let (bytes, offset) = match self.bytes.reborrow() {
             BytesMut::Slice(all) => (all, offset),
-            paged => {
-                let bytes = self.provenance.blame(paged.into_mut(span.clone()));
-                (bytes.unwrap_or_else(|error| panic!("{error}")), offset - span.start)
-            }
+            paged => match self.provenance.blame(paged.into_mut(span.clone())) {
+                Ok(bytes) => (bytes, offset - span.start),
+                Err(error) => return no_address(error),
+            },
         };
         bytes.as_mut_ptr().wrapping_add(offset)
     }
@@ -193,6 +190,13 @@ fn unreadable<'a>(error: Error) -> Buffer<'a> {
     Buffer::Deferred(Arc::new(Deferred::new(move || {
         Err(Error::new(error.kind(), error.message()))
     })))
+}
+
+/// The pointer to elements that could not be read in.
+#[cold]
+pub(super) fn no_address(error: Error) -> *mut u8 {
+    log::warn!(target: "tensorfile", "{error}");
+    std::ptr::null_mut()
 }
 
 #[cold]

@@ -4,7 +4,7 @@ use std::any::Any;
 use std::fmt;
 use std::ptr::NonNull;
 
-use super::mutable::{expect_shape, refuse_overlap};
+use super::mutable::{expect_shape, no_address, refuse_overlap};
 use super::read::{check_rows, expect_len};
 use super::{CopyReason, Layout, Provenance, Tensor, TensorMut, TensorRef, View, ViewMut};
 use crate::dtype::{ByteOrder, DType, Element};
@@ -90,16 +90,12 @@ impl RawTensor {
 
     /// The address of the first element. Write through it only if the tensor is writable.
     ///
-    /// If the file is not mapped, this reads the elements in and gives the address of that copy.
-    ///
-    /// # Panics
-    ///
-    /// If that read fails. `as_tensor().as_ptr()` gives `None` instead.
+    /// If the file is not mapped, this reads the elements in and gives the address of that copy. If
+    /// that read fails, it logs a warning and gives null. [`view`](Self::view) returns the error.
     pub fn as_ptr(&self) -> *mut u8 {
-        let start = self.0.provenance.blame(self.memory().expose(self.layout().byte_span()));
-        start
-            .unwrap_or_else(|error| panic!("{error}"))
-            .wrapping_add(self.layout().offset() as usize)
+        let start = self.memory().expose(self.layout().byte_span());
+        let first = start.map(|start| start.wrapping_add(self.layout().offset() as usize));
+        self.0.provenance.blame(first).unwrap_or_else(no_address)
     }
 
     /// Whether the memory can be written through this tensor.

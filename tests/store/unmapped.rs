@@ -37,5 +37,22 @@ fn a_read_that_fails_is_reported_by_the_view() -> Outcome {
     std::fs::File::options().write(true).open(&path)?.set_len(128)?;
     fails(store.tensor_mut("data")?.view_mut::<u8>(), ErrorKind::Truncated, &["cut short"]);
     fails(store.tensor_mut("data")?.copy_from(&tensor(&[1, 2])), ErrorKind::Truncated, &["data"]);
+    assert!(store.tensor_mut("data")?.as_mut_ptr().is_null());
+    assert!(store.into_raw().tensor_mut("data")?.as_ptr().is_null());
+    Ok(())
+}
+
+/// The block then holds what it held before it was cut, but the file does not.
+#[test]
+fn rows_that_were_cut_and_regrown_take_their_old_values_again() -> Outcome {
+    let folder = Folder::new();
+    let path = folder.write("a.npy", npy_file("|u1", false, "(4,)", &[1, 2, 3, 4]));
+    let mut store = StoreMut::open_unmapped(&path)?;
+    store.tensor_mut("data")?.view_mut::<u8>()?[[0]] = 1;
+    store.resize("data", 2)?;
+    store.resize("data", 4)?;
+    store.tensor_mut("data")?.copy_from(&tensor(&[1, 2, 3, 4]))?;
+    store.close()?;
+    assert_eq!(Store::open_unmapped(&path)?.tensor("data")?.to_vec::<u8>()?, [1, 2, 3, 4]);
     Ok(())
 }

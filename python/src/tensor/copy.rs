@@ -9,7 +9,7 @@ use super::PyTensor;
 use crate::dtype::{DTypeArg, PyDType};
 use crate::error::{OrRaise, raise};
 use crate::gil::{self, CHUNK_BYTES};
-use crate::memory::{ReadGuard, address, refuse_overlap, span, with_dtype_details};
+use crate::memory::{ReadGuard, address, refuse_overlap, source_span, span, with_dtype_details};
 
 /// Copies `tensor` into new, writable, row-major memory, without the GIL and answering Ctrl-C.
 pub(crate) fn copy_of(py: Python<'_>, tensor: &Tensor, dtype: DType) -> PyResult<Tensor> {
@@ -51,7 +51,7 @@ fn copy_together(py: Python<'_>, sources: &[(&Tensor, DType)]) -> PyResult<Vec<T
 
 /// Converts to the dtype of `out`.
 pub(super) fn read_into(py: Python<'_>, tensor: &Tensor, out: &PyTensor) -> PyResult<()> {
-    out.fill(py, tensor.shape(), &span(tensor), |dtype, out| {
+    out.fill(py, tensor.shape(), &source_span(tensor), |dtype, out| {
         read_in_chunks(py, &ReadGuard::new(tensor).get(), dtype, out)
     })
 }
@@ -95,7 +95,7 @@ pub(super) fn gather_into(
     rows: &[usize],
     out: &PyTensor,
 ) -> PyResult<()> {
-    out.fill(py, &gathered_shape(tensor, rows), &span(tensor), |dtype, out| {
+    out.fill(py, &gathered_shape(tensor, rows), &source_span(tensor), |dtype, out| {
         gather_in_chunks(py, tensor, rows, dtype, out)
     })
 }

@@ -14,7 +14,7 @@ use std::ops::RangeBounds;
 use self::claims::{Claim, Claims};
 use self::grow::Renumbering;
 use super::decode::Recipe;
-use super::regions::{RegionKey, Regions};
+use super::regions::{Region, RegionKey, Regions};
 use super::{Fallback, Inventory, OpenOptions, RawStore, Source, Store, listing_methods};
 use crate::error::{Result, bail, error};
 use crate::format::safetensors::extras;
@@ -55,6 +55,8 @@ pub struct StoreMut {
     files: Vec<DiskFile>,
     /// By entry: whether its blocks are reserved and its checksum is marked unknown.
     prepared: Vec<bool>,
+    /// Whether the system could not reserve some of those blocks.
+    may_have_holes: bool,
     /// The files that may hold writes which are not durable.
     unsynced: BTreeSet<usize>,
     fallback: Option<Fallback>,
@@ -274,6 +276,7 @@ impl StoreMut {
         Ok(Self {
             regions: Regions::new(&store, mappings)?,
             prepared: vec![false; store.len()],
+            may_have_holes: false,
             store,
             files: Vec::new(),
             unsynced: BTreeSet::new(),
@@ -387,19 +390,23 @@ impl StoreMut {
     fn prepare_entry(&mut self, index: usize, to_sync: &mut BTreeSet<usize>) -> Result<()> {
         self.store.verify_once(index)?;
         let key = self.locate(index)?.0;
-        self.regions.load(&self.store, index, &key)?;
+        let region = self.regions.load(&self.store, index, &key)?;
         let (catalog, number) = (self.store.catalog(), self.store.catalog().file(index));
         let Some(file) = self.files.get(number) else { return Ok(()) };
         file.check_usable()?;
         if !self.prepared[index] {
             if !self.options.sparse {
-                file.reserve_mapped(self.inventory().layout(index)?.span())?;
+                let span = self.store.inventory.layout(index)?.span();
+                self.may_have_holes |= !file.reserve_mapped(span)?;
             }
             if let Some(offset) = catalog.checksum(index).and_then(|checksum| checksum.flag_offset)
             {
                 file.write_at(offset, &[extras::UNKNOWN])?;
                 to_sync.insert(number);
             }
+        }
+        if let (true, Region::Copy(copy)) = (self.may_have_holes, region) {
+            copy.fill_holes();
         }
         Ok(())
     }
