@@ -75,27 +75,39 @@ def test_a_file_of_the_stock_library_grows(tmp_path, mmap):
     assert tensorfile.open(path).metadata == {"k": "v"}
 
 
+def traffic():
+    counts = dict(line.split(": ") for line in Path("/proc/self/io").read_text().splitlines())
+    return np.array([int(counts["rchar"]), int(counts["wchar"])])
+
+
+@ON_LINUX
+def test_checking_for_overlap_does_not_read_an_unmapped_tensor_in(tmp_path):
+    with tensorfile.create(tmp_path / "a.npy", {"data": ("u8", (1024, 4096))}, mmap=False) as store:
+        table, out = store["data"], np.empty((2, 4096), np.uint8)
+        table[0] = 1
+        before = traffic()
+        table.gather([0, 9], out=out)
+        assert out.sum() == 4096
+        assert (traffic() - before)[0] < 100_000
+        # A file object reads ahead, but not all 4 MiB.
+        assert table.open().read(2) == b"\1\1"
+        assert (traffic() - before)[0] < 1 << 20
+        with pytest.raises(ValueError, match="shares memory"):
+            table.gather([0, 9], out=table.numpy()[8:10])
+
+
 @ON_LINUX
 def test_an_unmapped_flush_costs_what_changed(tmp_path):
-    def traffic():
-        counts = dict(line.split(": ") for line in Path("/proc/self/io").read_text().splitlines())
-        return np.array([int(counts["rchar"]), int(counts["wchar"])])
-
     path = tmp_path / "a.npy"
     with tensorfile.create(path, {"data": ("u8", (1024, 4096))}, mmap=False) as store:
         store["data"][0] = 1
         before = traffic()
         store["data"][5] = 1
         assert store["data"].gather([5, 9]).numpy().sum() == 4096
-        out = np.empty((2, 4096), np.uint8)
-        store["data"].gather([5, 9], out=out)
-        assert out.sum() == store["data"].open().read(2)[1] * 4096
         store.flush()
         assert (traffic() - before < 100_000).all()
 
         array, before = store["data"].numpy(), traffic()
-        with pytest.raises(ValueError, match="shares memory"):
-            store["data"].gather([5, 9], out=array[8:10])
         array[[7, 900]] = 1
         store.flush("data", rows=slice(-200, None))
         assert np.load(path, mmap_mode="r")[[7, 900], 0].tolist() == [0, 1]
