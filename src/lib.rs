@@ -1,5 +1,5 @@
-//! A memory-mapped tensor store. It opens safetensors, GGUF, PyTorch, NumPy and dataset files,
-//! hands out typed views of their bytes, and changes them safely.
+//! A memory-mapped tensor store. It opens safetensors, GGUF, PyTorch, ONNX, NumPy, Arrow and
+//! dataset files, hands out typed views of their bytes, and changes them safely.
 //!
 //! ```
 //! use tensorfile::{Store, StoreMut, Tensor};
