@@ -170,6 +170,11 @@ impl Error {
         self
     }
 
+    /// This error whole, for a trip through one of `std::io`'s traits.
+    pub(crate) fn wrapped(self) -> io::Error {
+        io::Error::new(self.io_error().map_or(io::ErrorKind::Other, io::Error::kind), self)
+    }
+
     /// Names the file, unless a deeper layer knew better.
     pub(crate) fn in_file<'p>(mut self, path: impl Into<Option<&'p Path>>) -> Self {
         self.0.path = self.0.path.take().or_else(|| path.into().map(Path::to_owned));
@@ -278,7 +283,7 @@ impl fmt::Debug for Error {
     }
 }
 
-/// An error of this crate that was turned into an `io::Error` comes back whole.
+/// An error of this crate that an `io::Error` holds comes back whole.
 impl From<io::Error> for Error {
     fn from(cause: io::Error) -> Self {
         cause.downcast().unwrap_or_else(|cause| {
@@ -289,18 +294,15 @@ impl From<io::Error> for Error {
     }
 }
 
-/// An error that was converted from an `io::Error` gives that back, with its `raw_os_error`.
+/// A failure that the system reported gives the system's own error back, with its `raw_os_error`.
 ///
-/// An `io::Error` holds a code or a message, never both. So any other error is kept whole inside one
-/// of its cause's kind, which prints the file's name and can be downcast. The code is then in its
-/// `source`.
+/// An `io::Error` holds a code or a message, never both, so that one does not name the file. Any
+/// other error, and one that came after a commit, is kept whole inside, and can be downcast.
 impl From<Error> for io::Error {
     fn from(mut error: Error) -> Self {
-        let is_whole_story = error.0.is_converted && !error.0.committed;
-        if let Some(cause) = error.0.io.take_if(|_| is_whole_story) {
-            return cause;
-        }
-        Self::new(error.io_error().map_or(io::ErrorKind::Other, io::Error::kind), error)
+        let is_the_systems = error.0.is_converted || error.raw_os_error().is_some();
+        let gives_cause = is_the_systems && !error.0.committed;
+        error.0.io.take_if(|_| gives_cause).unwrap_or_else(|| error.wrapped())
     }
 }
 

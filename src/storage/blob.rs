@@ -75,7 +75,9 @@ impl Read for RangeReader<'_> {
     fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
         let len = self.rest.end.saturating_sub(self.rest.start).min(out.len() as u64);
         if len > 0 {
-            self.source.read_within(self.rest.start, &mut out[..len as usize])?;
+            self.source
+                .read_within(self.rest.start, &mut out[..len as usize])
+                .map_err(Error::wrapped)?;
             self.rest.start += len;
         }
         Ok(len as usize)

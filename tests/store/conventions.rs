@@ -18,17 +18,16 @@ use crate::support::*;
 fn a_failure_of_the_system_is_the_source() {
     let folder = Folder::new();
     let error = Store::open_unmapped(folder.join("absent.npy")).unwrap_err();
-    let (message, code) = (error.to_string(), error.raw_os_error());
+    let code = error.raw_os_error();
     let code_of = |source: &(dyn std::error::Error + 'static)| {
         source.downcast_ref::<io::Error>().unwrap().raw_os_error()
     };
     assert!(code.is_some() && code == code_of(error.source().unwrap()));
 
     let through = io::Error::from(error);
-    assert_eq!((through.kind(), through.to_string()), (io::ErrorKind::NotFound, message.clone()));
-    assert_eq!(code_of(through.source().unwrap()), code);
+    assert_eq!((through.kind(), through.raw_os_error()), (io::ErrorKind::NotFound, code));
     let back = Error::from(through);
-    assert_eq!((back.to_string(), back.raw_os_error()), (message, code));
+    assert_eq!((back.kind(), back.raw_os_error()), (ErrorKind::FileNotFound, code));
     assert!(Error::new(ErrorKind::Damaged, "bit rot").source().is_none());
 }
 

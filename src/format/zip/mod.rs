@@ -325,7 +325,7 @@ impl<R: Read> Read for Inflating<R> {
     fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
         self.0.read(out).map_err(|cause| {
             let damage = |cause| error!(Damaged, "a zip member cannot be inflated: {cause}");
-            cause.downcast::<Error>().unwrap_or_else(damage).into()
+            cause.downcast::<Error>().unwrap_or_else(damage).wrapped()
         })
     }
 }
