@@ -303,7 +303,10 @@ fn a_pipeline_is_refused_whole_or_converted_by_component() {
     assert_eq!(folder.tree("taken"), before);
 
     let fp16 = OpenOptions::new().variant("fp16");
-    assert_eq!(warnings(|| folder.convert_with("sd", "out/", &fp16, to_bf16())), "");
+    let warned = warnings(|| folder.convert_with("sd", "out/", &fp16, to_bf16()));
+    let left_out =
+        r#"not copied, for being large or holding other weights: "all-in-one.safetensors""#;
+    assert_eq!(warned, format!("tensorfile::loss: {left_out}\n"));
     let wanted = "model_index.json scheduler/[scheduler_config.json] \
         text/[config.json model.safetensors] \
         unet/[config.json diffusion_pytorch_model.fp16.safetensors]";

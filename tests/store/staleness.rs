@@ -66,6 +66,11 @@ fn a_copy_that_keeps_length_and_time_is_seen_but_a_new_link_or_mode_is_no_change
     fs::set_permissions(&path, fs::Permissions::from_mode(0o640))?;
     fs::hard_link(&path, folder.join("backup"))?;
     assert!(!store.is_stale());
+    let store = Store::open_unmapped(&path)?;
+    std::thread::sleep(Duration::from_millis(20));
+    fs::rename(folder.join("backup"), folder.join("moved"))?;
+    assert!(!store.is_stale());
+    fs::remove_file(folder.join("moved"))?;
 
     let store = Store::open_unmapped(&path)?;
     overwrite_keeping_the_time(&path, flip_the_last_byte)?;

@@ -136,14 +136,16 @@ impl Origin {
 
     /// Whether this file, which now has this metadata, has been written since it was found.
     pub(super) fn was_written(&self, now: &Metadata) -> bool {
-        let (before, after) = (self.status, Status::of(now));
-        // After `cp -p` only the change time differs. A rename or a new attribute changes it too.
+        // `cp -p` leaves only the change time to go by. But that also moves when the file is renamed,
+        // or when any link to it is, so it counts only for a file that has just its old name.
         let is_unexplained = || {
-            let is_at_its_path = self.paths.is_some() && !self.is_replaced();
-            before.attributes == after.attributes && is_at_its_path
+            let at_its_path = self.absolute_path().and_then(|path| fs::metadata(path).ok());
+            let attributes = at_its_path.map(|later| Status::of(&later).attributes);
+            let (links, ..) = self.status.attributes;
+            links == 1 && attributes == Some(self.status.attributes) && !self.is_replaced()
         };
         (self.len, self.modified) != (now.len(), now.modified().ok())
-            || before.changed != after.changed && is_unexplained()
+            || self.status.changed != Status::of(now).changed && is_unexplained()
     }
 
     /// Numbers that tell this version of the file from others, even after it has been closed: its

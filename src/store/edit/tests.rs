@@ -229,7 +229,7 @@ fn after_a_failed_sync_a_writer_refuses_further_work() {
     let path = folder.path().join("data.npy");
     crate::save(&path, [("data", noise(0, &[8]))]).unwrap();
     let mut store = StoreMut::open_unmapped(&path).unwrap();
-    store.tensor_mut("data").unwrap();
+    store.tensor_mut("data").unwrap().copy_from(&noise(1, &[8])).unwrap();
     // Step 0 writes the copy back, and step 1 syncs it.
     let faults = Faults { fail: Some((1, EIO)), stay_failed: false };
     let (flushed, _) = simulator::record(folder.path(), faults, || store.flush());
