@@ -14,7 +14,6 @@ import numpy as np
 import pytest
 import safetensors
 import tensorfile
-from conftest import BINARIES
 from huggingface_hub import hf_hub_download
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -23,8 +22,8 @@ TOKEN_TYPES = "tokenizer.ggml.token_type"
 
 
 @pytest.fixture(scope="module")
-def generate():
-    program = BINARIES.parent / "llama.cpp/bin/llama-simple"
+def generate(cli):
+    program = cli.path.parents[1] / "llama.cpp/bin/llama-simple"
     if not program.exists():
         stop = pytest.fail if os.environ.get("CI") else pytest.skip
         stop("llama.cpp is missing; install micromamba and run scripts/setup-llama")
