@@ -212,10 +212,15 @@ def onnx_models() -> Seeds:
         return bytes(made.SerializeToString())
 
     for name, code in onnx.TensorProto.DataType.items()[1:]:
-        values = [b"a"] * 4 if name == "STRING" else [1, 0, 1, 1]
+        values: Any = [b"a"] * 4 if name == "STRING" else [1, 0, 1, 1]
         yield model(graph([raw, make.make_tensor(name, code, [1, 4], values)]))
     sparse = make.make_sparse_tensor(raw, raw, [9])
-    kinds = {"value": raw, "value_int": -1, "value_floats": [0.5, 2.0], "sparse_value": sparse}
+    kinds: dict[str, Any] = {
+        "value": raw,
+        "value_int": -1,
+        "value_floats": [0.5, 2.0],
+        "sparse_value": sparse,
+    }
     nodes = [make.make_node("Constant", [], ["c"], **{k: value}) for k, value in kinds.items()]
     loop = make.make_node("Loop", [], [], body=graph([raw], *nodes))
     function = make.make_function("ours", "F", [], [], nodes, [])

@@ -6,8 +6,12 @@ use tensorfile_fuzz::{parts, use_file};
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let [pickle, tensors, storages, rest] = parts(input);
-    let members =
-        [("sys_info", &b"}."[..]), ("pickle", pickle), ("tensors", tensors), ("storages", storages)];
+    let members = [
+        ("sys_info", &b"}."[..]),
+        ("pickle", pickle),
+        ("tensors", tensors),
+        ("storages", storages),
+    ];
     let mut tar = Vec::new();
     for (name, bytes) in members {
         tar.extend(format!("{name:\0<124}{:\0<133o}{:\0<255}", bytes.len(), "ustar").bytes());
