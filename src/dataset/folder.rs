@@ -15,8 +15,7 @@ use crate::format::json::decode_text;
 use crate::format::{Catalog, Format};
 use crate::limits::{Limits, within};
 use crate::storage::{
-    Access, Blob, DiskFile, Locking, OpenFile, Origin, Replacement, disk, folder_of, lock,
-    read_stream,
+    Access, Blob, DiskFile, Locking, OpenFile, Origin, Replacement, Rules, disk, folder_of, lock,
 };
 
 const MANIFEST: &str = "dataset.json";
@@ -93,8 +92,11 @@ pub(super) fn read_manifest(folder: &Path, limits: &Limits) -> Result<(Manifest,
 /// How to lock the columns under `folder`. A shared lock keeps update mode out of a column's file,
 /// but where locks are mandatory it would stop the appender too.
 pub(super) fn column_locking(folder: &Path, wanted: Locking) -> Locking {
-    let manifest = open_file(&folder.join(MANIFEST), Locking::Skip);
-    if manifest.is_ok_and(|file| file.rules().has_mandatory_locks) { Locking::Skip } else { wanted }
+    // Windows does not open folders, and its locks are all mandatory.
+    let is_mandatory = || {
+        cfg!(windows) || fs::File::open(folder).is_ok_and(|it| Rules::of(&it).has_mandatory_locks)
+    };
+    if wanted == Locking::Skip || is_mandatory() { Locking::Skip } else { wanted }
 }
 
 /// An appender rewrites a column's header and cuts its tail while readers hold their locks. So if a
@@ -178,8 +180,8 @@ pub(super) fn replaced(path: &Path) -> Error {
 }
 
 fn manifest_head(folder: &Path, most_bytes: u64) -> Option<Vec<u8>> {
-    let file = open_file(&folder.join(MANIFEST), Locking::Skip);
-    file.and_then(|file| read_stream(file.handle(), most_bytes)).ok()
+    let file = open_file(&folder.join(MANIFEST), Locking::Skip).ok()?;
+    file.read_vec(0, file.len().min(most_bytes)).ok()
 }
 
 /// What whoever changes a folder's files must hold.

@@ -34,6 +34,7 @@ pub(crate) use local::lock::{self, FolderLock, Locking};
 pub(crate) use local::mapping::{MapPermit, Sharing};
 pub(crate) use local::origin::{Identity, Origin};
 pub use local::private::Isolation;
+pub(crate) use local::rules::Rules;
 #[cfg(all(test, unix))]
 pub(crate) use local::rules::injection;
 pub(crate) use memory::{BytesMut, Memory, MemoryMut};

@@ -123,7 +123,7 @@ impl OpenFile {
 
     fn over(handle: Arc<Handle>, path: Option<&Path>) -> Result<Self> {
         let metadata = handle.file.metadata().while_trying("examine the file")?;
-        let origin = Origin::new(path, Identity::of_file(&handle.file), &metadata);
+        let origin = Origin::new(path, Identity::of_examined(&handle.file, &metadata), &metadata);
         let regular = metadata.is_file();
         Ok(Self {
             handle,

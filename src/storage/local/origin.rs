@@ -28,12 +28,21 @@ impl Identity {
     fn of(metadata: Metadata) -> Self {
         Self { device: metadata.dev(), inode: metadata.ino() }
     }
+
+    /// Like [`of_file`](Self::of_file), for a caller that has the metadata already.
+    pub(super) fn of_examined(_: &File, metadata: &Metadata) -> Option<Self> {
+        Some(Self::of(metadata.clone()))
+    }
 }
 
 #[cfg(not(unix))]
 impl Identity {
     pub fn at(path: &Path) -> Option<Self> {
         Self::of_file(&File::open(path).ok()?)
+    }
+
+    pub(super) fn of_examined(file: &File, _: &Metadata) -> Option<Self> {
+        Self::of_file(file)
     }
 
     #[cfg(windows)]
