@@ -13,7 +13,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple
 
-PEERS = ("numpy", "torch", "safetensors", "ztensor", "gguf", "tensordict", "portal")
+PEERS = ("numpy", "torch", "safetensors", "ztensor", "gguf", "datasets", "tensordict", "portal")
 MARKED = re.compile(r"(?<=<!-- results -->\n).*(?=<!-- end of results -->)", re.DOTALL)
 
 

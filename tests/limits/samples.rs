@@ -70,6 +70,14 @@ pub const SAMPLES: &[Sample] = &[
         parse: |path, limits| Ok(open(path, limits)?.len() / SHARD_TENSORS),
     },
     Sample {
+        name: "fp8 model, dequantized: weights",
+        usual: 50_000,
+        write: write_fp8_model,
+        parse: |path, limits| {
+            Ok(OpenOptions::new().limits(limits).dequantize(true).open_unmapped(path)?.len())
+        },
+    },
+    Sample {
         name: "safetensors metadata: keys",
         usual: 100_000,
         write: |path, count| {
@@ -192,6 +200,21 @@ fn write_safetensors(path: &Path, numbers: std::ops::Range<usize>, space: &str) 
     };
     let entries: Vec<String> = numbers.enumerate().map(entry).collect();
     Ok(fs::write(path, safetensors(&entries.join(","), 4 * entries.len()))?)
+}
+
+fn write_fp8_model(folder: &Path, count: usize) -> Written {
+    fs::create_dir(folder)?;
+    let scheme = json!({"quant_method": "fp8", "weight_block_size": [128, 128]});
+    fs::write(folder.join("config.json"), json!({"quantization_config": scheme}).to_string())?;
+    let entries = |number: usize| {
+        let (name, [start, middle, end]) = (name(number), [0, 4, 8].map(|at| 8 * number + at));
+        format!(
+            r#""{name}":{{"dtype":"F8_E4M3","shape":[2,2],"data_offsets":[{start},{middle}]}},
+            "{name}_scale_inv":{{"dtype":"F32","shape":[1,1],"data_offsets":[{middle},{end}]}}"#
+        )
+    };
+    let entries: Vec<String> = (0..count).map(entries).collect();
+    Ok(fs::write(folder.join("model.safetensors"), safetensors(&entries.join(","), 8 * count))?)
 }
 
 fn write_shards(folder: &Path, count: usize) -> Written {
