@@ -1,0 +1,3 @@
+//! Opens stores and datasets that live on another machine.
+
+pub use object_store;
