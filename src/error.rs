@@ -165,8 +165,11 @@ impl Error {
         Self::new(kind, message).caused_by(cause)
     }
 
-    pub(crate) fn caused_by(mut self, cause: io::Error) -> Self {
-        self.0.io = Some(cause);
+    /// Adds the failure that led to this one. Its text follows the message, and
+    /// [`io_error`](Self::io_error) gives it, wrapped if it is no `io::Error` itself.
+    #[must_use]
+    pub fn caused_by(mut self, cause: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> Self {
+        self.0.io = Some(cause.into().downcast().map_or_else(io::Error::other, |cause| *cause));
         self
     }
 
@@ -175,8 +178,9 @@ impl Error {
         io::Error::new(self.io_error().map_or(io::ErrorKind::Other, io::Error::kind), self)
     }
 
-    /// Names the file, unless a deeper layer knew better.
-    pub(crate) fn in_file<'p>(mut self, path: impl Into<Option<&'p Path>>) -> Self {
+    /// Names the file concerned, unless one is named already.
+    #[must_use]
+    pub fn in_file<'p>(mut self, path: impl Into<Option<&'p Path>>) -> Self {
         self.0.path = self.0.path.take().or_else(|| path.into().map(Path::to_owned));
         self
     }

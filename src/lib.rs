@@ -24,6 +24,7 @@
 //! | To | Use |
 //! | --- | --- |
 //! | read a file, a shard index or a model's folder | [`Store`], [`OpenOptions`], [`Scope`] |
+//! | read from somewhere other than a local disk | [`Blob`], [`Folder`], [`Source`] |
 //! | slice, view or convert elements | [`Tensor`], [`View`] |
 //! | write through the mapping | [`StoreMut`], [`ViewMut`] |
 //! | create a store that grows, and read it meanwhile | [`StoreMut::create`], [`LiveStore`] |
@@ -80,6 +81,7 @@ pub use half::{bf16, f16};
 pub use kernel::pool::{set_threads, threads};
 pub use limits::Limits;
 pub use serialize::TypedMetadata;
+pub use storage::remote::{Blob, Folder, FolderEntry};
 pub use storage::{Advice, Isolation, Residency};
 pub use store::{
     Draft, Edit, Fallback, FileTensor, Headerless, LiveStore, OpenOptions, Progress, RawStore,

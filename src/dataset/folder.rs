@@ -141,7 +141,7 @@ pub(super) fn create(folder: &Path, manifest: &Manifest) -> Result<()> {
             return Ok(());
         };
         let error = error!(Io, "cannot create a dataset in a folder that has {}", Quoted(name));
-        Err(error.caused_by(io::ErrorKind::AlreadyExists.into()).in_file(folder))
+        Err(error.caused_by(io::Error::from(io::ErrorKind::AlreadyExists)).in_file(folder))
     };
     is_vacant()?;
     create_with_ancestors(folder)?;

@@ -13,6 +13,7 @@ mod local;
 mod memory;
 mod page_cache;
 mod raw_memory;
+pub(crate) mod remote;
 mod replace;
 mod row_log;
 pub(crate) mod shared_memory;

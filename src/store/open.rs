@@ -19,6 +19,7 @@ use crate::format::{
 };
 use crate::limits::{AllocBudget, within};
 use crate::model::locate;
+use crate::storage::remote::RemoteFile;
 use crate::storage::{
     Access, Buffer, DiskFile, FolderLock, GroupLock, Identity, Locking, MapPermit, OpenFile,
     Origin, folder_of, lock,
@@ -69,6 +70,18 @@ impl Opener<'_> {
             }
             Place::Reader(reader) => {
                 Opened { part: Part::from_stream(reader)?, origin: None, name }
+            }
+            Place::Blob(blob) => {
+                let buffer = Buffer::Assembled(Arc::new(RemoteFile(blob)));
+                Opened {
+                    part: Part { buffer, fallback: Some(Fallback::Unmappable) },
+                    origin: None,
+                    name,
+                }
+            }
+            Place::Folder(folder, file) => {
+                let name = name.unwrap_or_else(|| file.clone().into());
+                return self.open(Source::blob(folder.open(&file)?).named(name));
             }
         };
         let (inventory, parts) = self.read(opened)?;

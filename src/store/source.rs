@@ -5,8 +5,10 @@ use std::fmt;
 use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use crate::storage::Memory;
+use crate::storage::remote::{Blob, Folder};
 
 /// Where a store's bytes come from. Any path converts into one.
 ///
@@ -27,6 +29,9 @@ pub(super) enum Place<'s> {
     File(File),
     Bytes(Memory<'static>),
     Reader(Box<dyn Read + 's>),
+    Blob(Arc<dyn Blob>),
+    /// With a name in it, which is empty for the folder itself.
+    Folder(Arc<dyn Folder>, String),
 }
 
 impl<'s> Source<'s> {
@@ -43,6 +48,22 @@ impl<'s> Source<'s> {
     /// A stream, which is read to its end and into memory when the store is opened.
     pub fn reader(reader: impl Read + 's) -> Self {
         Self { place: Place::Reader(Box::new(reader)), name: None }
+    }
+
+    /// One file that is read through `blob`, as far as it is needed. A file that names others, as an
+    /// index does, needs [`in_folder`](Self::in_folder).
+    pub fn blob(blob: Arc<dyn Blob>) -> Self {
+        Self { place: Place::Blob(blob), name: None }
+    }
+
+    /// The model in `folder`, found as it would be in a local one.
+    pub fn folder(folder: Arc<dyn Folder>) -> Self {
+        Self::in_folder(folder, "")
+    }
+
+    /// The file or the index called `name` in `folder`, or else the model in that sub-folder.
+    pub fn in_folder(folder: Arc<dyn Folder>, name: impl Into<String>) -> Self {
+        Self { place: Place::Folder(folder, name.into()), name: None }
     }
 
     /// Gives the source a file name, for formats such as `.fvecs` that only a name can tell.
@@ -64,6 +85,8 @@ impl fmt::Debug for Source<'_> {
             Place::File(file) => write!(f, "Source({file:?})"),
             Place::Bytes(bytes) => write!(f, "Source({} bytes)", bytes.len()),
             Place::Reader(_) => f.write_str("Source(a reader)"),
+            Place::Blob(blob) => write!(f, "Source(a blob of {} bytes)", blob.len()),
+            Place::Folder(folder, name) => write!(f, "Source({name:?} in {:?})", folder.location()),
         }
     }
 }

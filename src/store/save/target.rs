@@ -173,7 +173,7 @@ impl<'s> Target<'s> {
         match self.no_clobber.then(|| there.next()).flatten() {
             Some(path) => {
                 let error = error!(Io, "it was left alone, as `--no-clobber` (`no_clobber`) asks");
-                Err(error.caused_by(io::ErrorKind::AlreadyExists.into()).in_file(&**path))
+                Err(error.caused_by(io::Error::from(io::ErrorKind::AlreadyExists)).in_file(&**path))
             }
             None => Ok(()),
         }

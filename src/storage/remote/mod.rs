@@ -1,0 +1,102 @@
+//! Bytes that are somewhere else: the traits through which a caller brings them, and their reader.
+
+mod file;
+
+use std::fs::File;
+use std::ops::Range;
+use std::sync::Arc;
+
+pub(crate) use file::RemoteFile;
+
+use crate::error::Result;
+
+/// One version of a file that is not on this machine's disk, such as an object in a bucket. Open
+/// it with [`Source::blob`](crate::Source::blob).
+///
+/// Each call is taken to be slow, so a store reads headers in large windows, and asks for many
+/// ranges at once. Merging those and spreading them over connections is left to the blob. No range
+/// is empty or reaches beyond [`len`](Self::len). Calls come from any thread, several at a time.
+///
+/// If the bytes change, fail with [`Conflict`](crate::ErrorKind::Conflict). Errors reach the
+/// store's caller with their kind.
+#[expect(clippy::len_without_is_empty, reason = "nothing would call it")]
+pub trait Blob: Send + Sync {
+    /// The length in bytes. It never changes, and does not block.
+    fn len(&self) -> u64;
+
+    /// Fills `out` with the bytes from `offset` on.
+    fn read_at(&self, offset: u64, out: &mut [u8]) -> Result<()>;
+
+    /// Fills each buffer with the bytes from the offset beside it. The ranges may come in any order,
+    /// and may overlap. By default they are read one after another.
+    fn read_ranges(&self, reads: &mut [(u64, &mut [u8])]) -> Result<()> {
+        reads.iter_mut().try_for_each(|(offset, out)| self.read_at(*offset, out))
+    }
+
+    /// Text that is the same for the same version of the same file, in any process, and differs for
+    /// any other: a URL and an ETag, say. It must hold no secret. It does not block.
+    fn version(&self) -> Option<String> {
+        None
+    }
+
+    /// A local file of the same length, which [`fetch`](Self::fetch) fills. If there is one, every
+    /// read is a `fetch` and then a read of this file, and views can alias its mapping. It is asked
+    /// for once, when the blob is opened.
+    fn local_file(&self) -> Option<&File> {
+        None
+    }
+
+    /// Returns once the [local file](Self::local_file) has these ranges, which from then on must
+    /// never change. No other part of the file is read. This comes before every read, so it should
+    /// be quick for ranges that are there already.
+    fn fetch(&self, _ranges: &[Range<u64>]) -> Result<()> {
+        Ok(())
+    }
+
+    /// Says that these ranges are about to be [fetched](Self::fetch), in about this order. It may
+    /// start on them, and does not wait.
+    fn prefetch(&self, _ranges: &[Range<u64>]) {}
+}
+
+/// Files that belong together, such as the objects under one prefix of a bucket. Open the model in
+/// it with [`Source::folder`](crate::Source::folder).
+///
+/// Names are relative to the folder, with `/` between their parts. No part is empty, `.` or `..`, or
+/// has a backslash or a control character, whatever an index may say. A name is not
+/// escaped, so encode its `%`, `?` and `#` before it goes into a URL.
+pub trait Folder: Send + Sync {
+    /// What errors and [`Store::path`](crate::Store::path) call the folder, such as its URL with no
+    /// secret in it. A file is called this, a `/` and its name.
+    fn location(&self) -> String;
+
+    /// Opens a file as it is now. If there is none, or `name` is a sub-folder, the error is
+    /// [`FileNotFound`](crate::ErrorKind::FileNotFound).
+    fn open(&self, name: &str) -> Result<Arc<dyn Blob>>;
+
+    /// What is directly in the sub-folder `name`, or in this folder if `name` is empty. One that does
+    /// not exist has no entries. The default, `None`, means that the folder cannot be listed: the
+    /// usual names of a model's files are then tried.
+    fn list(&self, _name: &str) -> Result<Option<Vec<FolderEntry>>> {
+        Ok(None)
+    }
+}
+
+/// A file or a sub-folder that [`Folder::list`] found.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct FolderEntry {
+    name: String,
+    /// `None` for a sub-folder.
+    len: Option<u64>,
+}
+
+impl FolderEntry {
+    /// A file of `len` bytes. Its name has no `/`.
+    pub fn file(name: impl Into<String>, len: u64) -> Self {
+        Self { name: name.into(), len: Some(len) }
+    }
+
+    /// A sub-folder. Its name has no `/`.
+    pub fn folder(name: impl Into<String>) -> Self {
+        Self { name: name.into(), len: None }
+    }
+}
