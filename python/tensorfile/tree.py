@@ -4,12 +4,18 @@ None is a leaf. So is a branch for which `is_leaf`, where it is given, returns t
 """
 
 import collections
+import dataclasses
+import enum
+import os
 import struct
+import types
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from ._imports import is_instance
-from ._native import SharedTensor, Store, bytes_of, on_host
+from ._native import DType, SharedTensor, Store, bytes_of, on_host
 from ._types import Tree
 
 __all__ = ["equal", "flatten", "leaves", "map", "unflatten"]
@@ -150,7 +156,56 @@ def _simplify(node: Any) -> Any:
         return dict(node)
     if is_instance(node, "portal", "SharedArray"):
         return SharedTensor.attach(node.name, node.array.dtype, node.array.shape)
-    # `numpy.asarray` would take these apart, and they would come back as something else.
     if isinstance(node, range | collections.deque):
-        raise TypeError(f"a {type(node).__name__} cannot be stored; make it a list")
-    return node
+        return list(node)
+    if isinstance(node, np.dtype | DType) or _is_torch_constant(node):
+        return str(node)
+    if isinstance(node, type):
+        return node.__name__ if issubclass(node, np.generic) else node
+    plain = _plain_value(node)
+    return node if plain is node or _converts_to_array(node) else plain
+
+
+def _is_torch_constant(node: Any) -> bool:
+    kind = type(node)
+    names = "dtype", "device", "layout", "memory_format"
+    return kind.__module__ == "torch" and kind.__name__ in names
+
+
+def _plain_value(node: Any) -> Any:
+    if isinstance(node, os.PathLike):
+        return os.fspath(node)
+    if isinstance(node, enum.Enum):
+        return node.value
+    if dataclasses.is_dataclass(node):
+        names = [field.name for field in dataclasses.fields(node)]
+        fields = {name: getattr(node, name) for name in names if hasattr(node, name)}
+    elif isinstance(node, types.SimpleNamespace) or is_instance(node, "argparse", "Namespace"):
+        fields = vars(node)
+    else:
+        return node
+    # A set elsewhere is refused, but the fields of another library's class are not the user's choice.
+    return {
+        name: _sorted(it) if isinstance(it, set | frozenset) else it for name, it in fields.items()
+    }
+
+
+def _sorted(items: Iterable[Any]) -> list[Any]:
+    try:
+        return sorted(items)
+    except TypeError:
+        return sorted(items, key=repr)
+
+
+def _converts_to_array(node: Any) -> bool:
+    """Whether `node` is stored as a tensor, though it is a dataclass or the like."""
+    kind = type(node)
+    protocols = "__array_interface__", "__cuda_array_interface__", "__dlpack__"
+    if any(hasattr(node, name) for name in protocols):
+        return True
+    if not any(hasattr(kind, name) for name in ("__array__", "__getitem__")):
+        return False
+    try:
+        return not np.asarray(node).dtype.hasobject
+    except (TypeError, ValueError, LookupError, RuntimeError):
+        return False

@@ -165,7 +165,16 @@ fn key_of(key: &Bound<'_, PyAny>) -> PyResult<Key> {
     } else if key.hasattr("__index__")? {
         Key::Int(integer(&key.call_method0("__index__")?)?)
     } else {
-        raise!(PyTypeError, "a key is text, bytes, a number or None, not a {}", type_name(key));
+        // A path, a dtype or a member of an enum is a key if its plain value is.
+        let plain = hooks().simplify.bind(key.py()).call1((key,)).ok();
+        match plain.filter(|plain| !plain.is(key)).and_then(|plain| key_of(&plain).ok()) {
+            Some(key) => key,
+            None => raise!(
+                PyTypeError,
+                "a key is text, bytes, a number or None, not a {}",
+                type_name(key)
+            ),
+        }
     })
 }
 
