@@ -85,7 +85,8 @@ pub use storage::remote::{Blob, Folder, FolderEntry};
 pub use storage::{Advice, Isolation, Residency};
 pub use store::{
     Draft, Edit, Fallback, FileTensor, Headerless, LiveStore, OpenOptions, Progress, RawStore,
-    Renaming, SaveOptions, Scope, Source, Store, StoreMut, StoreVersion, Writer, save, save_to,
+    Renaming, SaveOptions, Scope, Snapshot, Source, Store, StoreMut, StoreVersion, Writer, save,
+    save_to,
 };
 pub use tensor::{
     ByteCursor, CopyReason, PodView, RawTensor, Subscript, Tensor, TensorMut, TensorRef, View,

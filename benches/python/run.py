@@ -30,6 +30,7 @@ JOBS = {
     "arrow": arrow_rows.run,
     "grow": grow.run,
     "save": save.run,
+    "async": save.run_async,
     "pack": pack.run,
 }
 

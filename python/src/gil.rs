@@ -213,10 +213,10 @@ pub(crate) fn until_cancelled(cancelled: &AtomicBool) -> ControlFlow<()> {
 }
 
 /// What work gave or panicked with, and what it warned of.
-type Outcome<T> = (thread::Result<tensorfile::Result<T>>, Warnings);
+pub(crate) type Outcome<T> = (thread::Result<tensorfile::Result<T>>, Warnings);
 
 /// PyO3 would raise a panic as a `BaseException`, which passes every `except Exception`.
-fn contained<T>(work: impl FnOnce() -> tensorfile::Result<T>) -> Outcome<T> {
+pub(crate) fn contained<T>(work: impl FnOnce() -> tensorfile::Result<T>) -> Outcome<T> {
     Warnings::collect(|| catch_unwind(AssertUnwindSafe(work)))
 }
 
@@ -225,7 +225,7 @@ fn conclude<T>(py: Python<'_>, (result, warnings): Outcome<T>) -> PyResult<T> {
     warnings.raise(py).map(|()| value)
 }
 
-fn bug(panic: Box<dyn Any + Send>) -> PyErr {
+pub(crate) fn bug(panic: Box<dyn Any + Send>) -> PyErr {
     let text = panic.downcast_ref::<String>().map(String::as_str);
     let text = text.or_else(|| panic.downcast_ref::<&str>().copied()).unwrap_or("no message");
     PyRuntimeError::new_err(format!("this is a bug in tensorfile: {text}"))

@@ -28,6 +28,7 @@ mod opened;
 mod ops;
 mod raw_data;
 mod save;
+mod save_async;
 mod store;
 mod tensor;
 mod tree;
@@ -50,6 +51,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     store::register(module)?;
     tree::register(module)?;
     save::register(module)?;
+    module.add_class::<save_async::BackgroundSave>()?;
     edit::register(module)?;
     ops::register(module)?;
     dataset::register(module)?;

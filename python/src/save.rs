@@ -29,7 +29,7 @@ pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
 
 from_attributes! {
     /// `tensorfile._io.Settings`.
-    struct Settings {
+    pub(crate) struct Settings {
         metadata: Option<Py<PyMapping>>,
         format: Option<String>,
         checksums: bool,
@@ -42,7 +42,7 @@ from_attributes! {
 }
 
 impl Settings {
-    fn for_library(&self, py: Python<'_>, path: &Path) -> PyResult<SaveOptions> {
+    pub fn for_library(&self, py: Python<'_>, path: &Path) -> PyResult<SaveOptions> {
         let format = self.format.as_deref().or(Format::for_path(path).map(Format::name));
         let metadata = match self.metadata.as_ref().map(|mapping| mapping.bind(py)) {
             Some(mapping) if format == Some(Format::Gguf.name()) => metadata::for_gguf(mapping)?,
@@ -79,18 +79,27 @@ fn save(
     flat: bool,
     progress: Option<&Bound<'_, PyAny>>,
 ) -> PyResult<()> {
-    let (py, options, tree) =
-        (tree.py(), settings.for_library(tree.py(), &path)?, tree::from_python(tree)?);
+    let (py, options) = (tree.py(), settings.for_library(tree.py(), &path)?);
+    with_tree(tree, |tree| {
+        gil::committing(py, progress, |progress| match flat {
+            true => options.progress(progress).save(path, tree.named_tensors()?),
+            false => options.progress(progress).save_tree(path, tree),
+        })
+    })
+}
+
+/// Lends `work` a Python tree as the library's, with its tensors ready to be read at full speed.
+pub(crate) fn with_tree<T>(
+    tree: &Bound<'_, PyAny>,
+    work: impl FnOnce(&Tree<'_>) -> PyResult<T>,
+) -> PyResult<T> {
+    let tree = tree::from_python(tree)?;
     let tensors: Vec<_> = tree.leaves().map(|leaf| leaf.as_tensor().map(ReadGuard::new)).collect();
     let leaves = tree.leaves().zip(&tensors).map(|(leaf, tensor)| match tensor {
         Some(tensor) => Tree::from(tensor.get()),
         None => leaf.clone(),
     });
-    let tree = tree.unflatten(leaves).or_raise()?;
-    gil::committing(py, progress, |progress| match flat {
-        true => options.progress(progress).save(path, tree.named_tensors()?),
-        false => options.progress(progress).save_tree(path, &tree),
-    })
+    work(&tree.unflatten(leaves).or_raise()?)
 }
 
 /// What precedes the bytes of these tensors, in this order, in a safetensors file.

@@ -12,7 +12,7 @@ use crate::imports::hooks;
 
 /// Each warning's target and text.
 #[must_use]
-pub(crate) struct Warnings(Vec<(String, String)>);
+pub(crate) struct Warnings(pub Vec<(String, String)>);
 
 thread_local! {
     static COLLECTED: Cell<Option<Warnings>> = const { Cell::new(None) };

@@ -4,7 +4,7 @@ from . import _hooks, _indexing, _native, safetensors, tree
 from ._edit import Edit, checksum, edit
 from ._errors import BadFileError, DamagedError, LimitError, TruncatedError, UnknownFormatError
 from ._files import fromfile
-from ._io import Writer, load, save, writer
+from ._io import Writer, load, save, save_async, writer
 from ._native import (
     DType,
     SharedTensor,
@@ -69,6 +69,7 @@ __all__ = [
     "repair",
     "safetensors",
     "save",
+    "save_async",
     "set_threads",
     "statistics",
     "threads",

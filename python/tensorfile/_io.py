@@ -2,9 +2,10 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
 from typing import Any, Literal, NamedTuple, Self, TypeAlias
 
-from . import _jax, _native
+from . import _background, _jax, _native
 from ._files import Readable
 from ._native import DType, Tensor
 from ._store import Options, Store, as_source, limit_changes, natural_shape, wait_seconds
@@ -145,19 +146,61 @@ def save(
         wait: Wait, forever or for so many seconds, while the old file is open for update.
         progress: Called with the bytes done and the bytes in all.
     """
-    element = None if dtype is None else DType(dtype)
-    size = byte_count(max_shard_size)
-    settings = Settings(
+    settings = _settings(
+        metadata, format, checksums, dtype, max_shard_size, duplicate_tied, wait, no_clobber
+    )
+    _background.wait_for_saves_to(os.fspath(path))
+    _native.save(os.fspath(path), tree, settings, False, progress)
+
+
+def save_async(
+    path: StrPath,
+    tree: Tree,
+    metadata: Mapping[str, Any] | None = None,
+    *,
+    format: Format | None = None,
+    dtype: "DTypeLike | None" = None,
+    max_shard_size: int | str | None = None,
+    checksums: bool = True,
+    duplicate_tied: bool = False,
+    no_clobber: bool = False,
+    wait: bool | float = False,
+    progress: Progress | None = None,
+) -> Future[None]:
+    """Copies the tree, and then does what `save` does, on a thread that never needs the GIL.
+
+    Bad arguments raise at once. Any other failure is raised by the future's `result()`, or else
+    given as a warning. Saves to one path commit in order, and the interpreter waits for them at exit.
+    While two or more pending snapshots hold 256 MiB, or 64 are pending, this waits for one to end.
+
+    `progress` is called on another thread, and the commit does not wait for it.
+    """
+    settings = _settings(
+        metadata, format, checksums, dtype, max_shard_size, duplicate_tied, wait, no_clobber
+    )
+    return _background.start(os.fspath(path), tree, settings, progress)
+
+
+def _settings(
+    metadata: Mapping[str, Any] | None,
+    format: Format | None,
+    checksums: bool,
+    dtype: "DTypeLike | None",
+    max_shard_size: int | str | None,
+    duplicate_tied: bool,
+    wait: bool | float,
+    no_clobber: bool,
+) -> Settings:
+    return Settings(
         check_metadata(metadata),
         format,
         checksums,
-        element,
-        size,
+        None if dtype is None else DType(dtype),
+        byte_count(max_shard_size),
         duplicate_tied,
         wait_seconds(wait),
         no_clobber,
     )
-    _native.save(os.fspath(path), tree, settings, False, progress)
 
 
 def check_metadata(metadata: Mapping[str, Any] | None) -> Mapping[str, Any] | None:
@@ -209,4 +252,5 @@ def writer(
         max_shard_size=byte_count(max_shard_size),
         wait=wait_seconds(wait),
     )
+    _background.wait_for_saves_to(os.fspath(path))
     return Writer(os.fspath(path), declared, settings)

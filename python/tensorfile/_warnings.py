@@ -37,17 +37,26 @@ def warn_once(message: str, category: type[Warning]) -> None:
         warn(message, category)
 
 
+def category_of(target: str) -> type[Warning]:
+    """The class for a warning that the library logs with this target."""
+    return _BY_TARGET.get(target, TensorfileWarning)
+
+
 def warn_for_library(target: str, message: str) -> None:
-    warn(message, _BY_TARGET.get(target, TensorfileWarning))
+    warn(message, category_of(target))
 
 
 def warn(message: str, category: type[Warning]) -> None:
     """Warns at the line that called into the package."""
-    frame: FrameType | None = sys._getframe()
-    level = 1
-    while frame and frame.f_code.co_filename.startswith(_PACKAGE):
+    warnings.warn(message, category, stacklevel=user_frame()[1])
+
+
+def user_frame() -> tuple[FrameType, int]:
+    """The frame that called into the package, and its `stacklevel` for this function's caller."""
+    frame, level = sys._getframe(1), 1
+    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, category, stacklevel=level)
+    return frame, level
 
 
 def note_commit(error: BaseException) -> None:

@@ -47,7 +47,7 @@ pub(crate) use progress::Meter;
 pub use progress::Progress;
 pub use raw::RawStore;
 pub use renaming::Renaming;
-pub use save::{Draft, SaveOptions, Writer, save, save_to};
+pub use save::{Draft, SaveOptions, Snapshot, Writer, save, save_to};
 pub use scope::Scope;
 pub use source::Source;
 pub use update::StoreMut;

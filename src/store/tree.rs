@@ -23,12 +23,17 @@ impl SaveOptions {
     pub fn save_tree(&self, path: impl AsRef<Path>, tree: &Tree<'_>) -> Result<()> {
         let path = path.as_ref();
         let tensors = tree.named_tensors().map_err(|error| error.in_file(path))?;
+        self.with_shape_of(tree, path)?.save(path, tensors)
+    }
+
+    /// These options, with the structure and plain values of `tree` if the format needs them.
+    pub(super) fn with_shape_of(&self, tree: &Tree<'_>, path: &Path) -> Result<Self> {
         let format = self.format.or_else(|| Format::for_path(path)).unwrap_or(Format::Safetensors);
         // Even a flat map needs its shape in safetensors, which stores tensors widest first.
         let tree_is_flat = is_flat(tree);
         let needs_shape = format == Format::Safetensors || !tree_is_flat;
         let tree = needs_shape.then(|| saved::describe(tree)).transpose()?;
-        Self { tree, tree_is_flat, ..self.clone() }.save(path, tensors)
+        Ok(Self { tree, tree_is_flat, ..self.clone() })
     }
 }
 

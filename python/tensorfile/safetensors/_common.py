@@ -7,6 +7,7 @@ from types import EllipsisType, NoneType
 from typing import IO, Any, Self, TypeVar
 
 from .. import _native
+from .._background import wait_for_saves_to
 from .._io import Settings
 from .._native import Tensor, copies, threads
 from .._store import Store, open
@@ -171,6 +172,7 @@ def save_file(
     )
     path = os.fspath(filename)
     with also_as(SafetensorError, OSError, TypeError), as_safetensor_error():
+        wait_for_saves_to(path)
         _native.save(path, arrays, settings, True, None)
 
 

@@ -10,6 +10,7 @@ pub(crate) mod lossy;
 pub(crate) mod pending;
 pub(crate) mod plan;
 mod shard_writer;
+mod snapshot;
 mod stream;
 pub(crate) mod target;
 pub(crate) mod warn;
@@ -21,6 +22,7 @@ use std::path::Path;
 use std::time::Duration;
 
 pub use draft::Draft;
+pub use snapshot::Snapshot;
 pub use stream::save_to;
 pub use writer::Writer;
 

@@ -270,7 +270,7 @@ impl Tensor {
     /// Like [`to_dtype`](Self::to_dtype) for each tensor. `advance` is told of the bytes read, and
     /// stops the work if it fails.
     pub(crate) fn copies_of(
-        sources: &[(Self, DType)],
+        sources: &[(TensorRef<'_>, DType)],
         advance: &(dyn Fn(u64) -> Result<()> + Sync),
     ) -> Result<Vec<Self>> {
         copy_all(sources, advance, |memory, layout, origin| {
