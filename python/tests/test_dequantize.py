@@ -59,6 +59,18 @@ def test_a_converted_folder_has_no_scheme(model, tmp_path):
     assert torch.equal(tensorfile.load(tmp_path / "out", "torch")["a.weight"], WEIGHT.bfloat16())
 
 
+def test_shards_are_not_left_without_their_scheme(model):
+    before = {file.name: file.read_bytes() for file in model.iterdir()}
+    with pytest.raises(ValueError, match="name the folder to replace them"):
+        tensorfile.convert(model, model / "model.safetensors", dequantize=True)
+    assert {file.name: file.read_bytes() for file in model.iterdir()} == before
+
+    tensorfile.convert(model, model, dequantize=True)
+    assert json.loads((model / "config.json").read_text()) == {"n": 1}
+    stored = [name for file in model.glob("*.safetensors") for name in tensorfile.load(file)]
+    assert sorted(stored) == ["a.weight", "norm"]
+
+
 def test_refusals(model):
     with pytest.raises(Exception, match="cannot be changed in their files"):
         tensorfile.open(model, "r+", dequantize=True)

@@ -5,6 +5,7 @@ use std::path::Path;
 
 use super::pending::Pending;
 use super::plan::WritePlan;
+use super::target::is_sharded;
 use super::warn::Warn;
 use crate::error::{Result, bail};
 use crate::format::{Format, Unread};
@@ -15,6 +16,13 @@ impl WritePlan<'_, '_> {
     /// Fails if the write would destroy what the caller has not given up.
     pub fn check(&self) -> Result<()> {
         self.target.check_vacant()?;
+        if self.strands_quantized_shards() {
+            bail!(
+                InvalidInput,
+                "the quantized shards would stay beside this file, and one config.json cannot \
+                 describe both; name the folder to replace them, or write to another folder"
+            );
+        }
         let real = |path: &Path| fs::canonicalize(path).ok();
         let is_replaced = |unread: &Unread| {
             let file = unread.file.as_deref().and_then(real);
@@ -76,6 +84,14 @@ impl WritePlan<'_, '_> {
             let written = shadowing.and_then(|file| shadow::open(&file, Default::default()).ok());
             written.iter().filter_map(shadow::conflict).for_each(|conflict| warn.replace(conflict));
         }
+    }
+
+    /// Whether a dequantized plain file would take the config of the shards that it came from.
+    fn strands_quantized_shards(&self) -> bool {
+        let Self { target, options, .. } = self;
+        let is_plain_file = self.index.is_none() && !target.is_index;
+        let drops_scheme = !options.weights_only && !options.config.removed_keys.is_empty();
+        is_plain_file && drops_scheme && target.is_source && target.source.is_some_and(is_sharded)
     }
 
     /// Whether the tensors are just those of the shards that the file goes beside.
