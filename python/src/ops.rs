@@ -198,7 +198,8 @@ fn statistics<'py>(
 /// writers left in the same folder. Returns a line for each thing that it did.
 #[pyfunction]
 fn repair(py: Python<'_>, path: PathBuf) -> PyResult<Vec<String>> {
-    Ok(gil::released(py, || ops::repair(path))?.iter().map(ToString::to_string).collect())
+    let done = gil::interruptible(py, None, |progress| ops::repair_with(path, &progress))?;
+    Ok(done.iter().map(ToString::to_string).collect())
 }
 
 /// Reads a number of bytes such as "4096", "5GB" or "500MiB".

@@ -28,7 +28,7 @@ pub use list::{TensorInfo, list, only_name};
 pub use open::{open, open_unmapped};
 pub use pipeline::{Component, components};
 pub use preview::preview;
-pub use repair::repair;
+pub use repair::{repair, repair_with};
 pub use statistics::{Bin, Statistics, histogram, statistics, summarize};
 pub use verify::{Integrity, TensorCheck, Verification, VerifyOptions, verify, verify_path};
 

@@ -65,12 +65,11 @@ impl fmt::Display for Repair {
 /// It cuts only a tail that is our journal or all zeros, and leaves the files of live writers
 /// alone. A file that needs changing is locked exclusively. This blocks until all is durable.
 /// A file that cannot be repaired is an error, which is reported once the others have been.
-pub fn repair(path: impl AsRef<Path>) -> Result<Vec<Repair>> {
-    let path = path.as_ref();
-    repair_all(path).map_err(|error| error.in_file(path))
+pub(crate) fn repair(path: &Path, wait: &LockWait) -> Result<Vec<Repair>> {
+    repair_all(path, wait).map_err(|error| error.in_file(path))
 }
 
-fn repair_all(path: &Path) -> Result<Vec<Repair>> {
+fn repair_all(path: &Path, wait: &LockWait) -> Result<Vec<Repair>> {
     let (folder, files) = files_of(path)?;
     // A replacement is made beside the file itself, wherever links to it are.
     let real = |path: &Path| fs::canonicalize(path).ok();
@@ -80,42 +79,43 @@ fn repair_all(path: &Path) -> Result<Vec<Repair>> {
 
     let mut done = Vec::new();
     for folder in [&folder].into_iter().chain(&others) {
-        done.extend(clear_leftovers(folder, &LockWait::default())?);
+        done.extend(clear_leftovers(folder, wait)?);
     }
     // The first save of a file can leave a temporary one and nothing else.
     let (cleared, mut first_failure) = (!done.is_empty(), None);
     for file in files.iter().filter(|file| file.exists() || !cleared) {
         match repair_file(file) {
             Ok(repair) => done.extend(repair),
-            Err(error) if error.kind() == ErrorKind::FileNotFound && !is_missing(file, path)? => {}
+            Err(error)
+                if error.kind() == ErrorKind::FileNotFound && !is_missing(file, path, wait)? => {}
             Err(error) => first_failure = first_failure.or(Some(error.in_file(&**file))),
         }
     }
     let indexes = if path.is_dir() { list::indexes_in(path)? } else { files };
     for index in indexes.iter().filter(|file| names::is_index(file)) {
-        done.extend(rename_tagged_shards(index)?);
+        done.extend(rename_tagged_shards(index, wait)?);
     }
     first_failure.map_or(Ok(done), Err)
 }
 
 /// Whether the model at `path` lacks `file`, as opposed to a running save having replaced it.
-fn is_missing(file: &Path, path: &Path) -> Result<bool> {
-    let _lock = FolderLock::take(&files_of(path)?.0)?;
+fn is_missing(file: &Path, path: &Path, wait: &LockWait) -> Result<bool> {
+    let _lock = wait.lock_folder(&files_of(path)?.0)?;
     Ok(!file.exists() && files_of(path)?.1.iter().any(|expected| expected == file))
 }
 
-fn rename_tagged_shards(index: &Path) -> Result<Vec<Repair>> {
+fn rename_tagged_shards(index: &Path, wait: &LockWait) -> Result<Vec<Repair>> {
     // An index that cannot be read is for `verify` to report.
     let shards = commit::shards_of(index).unwrap_or_default();
     if !names::any_tagged(&shards) {
         return Ok(Vec::new());
     }
     let folder = folder_of(index);
-    let live = shards_of_live_writers(folder, &FolderLock::take(folder)?)?;
+    let live = shards_of_live_writers(folder, &wait.lock_folder(folder)?)?;
     if live.is_none_or(|live| shards.iter().any(|name| live.contains(name))) {
         return Ok(Vec::new());
     }
-    let renamed = commit::rename_shards(index, &LockWait::default());
+    let renamed = commit::rename_shards(index, wait);
     Ok(renamed.into_iter().map(|(from, to)| Repair::RenamedShard(from, to)).collect())
 }
 

@@ -6,8 +6,8 @@ use std::path::Path;
 
 use fastrand::Rng;
 
+use crate::ops::repair;
 use crate::storage::simulator::{self, Faults, History, scratch};
-use crate::store::repair::repair;
 use crate::{
     DType, Draft, Edit, ErrorKind, OpenOptions, Result, SaveOptions, StoreMut, Tensor, TensorSpec,
 };

@@ -6,8 +6,8 @@ use std::path::Path;
 
 use fastrand::Rng;
 
+use crate::ops::repair;
 use crate::storage::simulator::{self, Faults, History, events_so_far, scratch};
-use crate::store::repair::repair;
 use crate::{DType, OpenOptions, Result, StoreMut, Tensor, TensorSpec};
 
 const ENOSPC: i32 = 28;
