@@ -65,9 +65,14 @@ class SaveFuture(concurrent.futures.Future[None]):
 
     def _warn_if_unseen(self) -> None:
         error, self._unseen = self._unseen, None
-        if error is not None:
-            why = f"{type(error).__name__}: {error}"
-            self._warn(f"save_async to {self._path!r} failed with {why}", TensorfileWarning)
+        if error is None:
+            return
+        message = f"save_async to {self._path!r} failed with {type(error).__name__}: {error}"
+        try:
+            self._warn(message, TensorfileWarning)
+        except TensorfileWarning as warning:
+            # A filter made it an error, which at exit would keep Python from joining other threads.
+            warnings.showwarning(warning, TensorfileWarning, *self._caller[:2])
 
 
 class _Pending(NamedTuple):
@@ -160,7 +165,7 @@ def _watch(save: BackgroundSave, future: SaveFuture, progress: Progress | None) 
         for target, message in given:
             try:
                 future._warn(message, category_of(target))
-            except Warning as warning:  # A filter made it an error.
+            except Exception as warning:  # noqa: BLE001  A filter made it an error.
                 error = error or warning
         if error is not None:
             note_commit(error)
@@ -192,10 +197,10 @@ def _at_exit() -> None:
     global _is_exiting
     with _lock:
         _is_exiting = True
-        watchers = list(_watchers)
+        watchers, futures = list(_watchers), list(_futures)
     for watcher in watchers:
         watcher.join()
-    for future in list(_futures):
+    for future in futures:
         future._warn_if_unseen()
 
 

@@ -242,6 +242,7 @@ def test_a_forked_child_leaves_the_saves_to_its_parent(path, python):
     "ending",
     [
         "begin()",
+        "import warnings; warnings.simplefilter('error'); begin()",
         "begin(); raise SystemError",
         "atexit.register(begin)",
         "multiprocessing.get_context('fork').Process(target=begin).start()",
@@ -260,5 +261,7 @@ def test_exit_waits_and_warns(path, python, ending):
         {ending}
     """
     run = "import subprocess, sys; subprocess.run([sys.executable, '-c', sys.argv[1]], stderr=1)"
-    assert python(run, code).count("'missing/a' failed with FileNotFoundError") == 1
+    printed = python(run, code)
+    assert printed.count("'missing/a' failed with FileNotFoundError") == 1
+    assert "Exception ignored" not in printed
     assert load(path) == [1]
