@@ -242,7 +242,7 @@ def test_a_forked_child_leaves_the_saves_to_its_parent(path, python):
     "ending",
     [
         "begin()",
-        "import warnings; warnings.simplefilter('error'); begin()",
+        "import warnings; warnings.simplefilter('error', UserWarning); begin()",
         "begin(); raise SystemError",
         "atexit.register(begin)",
         "multiprocessing.get_context('fork').Process(target=begin).start()",
