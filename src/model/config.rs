@@ -1,13 +1,14 @@
 //! A model's `config.json`: what it declares, and the few keys that must follow the weights.
 
-use std::fs;
 use std::ops::Range;
 use std::path::Path;
 
 use serde_json::value::RawValue;
 
 use crate::dtype::DType;
+use crate::error::Result;
 use crate::format::json::{Pairs, decode_text, expect_room_to_parse};
+use crate::storage::FileSystem;
 
 pub(crate) const CONFIG: &str = "config.json";
 
@@ -42,10 +43,21 @@ pub(crate) struct ConfigChanges {
 impl Config {
     /// `None` unless the file is a JSON object.
     pub fn read(path: &Path) -> Option<Self> {
-        fs::metadata(path).ok().filter(|file| file.is_file() && file.len() <= LONGEST)?;
-        let bytes = fs::read(path).ok()?;
-        expect_room_to_parse(&bytes).ok()?;
-        Self::parse(decode_text(&bytes).into_owned())
+        Self::read_in(&FileSystem::Local, path).ok()?
+    }
+
+    /// Like [`read`](Self::read), but fails if a remote file cannot be reached.
+    pub fn read_in(file_system: &FileSystem, path: &Path) -> Result<Option<Self>> {
+        if file_system.file_len(path)?.is_none_or(|len| len > LONGEST) {
+            return Ok(None);
+        }
+        let read = file_system.open(path).and_then(|file| {
+            let file = file.reader()?;
+            file.read_vec(0, file.len().min(LONGEST))
+        });
+        let bytes = if file_system.is_local() { read.ok() } else { Some(read?) };
+        let bytes = bytes.filter(|bytes| expect_room_to_parse(bytes).is_ok());
+        Ok(bytes.and_then(|bytes| Self::parse(decode_text(&bytes).into_owned())))
     }
 
     fn parse(text: String) -> Option<Self> {

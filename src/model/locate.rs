@@ -5,12 +5,13 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use super::config::Config;
-use super::names::{WeightsName, index_beside};
-use super::side_files::entries;
+use super::names::{WeightsName, index_beside_in, usual_names};
+use super::side_files::entries_or;
 use crate::error::{Error, ErrorKind, Result, bail, suggest};
 use crate::format::shard_index::stays_inside;
 use crate::format::{Format, INDEX_SUFFIX, strip_suffix};
-use crate::storage::{folder_of, hub_cache};
+use crate::storage::remote::is_safe;
+use crate::storage::{FileSystem, folder_of, hub_cache};
 
 /// The names that `transformers` and `diffusers` look for, in their order.
 const USUAL_NAMES: &[&str] = &["model.safetensors", "diffusion_pytorch_model.safetensors"];
@@ -24,30 +25,69 @@ pub(crate) fn is_index_name(path: &Path) -> bool {
 
 /// The file or the index that `path` stands for. A `variant` chooses among a folder's weights.
 pub(crate) fn resolve(path: &Path, variant: Option<&str>) -> Result<PathBuf> {
-    match (path.is_dir(), variant) {
-        (true, None) => model_in(&current_snapshot(path)),
-        (true, Some(variant)) => variant_in(&current_snapshot(path), variant),
-        (false, _) => Ok(file_or_index(path).unwrap_or(path.to_owned())),
+    resolve_in(&FileSystem::Local, path, variant)
+}
+
+/// Like [`resolve`], for a path that may be remote.
+pub(crate) fn resolve_in(
+    files: &FileSystem,
+    path: &Path,
+    variant: Option<&str>,
+) -> Result<PathBuf> {
+    match (is_folder(files, path)?, variant) {
+        (true, None) => model_in(files, &current_snapshot(files, path)),
+        (true, Some(variant)) => variant_in(files, &current_snapshot(files, path), variant),
+        (false, _) => Ok(file_or_index_in(files, path)?.unwrap_or(path.to_owned())),
     }
+}
+
+/// Where nothing can be listed, a remote name that is missing is taken for what it looks like.
+pub(crate) fn is_folder(files: &FileSystem, path: &Path) -> Result<bool> {
+    let names_a_file = || Format::named_by(path).is_some() || is_index_name(path);
+    Ok(files.is_dir(path)?
+        && (files.is_local()
+            || files.is_root(path)
+            || !names_a_file()
+            || files.list(path)?.is_some()))
+}
+
+/// What `folder` holds. If it cannot be listed, the weights that it has under the usual names.
+fn entries(files: &FileSystem, folder: &Path, variant: Option<&str>) -> Result<Vec<PathBuf>> {
+    let others = ["model.gguf", "model.onnx", "model.npz", "model.pt", "model.pth", PIPELINE_INDEX];
+    let others = others.into_iter().filter(|_| variant.is_none()).map(String::from);
+    entries_or(files, folder, || usual_names(variant).into_iter().chain(others).collect())
 }
 
 /// The folders of a diffusers pipeline that hold weights, each with whether it has the `variant`.
 /// Anything else has none.
-pub(crate) fn components(path: &Path, variant: Option<&str>) -> Result<Vec<(PathBuf, bool)>> {
-    let root = current_snapshot(path);
-    let Some(index) = Config::read(&root.join(PIPELINE_INDEX)) else { return Ok(Vec::new()) };
+pub(crate) fn components(
+    files: &FileSystem,
+    path: &Path,
+    variant: Option<&str>,
+) -> Result<Vec<(PathBuf, bool)>> {
+    let root = current_snapshot(files, path);
+    let index = is_folder(files, path)?.then(|| Config::read_in(files, &root.join(PIPELINE_INDEX)));
+    let Some(index) = index.transpose()?.flatten() else { return Ok(Vec::new()) };
     let names = index.keys().filter(|name| stays_inside(name) && !name.contains('/'));
+    // Keys such as `_class_name` are not worth a request.
+    let names = names.filter(|name| files.is_local() || is_safe(name) && !name.starts_with('_'));
     let mut found = Vec::new();
-    for folder in names.map(|name| root.join(name)).filter(|folder| folder.is_dir()) {
-        let has_variant = variant.is_some_and(|variant| variant_in(&folder, variant).is_ok());
+    for folder in names.map(|name| root.join(name)) {
+        if !files.is_dir(&folder)? {
+            continue;
+        }
+        let has_variant = match variant.map(|variant| variant_in(files, &folder, variant)) {
+            Some(Err(error)) if error.kind() != ErrorKind::FileNotFound => return Err(error),
+            found => found.is_some_and(|found| found.is_ok()),
+        };
         let is_weights = |file: &PathBuf| WeightsName::of(file).is_some_and(|n| is_weights(&n));
-        if has_variant || entries(&folder)?.iter().any(is_weights) {
+        if has_variant || entries(files, &folder, None)?.iter().any(is_weights) {
             found.push((folder, has_variant));
         }
     }
     match (variant, found.first()) {
         (Some(variant), Some((first, _))) if found.iter().all(|(_, has_variant)| !has_variant) => {
-            variant_in(first, variant).map(|_| found).map_err(|error| error.in_file(path))
+            variant_in(files, first, variant).map(|_| found).map_err(|error| error.in_file(path))
         }
         _ => Ok(found),
     }
@@ -55,20 +95,28 @@ pub(crate) fn components(path: &Path, variant: Option<&str>) -> Result<Vec<(Path
 
 /// `path` if it is there, or else its index if that is.
 pub(crate) fn file_or_index(path: &Path) -> Option<PathBuf> {
-    [path.to_owned(), index_beside(path)].into_iter().find(|path| path.exists())
+    file_or_index_in(&FileSystem::Local, path).ok()?
+}
+
+fn file_or_index_in(files: &FileSystem, path: &Path) -> Result<Option<PathBuf>> {
+    if files.exists(path)? {
+        return Ok(Some(path.to_owned()));
+    }
+    let index = index_beside_in(files, path)?;
+    Ok(files.exists(&index)?.then_some(index))
 }
 
 /// `path`, or if that is not there, a file whose name differs only in the case of its extension.
-pub(crate) fn with_extension_in_any_case(path: PathBuf) -> PathBuf {
-    if path.exists() {
-        return path;
+pub(crate) fn with_extension_in_any_case(files: &FileSystem, path: PathBuf) -> Result<PathBuf> {
+    if files.exists(&path)? {
+        return Ok(path);
     }
     let parts = |path: &Path| {
         (path.file_stem().map(OsStr::to_owned), path.extension().map(OsStr::to_ascii_lowercase))
     };
-    let siblings = fs::read_dir(folder_of(&path)).into_iter().flatten().flatten();
-    let matches = siblings.map(|entry| entry.path()).filter(|other| parts(other) == parts(&path));
-    matches.min().unwrap_or(path)
+    let siblings = files.list(folder_of(&path)).ok().flatten().unwrap_or_default();
+    let matches = siblings.into_iter().filter(|other| parts(other) == parts(&path));
+    Ok(matches.min().unwrap_or(path))
 }
 
 /// Whether links lead from `file` to somewhere that is not the `model`'s: its folder, the folder
@@ -82,19 +130,22 @@ pub(crate) fn links_away_from(model: &Path, file: &Path) -> bool {
 }
 
 /// The snapshot that a repository's folder in a Hugging Face cache points to, or else `folder`.
-pub(crate) fn current_snapshot(folder: &Path) -> PathBuf {
-    let commit = fs::read_to_string(folder.join("refs/main")).ok();
+pub(crate) fn current_snapshot(files: &FileSystem, folder: &Path) -> PathBuf {
+    let commit =
+        files.is_local().then(|| fs::read_to_string(folder.join("refs/main")).ok()).flatten();
     let commit = commit.as_deref().map(str::trim).filter(|commit| stays_inside(commit));
     let snapshot = commit.map(|commit| folder.join("snapshots").join(commit));
     snapshot.filter(|snapshot| snapshot.is_dir()).unwrap_or_else(|| folder.to_owned())
 }
 
 /// The file, or the index, of the model in `folder`.
-fn model_in(folder: &Path) -> Result<PathBuf> {
-    if let Some(found) = USUAL_NAMES.iter().find_map(|name| file_or_index(&folder.join(name))) {
-        return Ok(found);
+fn model_in(file_system: &FileSystem, folder: &Path) -> Result<PathBuf> {
+    for name in USUAL_NAMES {
+        if let Some(found) = file_or_index_in(file_system, &folder.join(name))? {
+            return Ok(found);
+        }
     }
-    let files = entries(folder)?;
+    let files = entries(file_system, folder, None)?;
     let names: Vec<OsString> = files.iter().filter_map(|f| Some(f.file_name()?.into())).collect();
     // The shards of a variant would pass for several models.
     let indexes =
@@ -107,7 +158,7 @@ fn model_in(folder: &Path) -> Result<PathBuf> {
             .filter(is_weights)
             .all(|name| name.base == only.base)
     {
-        return variant_in(folder, variant);
+        return variant_in(file_system, folder, variant);
     }
     // Only a lone match is taken.
     for ending in Format::model_endings() {
@@ -124,7 +175,10 @@ fn model_in(folder: &Path) -> Result<PathBuf> {
             }
             [only] => {
                 let single = strip_suffix(only, INDEX_SUFFIX).map(|single| folder.join(single));
-                return Ok(single.filter(|single| single.exists()).unwrap_or(folder.join(only)));
+                return Ok(match single {
+                    Some(single) if file_system.exists(&single)? => single,
+                    _ => folder.join(only),
+                });
             }
             [first, second, ..] => bail!(
                 InvalidInput,
@@ -134,11 +188,18 @@ fn model_in(folder: &Path) -> Result<PathBuf> {
             ),
         }
     }
-    if folder.join(PIPELINE_INDEX).is_file() {
+    if file_system.is_file(&folder.join(PIPELINE_INDEX))? {
         bail!(
             FileNotFound,
             "the folder holds no model of its own, but a diffusers pipeline; name a component's \
              folder, or convert the pipeline to a folder"
+        );
+    }
+    if file_system.list(folder)?.is_none() {
+        bail!(
+            FileNotFound,
+            "there is no such file, nor a folder with a model under a usual name such as \
+             model.safetensors; the folder cannot be listed, so name the file"
         );
     }
     bail!(
@@ -148,9 +209,10 @@ fn model_in(folder: &Path) -> Result<PathBuf> {
 }
 
 /// Like [`model_in`], for weights such as `model.fp16.safetensors`.
-fn variant_in(folder: &Path, variant: &str) -> Result<PathBuf> {
-    let files =
-        entries(folder)?.into_iter().filter_map(|file| Some((WeightsName::of(&file)?, file)));
+fn variant_in(files: &FileSystem, folder: &Path, variant: &str) -> Result<PathBuf> {
+    let files = entries(files, folder, Some(variant))?
+        .into_iter()
+        .filter_map(|file| Some((WeightsName::of(&file)?, file)));
     let files: Vec<_> = files.filter(|(name, _)| is_weights(name) && !name.is_shard).collect();
     let is_it =
         |name: &WeightsName| name.base.rsplit_once('.').is_some_and(|(_, end)| end == variant);

@@ -2,7 +2,9 @@
 
 use std::path::{Path, PathBuf};
 
+use crate::error::Result;
 use crate::format::INDEX_SUFFIX;
+use crate::storage::FileSystem;
 
 /// The stems that some library looks for, best first, each with its stem as safetensors.
 const STEMS: &[(&str, &str)] = &[
@@ -79,10 +81,31 @@ fn without_number(base: &str) -> Option<String> {
     (number.parse::<u32>().is_ok() && rest.len() < tail.len()).then(|| format!("{stem}{rest}"))
 }
 
+/// The names that weights usually have, of a `variant` if one is given, best first.
+pub(crate) fn usual_names(variant: Option<&str>) -> Vec<String> {
+    let variant = variant.map(|variant| format!(".{variant}")).unwrap_or_default();
+    let files = STEMS.iter().map(|&(stem, as_safetensors)| match stem == as_safetensors {
+        true => (stem, "safetensors"),
+        false => (stem, "bin"),
+    });
+    let files = files.chain([("diffusion_pytorch_model", "bin"), (ADAPTER, "bin")]);
+    let names = files.flat_map(|(stem, extension)| {
+        let index = format!("{stem}.{extension}.index{variant}.json");
+        let is_sharded = stem == "model" || stem.ends_with("pytorch_model");
+        [Some(format!("{stem}{variant}.{extension}")), is_sharded.then_some(index)]
+    });
+    names.flatten().collect()
+}
+
 /// The index that stands for `file` when it is in shards. A variant's is like
 /// `model.safetensors.index.fp16.json`, unless it is there already under the plain form of name.
 pub(crate) fn index_beside(file: &Path) -> PathBuf {
     index_of(file, is_usual_variant)
+}
+
+/// Like [`index_beside`], for a file that may be remote.
+pub(crate) fn index_beside_in(files: &FileSystem, file: &Path) -> Result<PathBuf> {
+    index_in(files, file, is_usual_variant)
 }
 
 /// In a path that the caller chose, only these are taken for variants: `model.v2` is just a name.
@@ -92,13 +115,21 @@ pub(crate) fn is_usual_variant(text: &str) -> bool {
 
 /// Like [`index_beside`], for a caller that knows what is a variant.
 pub(crate) fn index_of(file: &Path, is_variant: impl Fn(&str) -> bool) -> PathBuf {
+    index_in(&FileSystem::Local, file, is_variant).expect("a local file is there or not")
+}
+
+fn index_in(files: &FileSystem, file: &Path, is_variant: impl Fn(&str) -> bool) -> Result<PathBuf> {
     let plain = file.with_added_extension(&INDEX_SUFFIX[1..]);
-    let of_variant = WeightsName::of(file).filter(|name| !name.is_shard).and_then(|name| {
-        let (stem, extension, variant) = (name.stem(), &name.extension, name.variant()?);
+    if let Some(name) = WeightsName::of(file).filter(|name| !name.is_shard)
+        && let Some(variant) = name.variant()
+    {
+        let (stem, extension) = (name.stem(), &name.extension);
         let index = file.with_file_name(format!("{stem}.{extension}.index.{variant}.json"));
-        (index.exists() || (is_variant(variant) && !plain.exists())).then_some(index)
-    });
-    of_variant.unwrap_or(plain)
+        if files.exists(&index)? || (is_variant(variant) && !files.exists(&plain)?) {
+            return Ok(index);
+        }
+    }
+    Ok(plain)
 }
 
 #[cfg(test)]

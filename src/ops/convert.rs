@@ -240,9 +240,10 @@ pub(super) fn with_plan<T>(
 
 /// Whether the config that the new weights will be loaded with ties their embedding.
 fn declares_tie(target: &Target<'_>) -> bool {
-    let source = target.source.and_then(|source| source.inventory().absolute_path());
-    let mut beside = [Some(&*target.file), source].into_iter().flatten();
-    let config = beside.find_map(|weights| Config::read(&weights.with_file_name(CONFIG)));
+    let config = Config::read(&target.file.with_file_name(CONFIG)).or_else(|| {
+        let source = target.source?.inventory();
+        Config::read_in(&source.file_system, &source.location()?.with_file_name(CONFIG)).ok()?
+    });
     config.is_some_and(|config| config.ties_embeddings())
 }
 

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::collections::{HashMap, HashSet};
 
 use super::deviation::{Deviation, Tolerance, have_same_bytes};
-use super::scan::{Numbers, byte_len, map_on_threads, total};
+use super::scan::{Numbers, byte_len, fetch_and_map, total};
 use crate::error::{Error, Result, bail};
 use crate::format::{Format, TensorSpec, Value};
 use crate::store::{Meter, Progress, Renaming, Store};
@@ -168,7 +168,16 @@ pub fn diff(a: &Store, b: &Store, options: &DiffOptions) -> Result<Diff> {
         _ => 0,
     };
     let meter = options.progress.start(total(pairs.iter().map(bytes)));
-    let mut tensors = map_on_threads(&pairs, bytes, |pair| pair.compare(a, b, options, &meter))?;
+    let want = |pair: &Pair<'_>, wanted: &mut _| {
+        let both = pair.a.zip(pair.b);
+        let same_shape = |&(i, j): &_| a.catalog().entry(i).shape == b.catalog().entry(j).shape;
+        if let Some((in_a, in_b)) = both.filter(same_shape) {
+            a.want(in_a, wanted);
+            b.want(in_b, wanted);
+        }
+    };
+    let mut tensors =
+        fetch_and_map(&pairs, want, bytes, |pair| pair.compare(a, b, options, &meter))?;
     for tensor in &mut tensors {
         if let Some(why) = unreadable.remove(&*tensor.name) {
             tensor.verdict = Verdict::Unreadable(why);

@@ -7,7 +7,7 @@ use crate::error::{Error, IoContext, Result, bail};
 use crate::model::config::ConfigChanges;
 use crate::model::locate;
 use crate::model::side_files::{SideFiles, Weights};
-use crate::storage::folder_of;
+use crate::storage::{FileSystem, folder_of};
 use crate::store::save::folder::FolderUpdate;
 use crate::store::save::warn::Warn;
 use crate::store::{OpenOptions, Store};
@@ -33,7 +33,7 @@ pub fn components(path: impl AsRef<Path>, options: &OpenOptions) -> Result<Vec<C
         let name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
         Component { name, path, options }
     };
-    let found = locate::components(path.as_ref(), options.variant.as_deref())?;
+    let found = locate::components(&FileSystem::Local, path.as_ref(), options.variant.as_deref())?;
     Ok(found.into_iter().map(component).collect())
 }
 
@@ -60,7 +60,9 @@ pub(super) fn convert(
     let skipped: Vec<_> = components.iter().map(|each| &*each.path).chain([&**target]).collect();
     let side = match options.save.weights_only {
         true => SideFiles::default(),
-        false => SideFiles::find(root, &Weights { name: None, bytes: 0 }, &skipped)?,
+        false => {
+            SideFiles::find(&FileSystem::Local, root, &Weights { name: None, bytes: 0 }, &skipped)?
+        }
     };
     update.create_folder(target)?;
     update.copy(root, &side, &ConfigChanges::default(), &mut Warn::Log)?;

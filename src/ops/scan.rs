@@ -5,6 +5,7 @@ use std::ops::Range;
 use crate::dtype::{ByteOrder, C128, DType, DTypeKind};
 use crate::error::Result;
 use crate::kernel::pool;
+use crate::storage::remote::{Groups, Wanted};
 use crate::storage::{Memory, zeroed_vec};
 use crate::store::Store;
 use crate::tensor::{Layout, TensorRef};
@@ -109,6 +110,22 @@ pub(super) fn map_on_threads<T: Sync, R: Send>(
         Ok(())
     })?;
     Ok(batches.into_iter().flat_map(|(_, results)| results).collect())
+}
+
+/// Like [`map_on_threads`]. The remote bytes that `want` names are fetched first, for many items at
+/// a time.
+pub(super) fn fetch_and_map<T: Sync, R: Send>(
+    items: &[T],
+    want: impl Fn(&T, &mut Wanted),
+    bytes: impl Fn(&T) -> u64,
+    work: impl Fn(&T) -> Result<R> + Sync,
+) -> Result<Vec<R>> {
+    let mut results = Vec::new();
+    let want = |item: usize, wanted: &mut _| want(&items[item], wanted);
+    Groups::new(items.len(), want).try_for_each(|group| {
+        map_on_threads(&items[group], &bytes, &work).map(|group| results.extend(group))
+    })?;
+    Ok(results)
 }
 
 /// The bytes of an entry's elements, for a meter.

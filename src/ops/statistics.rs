@@ -1,6 +1,6 @@
 //! What a tensor's values are like.
 
-use super::scan::{Numbers, byte_len, fold_windows, is_whole, map_on_threads, total, window};
+use super::scan::{Numbers, byte_len, fetch_and_map, fold_windows, is_whole, total, window};
 use crate::dtype::{DType, DTypeKind};
 use crate::error::{ErrorKind, Result};
 use crate::format::Value;
@@ -62,7 +62,7 @@ pub fn summarize(store: &Store, progress: &Progress) -> Result<Vec<Option<Statis
         Err(error) if error.kind() == ErrorKind::Unsupported => meter.advance(bytes).map(|()| None),
         measured => measured.map(Some),
     };
-    map_on_threads(&sized, |&(_, bytes)| bytes, one)
+    fetch_and_map(&sized, |&(index, _), wanted| store.want(index, wanted), |&(_, bytes)| bytes, one)
 }
 
 /// Reads a tensor again, and counts its finite values in at most `bins` bins of one width, from
@@ -87,6 +87,7 @@ pub fn histogram(
     edges.dedup_by(|later, earlier| later <= earlier);
 
     let meter = progress.start(tensor.byte_len() as u64);
+    let _held = tensor.read_ahead();
     let count = |range| {
         let (window, mut counts) = (window(tensor, range)?, vec![0; edges.len()]);
         for number in Numbers::read(&window)?.into_real().into_iter().filter(|x| x.is_finite()) {
@@ -101,6 +102,7 @@ pub fn histogram(
 
 fn measure(tensor: &TensorRef<'_>, meter: &Meter) -> Result<Statistics> {
     Numbers::check(tensor)?;
+    let _held = tensor.read_ahead();
     let tally = |range| {
         let window = window(tensor, range)?;
         let tally = Tally::of(Numbers::read(&window)?);

@@ -3,12 +3,13 @@
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
-use super::scan::{Numbers, byte_len, fold_windows, is_whole, map_on_threads, total, window};
+use super::scan::{Numbers, byte_len, fetch_and_map, fold_windows, is_whole, total, window};
 use super::statistics::count;
 use crate::dataset::{self, Findings, Leftover};
 use crate::error::{Error, ErrorKind, Result, error};
 use crate::format::{self, Catalog, Format, Input, Parsed, safetensors};
 use crate::limits::Limits;
+use crate::storage::{Blob, Buffer};
 use crate::store::{Fallback, Meter, OpenOptions, Progress, Store, shadow};
 
 /// The choices of a [`verify`].
@@ -135,7 +136,12 @@ pub fn verify(store: &Store, options: &VerifyOptions) -> Result<Verification> {
     let scanned = |&index: &usize| if options.finite { byte_len(store, index) } else { 0 };
     let bytes = |group: &Group| total(group.entries.iter().map(scanned).chain([group.bytes]));
     let meter = options.progress.start(total(groups.iter().map(bytes)));
-    let checked = map_on_threads(&groups, bytes, |group| group.check(store, options, &meter))?;
+    let want = |group: &Group, wanted: &mut _| {
+        if group.bytes > 0 || options.finite || store.is_derived() {
+            group.entries.iter().for_each(|&index| store.want(index, wanted));
+        }
+    };
+    let checked = fetch_and_map(&groups, want, bytes, |group| group.check(store, options, &meter))?;
 
     let mut checked: Vec<_> = checked.into_iter().flatten().collect();
     checked.sort_by_key(|&(index, _)| index);
@@ -149,7 +155,9 @@ pub fn verify(store: &Store, options: &VerifyOptions) -> Result<Verification> {
     let notes = store.unread().map(|unread| unread.to_string()).collect();
     let mut found = Verification { tensors, faults: Vec::new(), notes };
     let stored = store.stored();
-    (0..stored.parts().len()).try_for_each(|file| check_file(stored, file, &mut found))?;
+    for (file, part) in stored.parts().iter().enumerate() {
+        part.read_headers(|source| check_file(stored, file, source, &mut found))?;
+    }
     found.faults.extend(shadow::conflict(stored).map(|why| Error::new(ErrorKind::Conflict, why)));
     let stray = |shard: &PathBuf| format!("{}: no index names this shard", shard.display());
     found.notes.extend(shadow::stray_shards(store).iter().map(stray));
@@ -231,12 +239,17 @@ fn verify_dataset(
 }
 
 /// Looks for what our readers overlook in one file of a store, and others may not.
-fn check_file(store: &Store, file: usize, found: &mut Verification) -> Result<()> {
+fn check_file(
+    store: &Store,
+    file: usize,
+    source: &dyn Blob,
+    found: &mut Verification,
+) -> Result<()> {
     let (all, part) = (store.catalog(), &store.parts()[file]);
     if all.format == Format::Dataset {
         return Ok(());
     }
-    let (source, path) = (part.buffer.reader()?, store.inventory().file_path(file));
+    let path = store.inventory().file_path(file);
     // The joined catalog keeps only what the index chose. The header is within the caller's limits.
     let limits =
         &Limits { header_bytes: u64::MAX, tensors: u64::MAX, rank: u64::MAX, ..Limits::default() };
@@ -317,8 +330,13 @@ impl Group {
     ) -> Result<Vec<(usize, TensorCheck)>> {
         // Holding the bytes keeps them inflated for the tensors that follow.
         let _held = store.checksummed_bytes(self.entries[0])?;
+        // A disk that fails to read is damaged, but a request that fails says nothing of the file.
+        let buffer = &store.parts()[store.catalog().file(self.entries[0])].buffer;
+        let is_local =
+            store.inventory().file_system.is_local() && !matches!(buffer, Buffer::Remote(_));
+        let is_bad_disk = |error: &Error| is_local && error.kind() == ErrorKind::Io;
         let verified = match store.verify_at(self.entries[0], meter) {
-            Err(error) if !is_damage(&error) && error.kind() != ErrorKind::Io => return Err(error),
+            Err(error) if !is_damage(&error) && !is_bad_disk(&error) => return Err(error),
             verified => verified,
         };
         let check = |&index: &usize| {
@@ -371,6 +389,7 @@ fn count_non_finite(store: &Store, index: usize, meter: &Meter) -> Result<Option
         meter.advance(tensor.byte_len() as u64)?;
         return Ok(is_whole.then_some((0, 0)));
     }
+    let _held = tensor.read_ahead();
     let count = |range| {
         let window = window(&tensor, range)?;
         let numbers = Numbers::read(&window)?.into_real();

@@ -3,6 +3,7 @@
 use std::io::{self, Read};
 use std::ops::Range;
 
+use super::remote::HeaderCache;
 use super::{Buffer, zeroed_vec};
 use crate::error::{Error, Result};
 
@@ -32,6 +33,11 @@ pub(crate) trait Blob: Send + Sync {
     /// Visits the stored bytes that `range` is made from, if this blob is made from others.
     fn for_each_input(&self, _range: Range<u64>, _visit: VisitInput<'_>) -> Result<()> {
         Ok(())
+    }
+
+    /// Present if each read may be a request, so that a parser should say what it will read.
+    fn as_header_cache(&self) -> Option<&HeaderCache> {
+        None
     }
 
     fn check_range(&self, offset: u64, len: u64) -> Result<()> {

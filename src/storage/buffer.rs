@@ -3,8 +3,8 @@
 use std::ops::Range;
 use std::sync::{Arc, OnceLock, Weak};
 
-use super::memory::Owner;
 use super::page_cache::Pages;
+use super::remote::{self, RemoteFile};
 use super::{Blob, Memory, OpenFile, RawMemory, Tiled};
 use crate::error::Result;
 
@@ -17,6 +17,8 @@ pub(crate) enum Buffer<'a> {
     Raw(RawMemory),
     /// A file that is not mapped.
     File(Arc<OpenFile>),
+    /// A file on another machine, whose bytes are fetched as they are needed.
+    Remote(Arc<RemoteFile>),
     /// Bytes that lie in other buffers, a tile in each.
     Tiled(Arc<Tiled>),
     /// Bytes that are computed as they are read.
@@ -49,6 +51,7 @@ impl<'a> Buffer<'a> {
             Self::Deferred(deferred) => Route::Borrow(deferred.force()?),
             Self::Raw(raw) => Route::Read(raw),
             Self::File(file) => Route::Read(&**file),
+            Self::Remote(file) => Route::Read(&**file),
             Self::Tiled(tiled) => Route::Read(&**tiled),
             Self::Assembled(source) => Route::Read(&**source),
         })
@@ -73,6 +76,7 @@ impl<'a> Buffer<'a> {
             Self::Memory(memory) => (0, memory.address().addr() as u64 + offset),
             Self::Raw(raw) => (0, raw.address().addr() as u64 + offset),
             Self::File(file) => (Arc::as_ptr(file).addr(), offset),
+            Self::Remote(file) => (Arc::as_ptr(file).addr(), offset),
             Self::Tiled(tiled) => (Arc::as_ptr(tiled).addr(), offset),
             Self::Assembled(source) => (Arc::as_ptr(source).addr(), offset),
             Self::Deferred(deferred) => (Arc::as_ptr(deferred).addr(), offset),
@@ -105,15 +109,24 @@ impl<'a> Buffer<'a> {
 
     /// The page cache's side of `range`, if a file lies directly behind it.
     pub fn pages(&self, range: Range<u64>) -> Option<Pages<'_>> {
-        let (address, owner): (_, &Owner) = match self {
-            Self::Memory(memory) => (memory.address(), &memory.owner),
-            Self::Raw(raw) => (raw.address().cast_const(), &raw.owner),
-            Self::File(file) => return Some(Pages::Unmapped(file, range)),
-            Self::Tiled(_) | Self::Assembled(_) | Self::Deferred(_) => return None,
-        };
-        let mapping = owner.mapping()?;
-        let skip = address.addr() - mapping.bytes().addr().get();
-        Some(Pages::Mapped(mapping, skip + range.start as usize..skip + range.end as usize))
+        match self {
+            Self::Memory(memory) => memory.pages(range),
+            Self::Raw(raw) => raw.owner.pages(raw.address(), range),
+            Self::File(file) => Some(Pages::Unmapped(file, range)),
+            Self::Remote(file) => file.pages(range),
+            Self::Tiled(_) | Self::Assembled(_) | Self::Deferred(_) => None,
+        }
+    }
+
+    /// Whether the bytes can be lent in place, at once or when they have been fetched.
+    pub fn is_mapped(&self) -> bool {
+        matches!(self, Self::Memory(_)) || matches!(self, Self::Remote(file) if file.is_mapped())
+    }
+
+    /// `false` if no read can lead to a request. It costs next to nothing.
+    #[inline]
+    pub fn may_be_remote(&self) -> bool {
+        !matches!(self, Self::Memory(_) | Self::File(_)) && remote::any_open()
     }
 }
 
@@ -121,11 +134,22 @@ impl<'a> Buffer<'a> {
 pub(crate) struct Deferred {
     make: Box<dyn Fn() -> Result<Memory<'static>> + Send + Sync>,
     made: OnceLock<Memory<'static>>,
+    input: Option<(Buffer<'static>, Range<u64>)>,
 }
 
 impl Deferred {
     pub fn new(make: impl Fn() -> Result<Memory<'static>> + Send + Sync + 'static) -> Self {
-        Self { make: Box::new(make), made: OnceLock::new() }
+        Self { make: Box::new(make), made: OnceLock::new(), input: None }
+    }
+
+    /// Says which stored bytes these are made from, so that a job can ask for them early.
+    pub fn with_input(self, buffer: Buffer<'static>, range: Range<u64>) -> Self {
+        Self { input: Some((buffer, range)), ..self }
+    }
+
+    /// The stored bytes that are still to be read.
+    pub(super) fn input(&self) -> Option<&(Buffer<'static>, Range<u64>)> {
+        self.input.as_ref().filter(|_| self.made.get().is_none())
     }
 
     fn force(&self) -> Result<&Memory<'static>> {

@@ -29,6 +29,13 @@ impl Owner {
             _ => None,
         }
     }
+
+    /// The pages of `range`, counted from `address`, which is in the mapping if this is one.
+    pub fn pages(&self, address: *const u8, range: Range<u64>) -> Option<Pages<'_>> {
+        let mapping = self.mapping()?;
+        let skip = address.addr() - mapping.bytes().addr().get();
+        Some(Pages::Mapped(mapping, skip + range.start as usize..skip + range.end as usize))
+    }
 }
 
 /// A shared slice: mapped, on the heap, or borrowed for `'a`. Cloning copies no elements.
@@ -78,6 +85,20 @@ impl<'a> Memory<'a> {
             bytes => bytemuck::checked::try_cast_slice(bytes)?,
         };
         Ok(Memory { slice: elements.into(), owner: self.owner.clone(), borrow: PhantomData })
+    }
+
+    /// A part of the bytes. Unlike indexing, it makes no reference to the others, which may be
+    /// changing. Panics if it is out of bounds.
+    pub fn part(&self, range: Range<usize>) -> Self {
+        assert!(range.start <= range.end && range.end <= self.slice.len());
+        // SAFETY: the offset is within the slice, or just past it.
+        let start = unsafe { self.slice.cast::<u8>().add(range.start) };
+        Self { slice: NonNull::slice_from_raw_parts(start, range.len()), ..self.clone() }
+    }
+
+    /// The page cache's side of `range`, if this is a mapping.
+    pub fn pages(&self, range: Range<u64>) -> Option<Pages<'_>> {
+        self.owner.pages(self.address(), range)
     }
 
     /// Whether any of `addresses` are in these bytes, or in the private pages that stand for them.

@@ -33,8 +33,9 @@ impl StoreBuilder {
         let len = if let Buffer::Memory(memory) = buffer { memory[..].len() } else { 0 };
         let file = *self.numbers.entry((buffer.identify(0), len)).or_insert_with(|| {
             let fallback = match buffer {
-                Buffer::Memory(_) => None,
-                Buffer::File(_) => Some(self.unmapped),
+                _ if buffer.is_mapped() => None,
+                Buffer::Remote(file) if !file.has_local_file() => Some(Fallback::Remote),
+                Buffer::File(_) | Buffer::Remote(_) => Some(self.unmapped),
                 _ => (tensor.byte_len() > 0).then_some(Fallback::Joined),
             };
             self.parts.push(Part { buffer: buffer.clone(), fallback });

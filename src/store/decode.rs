@@ -14,6 +14,7 @@ use crate::error::{Error, ErrorKind, Result, bail, error};
 use crate::format::{Catalog, Computed, Deflated, Extracted, Formula};
 use crate::kernel;
 use crate::storage::fork::Mutex;
+use crate::storage::remote::Wanted;
 use crate::storage::{Blob, Buffer, Deferred, Memory, MemoryMut, addressable, inflate};
 use crate::tensor::{CopyReason, Tensor};
 
@@ -89,8 +90,10 @@ impl Recipe {
     pub fn decode(&self, file: &Buffer<'static>) -> Result<MemoryMut> {
         if let Some(computed) = self.compute(file) {
             let elements = computed.reader()?;
+            let _held = Wanted::of(|wanted| wanted.add(&computed, 0..elements.len())).fetch()?;
             return MemoryMut::copied(elements, 0..elements.len());
         }
+        let _held = Wanted::of(|wanted| wanted.add(file, self.stored.clone())).fetch()?;
         let file = file.reader()?;
         let mut memory = match (self.extracted.as_ref().map(Extracted::as_ref), self.deflated) {
             (Some(bytes), _) => MemoryMut::copied(&bytes, 0..bytes.len() as u64)?,
@@ -149,8 +152,9 @@ impl Cache {
         let mut live = self.deferred.lock();
         let slot = live.entry(recipe.clone()).or_default();
         Buffer::Deferred(slot.upgrade().unwrap_or_else(|| {
-            let file = file.clone();
-            let deferred = Arc::new(Deferred::new(move || Ok(recipe.decode(&file)?.freeze())));
+            let (input, stored) = (file.clone(), recipe.stored.clone());
+            let deferred = Deferred::new(move || Ok(recipe.decode(&input)?.freeze()));
+            let deferred = Arc::new(deferred.with_input(file.clone(), stored));
             *slot = Arc::downgrade(&deferred);
             deferred
         }))

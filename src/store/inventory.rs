@@ -8,7 +8,7 @@ use crate::dtype::ByteOrder;
 use crate::error::{Error, Result};
 use crate::format::{Catalog, ShardIndex};
 use crate::model::locate;
-use crate::storage::Origin;
+use crate::storage::{FileSystem, Origin};
 use crate::tensor::{Layout, Listing, Provenance};
 
 #[derive(Debug)]
@@ -18,15 +18,19 @@ pub(crate) struct Inventory {
     pub origins: Vec<Option<Origin>>,
     /// For a model in shards.
     pub index: Option<(Origin, ShardIndex)>,
-    /// The absolute path that was opened, if that was not the file itself but led to it.
+    /// The absolute path that was opened, if that was not the file itself but led to it. A remote
+    /// one is kept only if it is a folder.
     pub located_from: Option<PathBuf>,
     /// The variant that was asked for.
     pub variant: Option<String>,
+    /// What the paths are in.
+    pub file_system: FileSystem,
 }
 
 impl Inventory {
     pub fn new(catalog: Catalog, origins: Vec<Option<Origin>>) -> Self {
-        Self { catalog, origins, index: None, located_from: None, variant: None }
+        let file_system = FileSystem::Local;
+        Self { catalog, origins, index: None, located_from: None, variant: None, file_system }
     }
 
     /// The same files, holding `catalog`.
@@ -38,6 +42,7 @@ impl Inventory {
             index,
             located_from: self.located_from.clone(),
             variant: self.variant.clone(),
+            file_system: self.file_system.clone(),
         }
     }
 
@@ -46,14 +51,20 @@ impl Inventory {
         self.all_origins().next()?.path()
     }
 
+    /// `None` for a remote store.
     pub fn absolute_path(&self) -> Option<&Path> {
         self.all_origins().next()?.absolute_path()
     }
 
+    /// Where the index or the first file is in the [file system](Self::file_system).
+    pub fn location(&self) -> Option<&Path> {
+        if self.file_system.is_local() { self.absolute_path() } else { self.path() }
+    }
+
     /// The folder that holds the weights, if it was as a folder that they were opened.
     pub fn folder(&self) -> Option<&Path> {
-        self.located_from.as_ref().filter(|path| path.is_dir())?;
-        self.absolute_path()?.parent()
+        self.located_from.as_ref().filter(|path| !self.file_system.is_local() || path.is_dir())?;
+        self.location()?.parent()
     }
 
     pub fn file_path(&self, file: usize) -> Option<&Path> {
@@ -93,6 +104,11 @@ impl Inventory {
     }
 
     pub fn is_stale(&self) -> bool {
+        if let FileSystem::Remote(folder) = &self.file_system {
+            let origins = Vec::from_iter(self.all_origins());
+            let changed = self.file_system.map(&origins, |origin| Ok(folder.has_changed(origin)));
+            return changed.is_ok_and(|changed| changed.contains(&true));
+        }
         self.leads_elsewhere() || self.all_origins().any(Origin::is_stale)
     }
 
@@ -103,6 +119,9 @@ impl Inventory {
 
     /// Whether the folder that was opened now stands for another file.
     pub fn leads_elsewhere(&self) -> bool {
+        if !self.file_system.is_local() {
+            return false;
+        }
         let is_ours = |now: PathBuf| self.all_origins().any(|it| it.absolute_path() == Some(&now));
         self.located_from
             .as_ref()

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 use std::ffi::{OsStr, OsString};
-use std::path::{Component, Path};
+use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
 use indexmap::IndexMap;
@@ -19,16 +19,18 @@ use crate::format::{
 };
 use crate::limits::{AllocBudget, within};
 use crate::model::locate;
-use crate::storage::remote::RemoteFile;
+use crate::storage::remote::{HeaderCache, RemoteFile, RemoteFolder, is_safe};
 use crate::storage::{
-    Access, Buffer, DiskFile, FolderLock, GroupLock, Identity, Locking, MapPermit, OpenFile,
-    Origin, folder_of, lock,
+    Access, Blob, Buffer, DiskFile, FileSystem, FolderLock, GroupLock, Identity, Locking,
+    MapPermit, OpenFile, Origin, folder_of, lock,
 };
 
 pub(crate) struct Opener<'o> {
     pub options: &'o OpenOptions,
     pub access: Access,
     pub permit: Option<MapPermit>,
+    /// What its paths are in.
+    pub file_system: &'o FileSystem,
 }
 
 /// One file, open and not yet mapped.
@@ -36,6 +38,21 @@ struct Opened {
     part: Part,
     origin: Option<Origin>,
     name: Option<OsString>,
+    /// For a remote file that is being parsed.
+    headers: Option<HeaderCache>,
+}
+
+impl Opened {
+    fn new(part: Part, origin: Option<Origin>, name: Option<OsString>) -> Self {
+        Self { part, origin, name, headers: None }
+    }
+
+    fn reader(&self) -> Result<&dyn Blob> {
+        match (&self.headers, &self.part.buffer) {
+            (Some(cache), Buffer::Remote(_)) => Ok(cache),
+            (_, buffer) => buffer.reader(),
+        }
+    }
 }
 
 /// The files of a store that is being opened.
@@ -49,7 +66,11 @@ struct Files {
     group: Option<Arc<GroupLock>>,
 }
 
-impl Opener<'_> {
+impl<'o> Opener<'o> {
+    pub fn new(options: &'o OpenOptions, access: Access, permit: Option<MapPermit>) -> Self {
+        Self { options, access, permit, file_system: &FileSystem::Local }
+    }
+
     pub fn open(&self, source: Source<'_>) -> Result<Store> {
         let Source { place, name } = source;
         let opened = match place {
@@ -66,22 +87,26 @@ impl Opener<'_> {
             }
             Place::Bytes(memory) => {
                 let part = Part { buffer: Buffer::Memory(memory), fallback: None };
-                Opened { part, origin: None, name }
+                Opened::new(part, None, name)
             }
-            Place::Reader(reader) => {
-                Opened { part: Part::from_stream(reader)?, origin: None, name }
-            }
+            Place::Reader(reader) => Opened::new(Part::from_stream(reader)?, None, name),
+            Place::Blob(_) | Place::Folder(..) if self.access == Access::Update => bail!(
+                ReadOnly,
+                "a remote file can only be read; convert it to a local one, and change that"
+            ),
             Place::Blob(blob) => {
-                let buffer = Buffer::Assembled(Arc::new(RemoteFile(blob)));
-                Opened {
-                    part: Part { buffer, fallback: Some(Fallback::Unmappable) },
-                    origin: None,
-                    name,
-                }
+                Opened { name, ..self.adopt_remote(RemoteFile::new(blob, None, self.permit)?) }
             }
-            Place::Folder(folder, file) => {
-                let name = name.unwrap_or_else(|| file.clone().into());
-                return self.open(Source::blob(folder.open(&file)?).named(name));
+            Place::Folder(folder, within) => {
+                let folder = Arc::new(RemoteFolder::new(folder));
+                let (path, file_system) =
+                    (folder.path_of(&within)?, FileSystem::Remote(folder.clone()));
+                let opened = Opener { file_system: &file_system, ..*self }.attempt(&path, name);
+                folder.close_probed();
+                let replaced = || error!(Conflict, "the model was replaced while it was opened");
+                return opened
+                    .and_then(|it| it.ok_or_else(replaced))
+                    .map_err(|e| e.in_file(&*path));
             }
         };
         let (inventory, parts) = self.read(opened)?;
@@ -126,7 +151,7 @@ impl Opener<'_> {
 
     /// `None` if the model was replaced meanwhile.
     fn attempt(&self, asked: &Path, name: Option<OsString>) -> Result<Option<Store>> {
-        let path = locate::resolve(asked, self.options.variant.as_deref())?;
+        let path = locate::resolve_in(self.file_system, asked, self.options.variant.as_deref())?;
         let is_index = locate::is_index_name(&path);
         // A commit looks for updaters of the shards under this lock, before it replaces them.
         let _lock = (is_index && self.access == Access::Update)
@@ -139,7 +164,7 @@ impl Opener<'_> {
             Err(_) if index.is_some_and(|index| index.origin().is_replaced()) => Ok(None),
             Err(error) => Err(error.in_file(&*path)),
             Ok((mut inventory, parts)) => {
-                inventory.located_from = std::path::absolute(asked).ok().filter(|_| asked != path);
+                inventory.located_from = self.located_from(asked, &path);
                 inventory.variant.clone_from(&self.options.variant);
                 let is_mixed = inventory.index.is_some() && inventory.is_replaced();
                 let store = Store::new(inventory, parts, self.options.verify);
@@ -150,7 +175,24 @@ impl Opener<'_> {
         }
     }
 
+    /// What to remember of the path that was `asked` for, which led to the file `found`.
+    fn located_from(&self, asked: &Path, found: &Path) -> Option<PathBuf> {
+        match self.file_system {
+            FileSystem::Local => std::path::absolute(asked).ok().filter(|_| asked != found),
+            FileSystem::Remote(_) => (found.parent() == Some(asked)).then(|| asked.to_owned()),
+        }
+    }
+
+    fn adopt_remote(&self, file: Arc<RemoteFile>) -> Opened {
+        let origin = file.origin().clone();
+        let name = origin.path().and_then(Path::file_name).map(OsStr::to_owned);
+        Opened::new(Part::from_remote(file, self.permit.is_some()), Some(origin), name)
+    }
+
     fn open_file(&self, path: &Path, access: Access) -> Result<Opened> {
+        if let FileSystem::Remote(folder) = self.file_system {
+            return Ok(self.adopt_remote(folder.open(path, self.permit)?));
+        }
         self.adopt(OpenFile::open(path, access, self.options.locking)?).map_err(|e| e.in_file(path))
     }
 
@@ -159,7 +201,7 @@ impl Opener<'_> {
         let (origin, options) = (Some(file.origin().clone()), self.options);
         let detects =
             self.access == Access::Read && options.detect_changes.unwrap_or(options.verify);
-        Ok(Opened { part: Part::from_file(file.detecting_changes(detects))?, origin, name })
+        Ok(Opened::new(Part::from_file(file.detecting_changes(detects))?, origin, name))
     }
 
     /// Parses a file, and opens the others that it names.
@@ -185,7 +227,7 @@ impl Opener<'_> {
             Err(shards) => {
                 let folder = folder(&origin)?;
                 let added = self.add_shards(&mut files, folder, &shards.shards(), |_, _| Ok(()));
-                added.map_err(|error| or_stale_index(error, &shards, folder))?;
+                added.map_err(|error| self.or_stale_index(error, &shards, folder))?;
                 index = origin.map(|origin| (origin, shards));
             }
         }
@@ -197,7 +239,8 @@ impl Opener<'_> {
         if is_split {
             gguf::check_joined(&catalog)?;
         }
-        Ok((Inventory { index, ..Inventory::new(catalog, origins) }, parts))
+        let file_system = self.file_system.clone();
+        Ok((Inventory { index, file_system, ..Inventory::new(catalog, origins) }, parts))
     }
 
     /// The file's catalog, or else the index that it is.
@@ -205,6 +248,11 @@ impl Opener<'_> {
         const PATIENCE: std::time::Duration = std::time::Duration::from_secs(2);
         // A change can leave a file's length and times as they were, if it is quick.
         const RETRIES_IF_LIVE: usize = 8;
+        if let Buffer::Remote(file) = &opened.part.buffer {
+            opened.headers = Some(HeaderCache::new(file.clone()));
+            let parsed = self.parse_once(opened);
+            return opened.headers.take().expect("it was just set").unless_failed(parsed);
+        }
         let is_live = self.options.locking == Locking::Live;
         let is_unlocked =
             self.access == Access::Read && (is_live || self.options.locking == Locking::Skip);
@@ -230,8 +278,7 @@ impl Opener<'_> {
     fn parse_once(&self, opened: &mut Opened) -> Result<Result<Catalog, ShardIndex>> {
         let mut in_place = None;
         if self.options.headerless.is_none()
-            && let Some(interruption) =
-                Interruption::find(opened.part.buffer.reader()?, &self.options.limits)?
+            && let Some(interruption) = Interruption::find(opened.reader()?, &self.options.limits)?
             && !self.recover(opened, |file| interruption.resolve(file))?
         {
             if let (Some(file), Locking::Live) = (opened.part.file(), self.options.locking) {
@@ -274,7 +321,7 @@ impl Opener<'_> {
         let unzipped_name = opened.name.as_deref().and_then(|name| strip_suffix(name, ".gz"));
         let file_name = unzipped_name.or(opened.name.as_deref());
         loop {
-            let input = Input { source: opened.part.buffer.reader()?, file_name, limits };
+            let input = Input { source: opened.reader()?, file_name, limits };
             let is_gzip = || {
                 unzipped_name.is_some()
                     && opened.part.fallback != Some(Fallback::Compressed)
@@ -349,22 +396,30 @@ impl Opener<'_> {
         files: &mut Files,
         folder: &Path,
         names: &[impl AsRef<Path>],
-        check: impl Fn(&Catalog, usize) -> Result<()>,
+        check: impl Fn(&Catalog, usize) -> Result<()> + Sync,
     ) -> Result<()> {
-        let mut seen = HashSet::new();
-        for (number, path) in names.iter().map(|name| folder.join(name)).enumerate() {
-            // One file under two names would be locked against itself.
-            if self.access == Access::Update
-                && Identity::at(&path).is_some_and(|it| !seen.insert(it))
-            {
-                return Err(error!(Overlap, "it is the same file as another shard").in_file(&*path));
-            }
-            let mut opened = self.open_sibling(&path)?;
+        let paths = names.iter().map(|name| self.sibling(folder, name.as_ref()));
+        let paths = Vec::from_iter(paths.collect::<Result<Vec<_>>>()?.into_iter().enumerate());
+        let open = |&(number, ref path): &(usize, PathBuf)| {
+            let mut opened = self.open_sibling(path)?;
             let parsed = self.parse(&mut opened).and_then(|parsed| match parsed {
                 Ok(catalog) => check(&catalog, number).map(|()| catalog),
                 Err(_) => bail!(Malformed, "a shard cannot itself be an index"),
             });
-            self.add(files, parsed.map_err(|error| error.in_file(&*path))?, opened)?;
+            Ok((parsed.map_err(|error| error.in_file(&**path))?, opened))
+        };
+        let mut seen = HashSet::new();
+        for group in paths.chunks(self.files_at_once()) {
+            // One file under two names would be locked against itself.
+            for (_, path) in group.iter().filter(|_| self.access == Access::Update) {
+                if Identity::at(path).is_some_and(|it| !seen.insert(it)) {
+                    let error = error!(Overlap, "it is the same file as another shard");
+                    return Err(error.in_file(&**path));
+                }
+            }
+            for (catalog, opened) in self.file_system.map(group, open)? {
+                self.add(files, catalog, opened)?;
+            }
         }
         Ok(())
     }
@@ -373,7 +428,9 @@ impl Opener<'_> {
     fn add_external(&self, files: &mut Files, folder: &Path, tensors: &[External]) -> Result<()> {
         let mut by_file = IndexMap::<_, Vec<_>>::new();
         tensors.iter().for_each(|tensor| by_file.entry(&tensor.file).or_default().push(tensor));
-        for (file, tensors) in by_file {
+        let model = files.origins[0].as_ref().and_then(Origin::path).map(Path::to_owned);
+        let format = files.catalogs[0].format;
+        let open = |(file, tensors): &(&OsString, Vec<&External>)| {
             let leaves = |how| {
                 error!(Malformed, "its file, {file:?}, would leave the model's folder{how}")
                     .in_tensor(&tensors[0].spec.name)
@@ -382,17 +439,18 @@ impl Opener<'_> {
             if !steps.all(|step| matches!(step, Component::Normal(_) | Component::CurDir)) {
                 return Err(leaves(""));
             }
-            let path = locate::with_extension_in_any_case(folder.join(file));
-            let model = files.origins[0].as_ref().and_then(Origin::path);
+            let path = self.sibling(folder, file.as_ref()).map_err(|_| leaves(""))?;
+            let path = locate::with_extension_in_any_case(self.file_system, path)?;
             if tensors[0].confines_links
-                && model.is_none_or(|it| locate::links_away_from(it, &path))
+                && self.file_system.is_local()
+                && model.as_ref().is_none_or(|it| locate::links_away_from(it, &path))
             {
                 return Err(leaves(" through a link"));
             }
             let opened = self.open_sibling(&path)?;
             let len = opened.part.buffer.reader()?.len();
-            let mut catalog = Catalog::of_len(files.catalogs[0].format, len, &self.options.limits);
-            let pushed = tensors.into_iter().try_for_each(|tensor| {
+            let mut catalog = Catalog::of_len(format, len, &self.options.limits);
+            let pushed = tensors.iter().try_for_each(|tensor| {
                 let TensorSpec { name, dtype, shape, .. } = &tensor.spec;
                 let stored = tensor.offset..tensor.offset.saturating_add(tensor.spec.byte_len()?);
                 if tensor.ends_file && len > stored.end {
@@ -403,18 +461,51 @@ impl Opener<'_> {
                     .map(drop)
             });
             pushed.map_err(|error| error.in_file(&*path))?;
-            self.add(files, catalog, opened)?;
+            Ok((catalog, opened))
+        };
+        for group in Vec::from_iter(by_file).chunks(self.files_at_once()) {
+            for (catalog, opened) in self.file_system.map(group, open)? {
+                self.add(files, catalog, opened)?;
+            }
         }
         Ok(())
     }
 
+    /// How many files to open before any is added. Adding a local one may free its descriptor.
+    pub(super) fn files_at_once(&self) -> usize {
+        if self.file_system.is_local() { 1 } else { 256 }
+    }
+
+    /// The path of a file in `folder` that another file names.
+    pub(super) fn sibling(&self, folder: &Path, name: &Path) -> Result<PathBuf> {
+        if !self.file_system.is_local() && !name.to_str().is_some_and(is_safe) {
+            bail!(Malformed, "the file {name:?} would leave the model's folder");
+        }
+        Ok(folder.join(name))
+    }
+
+    /// A shard may be missing because the index is that of an earlier upload.
+    fn or_stale_index(&self, error: Error, index: &ShardIndex, folder: &Path) -> Error {
+        if error.kind() != ErrorKind::FileNotFound {
+            return error;
+        }
+        let entries = self.file_system.list(folder).ok().flatten().unwrap_or_default();
+        let names =
+            entries.iter().filter_map(|entry| Some(entry.file_name()?.to_str()?.to_owned()));
+        index.stale_among(&names.collect()).unwrap_or(error)
+    }
+
     fn open_sibling(&self, path: &Path) -> Result<Opened> {
+        let name = path.file_name().unwrap_or_default();
+        let missing =
+            || error!(FileNotFound, "the shard {name:?} is missing; was a download interrupted?");
+        if !self.file_system.is_local() {
+            let explain =
+                |e: Error| if e.kind() == ErrorKind::FileNotFound { missing() } else { e };
+            return self.open_file(path, self.access).map_err(explain);
+        }
         match std::fs::metadata(path) {
-            Err(cause) if cause.kind() == std::io::ErrorKind::NotFound => {
-                let name = path.file_name().unwrap_or_default();
-                let message = format!("the shard {name:?} is missing; was a download interrupted?");
-                Err(Error::new(ErrorKind::FileNotFound, message))
-            }
+            Err(cause) if cause.kind() == std::io::ErrorKind::NotFound => Err(missing()),
             // Opening a pipe would wait for ever.
             Ok(metadata) if !metadata.is_file() => {
                 Err(error!(Malformed, "a shard must be a file").in_file(path))
@@ -430,14 +521,4 @@ fn folder(origin: &Option<Origin>) -> Result<&Path> {
     path.map(folder_of).ok_or_else(|| {
         error!(Unsupported, "this file refers to others, so it must be opened by its path")
     })
-}
-
-/// A shard may be missing because the index is that of an earlier upload.
-fn or_stale_index(error: Error, index: &ShardIndex, folder: &Path) -> Error {
-    if error.kind() != ErrorKind::FileNotFound {
-        return error;
-    }
-    let entries = std::fs::read_dir(folder).into_iter().flatten().flatten();
-    let names = entries.filter_map(|entry| entry.file_name().into_string().ok());
-    index.stale_among(&names.collect()).unwrap_or(error)
 }

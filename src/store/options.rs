@@ -209,7 +209,7 @@ impl OpenOptions {
         permit: Option<MapPermit>,
     ) -> Result<Store> {
         let path = if let Place::Path(path) = &source.place { Some(path.clone()) } else { None };
-        let opened = Opener { options: self, access, permit }.open(source);
+        let opened = Opener::new(self, access, permit).open(source);
         let store = match &path {
             Some(path) => point_to_dataset(path, opened)?,
             None => opened?,

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use super::decode::damaged_stream;
 use crate::error::{Result, bail};
 use crate::limits::{Limits, within};
+use crate::storage::remote::{HeaderCache, RemoteFile, Wanted};
 use crate::storage::{
     Blob, Buffer, ClosedFile, GroupLock, Locking, MapPermit, Memory, OpenFile, gunzip, read_stream,
 };
@@ -30,6 +31,8 @@ pub enum Fallback {
     Joined,
     /// Its weights are [dequantized](crate::OpenOptions::dequantize) as they are read.
     Dequantized,
+    /// It is read through a [`Blob`](crate::Blob) that keeps no local file.
+    Remote,
 }
 
 impl fmt::Display for Fallback {
@@ -42,6 +45,7 @@ impl fmt::Display for Fallback {
             Self::InterruptedEdit => "an edit of it was interrupted",
             Self::Joined => "it is joined from several parts",
             Self::Dequantized => "its weights are dequantized as they are read",
+            Self::Remote => "it is remote, and has no local copy",
         })
     }
 }
@@ -64,6 +68,24 @@ impl Part {
         }
     }
 
+    /// `asks_for_mapping` says whether the file was opened with a permit.
+    pub fn from_remote(file: Arc<RemoteFile>, asks_for_mapping: bool) -> Self {
+        let fallback = match (file.has_local_file(), asks_for_mapping) {
+            _ if file.is_mapped() => None,
+            (_, false) => Some(Fallback::Requested),
+            (true, true) => Some(Fallback::Unmappable),
+            (false, true) => Some(Fallback::Remote),
+        };
+        Self { buffer: Buffer::Remote(file), fallback }
+    }
+
+    /// Has `parse` read the file, through a cache if it is remote.
+    pub fn read_headers<T>(&self, parse: impl FnOnce(&dyn Blob) -> Result<T>) -> Result<T> {
+        let Buffer::Remote(file) = &self.buffer else { return parse(self.buffer.reader()?) };
+        let cache = HeaderCache::new(file.clone());
+        cache.unless_failed(parse(&cache))
+    }
+
     pub fn from_stream(stream: impl Read) -> Result<Self> {
         let memory = Memory::from_owner(read_stream(stream, u64::MAX)?);
         Ok(Self { buffer: Buffer::Memory(memory), fallback: Some(Fallback::Stream) })
@@ -74,6 +96,7 @@ impl Part {
             bail!(Unsupported, "the file is gzipped more than once");
         }
         let (source, mut bytes) = (self.buffer.reader()?, Vec::new());
+        let _held = Wanted::of(|wanted| wanted.add(&self.buffer, 0..source.len())).fetch()?;
         let mut stream =
             gunzip(source.reader(0..source.len()))?.take(limits.inflated_bytes.saturating_add(1));
         stream.read_to_end(&mut bytes).map_err(damaged_stream)?;
@@ -119,7 +142,7 @@ impl Part {
 
     /// Why views of this part copy, whatever their layout.
     pub fn copy_reason(&self) -> Option<CopyReason> {
-        (!matches!(self.buffer, Buffer::Memory(_))).then_some(CopyReason::Unmapped)
+        (!self.buffer.is_mapped()).then_some(CopyReason::Unmapped)
     }
 }
 

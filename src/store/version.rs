@@ -5,7 +5,8 @@ use std::str::FromStr;
 
 use super::Store;
 use crate::error::{Error, Quoted, Result, error};
-use crate::storage::Origin;
+use crate::storage::remote::Wanted;
+use crate::storage::{Origin, stable_hash as hash};
 
 /// A store this small is read whole. Of a larger one, about this much is sampled.
 const SAMPLED_BYTES: u64 = 1 << 20;
@@ -39,7 +40,8 @@ pub struct StoreVersion {
 impl Store {
     /// A number that another process on this machine will compute for the same version of the same
     /// files, and for no other. It is made from their inode numbers, lengths and times; no tensor is
-    /// read. Across machines, use [`version`](Self::version).
+    /// read. For a [`Blob`](crate::Blob) it is made from its version, and with none it is never the
+    /// same twice. Across machines, use [`version`](Self::version).
     pub fn fingerprint(&self) -> u64 {
         hash(self.stamps().flatten().flat_map(u128::to_le_bytes))
     }
@@ -84,26 +86,26 @@ impl Store {
             numbers.extend(catalog.checksum(index).map(|checksum| u64::from(checksum.crc32)));
         }
         let samples = (SAMPLED_BYTES / SAMPLE_BYTES / parts.len().max(1) as u64).max(3);
+        let samples_of = |len: u64| {
+            let (size, last) = (len.min(SAMPLE_BYTES), len.saturating_sub(SAMPLE_BYTES));
+            let step = last.div_ceil(samples - 1).max(SAMPLE_BYTES);
+            let starts = (0..=last.div_ceil(step)).map(move |number| last.min(number * step));
+            starts.map(move |start| start..start + size)
+        };
+        let mut wanted = Wanted::default();
+        for part in parts.iter().filter(|part| part.buffer.may_be_remote()) {
+            samples_of(part.buffer.reader()?.len()).for_each(|it| wanted.add(&part.buffer, it));
+        }
+        let _held = wanted.fetch()?;
         for part in parts {
-            let file = part.buffer.reader()?;
-            let (size, last) =
-                (file.len().min(SAMPLE_BYTES), file.len().saturating_sub(SAMPLE_BYTES));
-            let (step, mut crc) =
-                (last.div_ceil(samples - 1).max(SAMPLE_BYTES), crc32fast::Hasher::new());
-            for number in 0..=last.div_ceil(step) {
-                crc.update(&file.read_vec(last.min(number * step), size)?);
+            let (file, mut crc) = (part.buffer.reader()?, crc32fast::Hasher::new());
+            for sample in samples_of(file.len()) {
+                crc.update(&file.read_vec(sample.start, sample.end - sample.start)?);
             }
             numbers.extend([file.len(), crc.finalize().into()]);
         }
         Ok(hash(numbers.into_iter().flat_map(u64::to_le_bytes)))
     }
-}
-
-/// FNV-1a, since the standard library's hashes may differ between releases.
-fn hash(bytes: impl Iterator<Item = u8>) -> u64 {
-    bytes.fold(0xcbf2_9ce4_8422_2325, |hash, byte| {
-        (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3)
-    })
 }
 
 impl fmt::Display for StoreVersion {

@@ -11,6 +11,7 @@ mod paging;
 #[allow(unsafe_code)]
 mod raw;
 mod read;
+mod remote;
 mod subscript;
 mod tiled;
 mod view;

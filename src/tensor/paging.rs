@@ -17,8 +17,11 @@ impl TensorRef<'_> {
 
     /// Starts reading the elements from the disk, and returns without waiting for them. Threads
     /// read a large tensor in the background, after those given earlier, and stop only if its file
-    /// is closed.
+    /// is closed. A [`Blob`](crate::Blob) with a local file is told to start fetching them.
     pub fn prefetch(&self) -> Result<()> {
+        if self.start_fetching() {
+            return Ok(());
+        }
         let grid = self.layout.grid();
         if grid.is_dense() {
             return self.with_pages(read_ahead::prefetch);

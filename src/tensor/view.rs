@@ -104,7 +104,8 @@ impl<'a> TensorRef<'a> {
     /// The elements as a slice of `T`, which must be their own type.
     ///
     /// It copies, and then only these elements, if [`copy_reason`](Self::copy_reason) gives a
-    /// reason. Otherwise it reads nothing, except to check that each `bool` is 0 or 1.
+    /// reason. Otherwise it reads nothing, except to check that each `bool` is 0 or 1. The elements
+    /// of a remote tensor are [fetched](Self::fetch) first.
     pub fn view<T: Element>(&self) -> Result<View<'a, T>> {
         self.provenance.blame(expect_dtype::<T>(self.dtype()))?;
         self.view_ordered(ByteOrder::NATIVE, self.shape())
@@ -145,6 +146,9 @@ impl<'a> TensorRef<'a> {
             return self.provenance.blame(Err(error));
         }
         let (in_place, copy_reason) = self.find_slice(ByteOrder::NATIVE, align_of::<T>())?;
+        if let Some(fetched) = self.fetched_if(copy_reason)? {
+            return fetched.view_pod();
+        }
         let items = match in_place {
             Some((memory, range)) => {
                 PodItems::InPlace(memory.cast(range).expect("alignment and length were checked"))
@@ -166,9 +170,17 @@ impl<'a> TensorRef<'a> {
 
     /// Why a [`view`](Self::view) of this tensor would copy, if it would. Reads nothing.
     pub fn copy_reason(&self) -> Option<CopyReason> {
+        // A remote file's bytes will be at their offset in a mapping, which starts at a page.
+        let to_be = || std::ptr::without_provenance(self.layout.offset() as usize);
+        let address = || self.as_ptr().or_else(|| self.buffer.is_mapped().then(to_be));
         let obstacle =
-            || obstacle(&self.layout, self.as_ptr(), ByteOrder::NATIVE, alignment(self.dtype()));
+            || obstacle(&self.layout, address(), ByteOrder::NATIVE, alignment(self.dtype()));
         self.provenance.detached.filter(|_| !self.is_empty()).or_else(obstacle)
+    }
+
+    /// The tensor over a remote file's mapping, if only its not being there stands in a view's way.
+    fn fetched_if(&self, copy_reason: Option<CopyReason>) -> Result<Option<Self>> {
+        if copy_reason == Some(CopyReason::Unmapped) { self.in_local_file(1) } else { Ok(None) }
     }
 
     fn view_ordered<T: Element>(
@@ -180,6 +192,9 @@ impl<'a> TensorRef<'a> {
         let elements = match in_place {
             Some((memory, range)) => typed(memory, range),
             None => {
+                if let Some(fetched) = self.fetched_if(copy_reason)? {
+                    return fetched.view_ordered(byte_order, shape);
+                }
                 let mut copy = self.provenance.blame(MemoryMut::zeroed(self.byte_len()))?;
                 self.read_ordered(self.dtype(), byte_order, copy.bytes_mut())?;
                 typed(&copy.freeze(), 0..self.byte_len())

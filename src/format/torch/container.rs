@@ -183,6 +183,9 @@ fn locate_storages<'k>(
         laid_out.push((key, storage.elements, start..end));
     }
     input.source.check_range(0, end)?;
+    if let Some(cache) = input.source.as_header_cache() {
+        cache.expect(laid_out.iter().map(|(.., stored)| stored.start - 8..stored.start));
+    }
 
     let checked = laid_out.into_iter().map(|(key, elements, stored)| {
         let found = u64::from_le_bytes(input.source.read_array(stored.start - 8)?);

@@ -1,5 +1,6 @@
 //! The zip container, which npz files and PyTorch checkpoints share.
 
+mod remote;
 #[cfg(test)]
 mod tests;
 mod write;
@@ -56,13 +57,17 @@ impl Archive {
         let directory = zip.directory_offset();
         within!(limits.header_bytes, zip.eocd_offset() - directory, "bytes of zip directory")?;
 
+        let cache = input.source.as_header_cache();
+        let starts = cache.map(|cache| remote::implied_starts(&zip, cache, &mut buffer));
+        let starts = starts.transpose()?.unwrap_or_default();
+
         let mut archive = Self::default();
         let (mut extents, mut claimed) = (Vec::new(), Vec::new());
         let mut records = zip.entries(&mut buffer);
         let (mut count, mut budget) = (0u64, AllocBudget::default());
         while let Some(record) = records.next_entry().map_err(unreadable_directory)? {
             count += 1;
-            let member = Member::new(&zip, &record)?;
+            let member = Member::new(&zip, &record, starts.get(&record.local_header_offset()))?;
             budget.claim(AllocBudget::ITEM + member.name.len())?;
             if let Ok(stored) = &member.stored {
                 extents.push(record.local_header_offset()..stored.end);
@@ -155,14 +160,20 @@ impl Archive {
 }
 
 impl Member {
-    fn new(zip: &ZipArchive<BlobReader<'_>>, record: &ZipFileHeaderRecord<'_>) -> Result<Self> {
+    /// Reads the member's header, unless it is known where its bytes `start`.
+    fn new(
+        zip: &ZipArchive<BlobReader<'_>>,
+        record: &ZipFileHeaderRecord<'_>,
+        start: Option<&u64>,
+    ) -> Result<Self> {
         let len = record.uncompressed_size_hint();
         let crc32 = Some(record.crc32()).filter(|&crc32| crc32 != 0);
         let method = record.compression_method();
         let deflated = (method == CompressionMethod::DEFLATE).then_some(Deflated { len, crc32 });
-        let range = match zip.get_entry(record.wayfinder()) {
-            Ok(entry) => Some(entry.compressed_data_range()),
-            Err(error) => failed_read(error).map_or(Ok(None), Err)?,
+        let range = match start.ok_or_else(|| zip.get_entry(record.wayfinder())) {
+            Ok(&start) => Some((start, start.saturating_add(record.compressed_size_hint()))),
+            Err(Ok(entry)) => Some(entry.compressed_data_range()),
+            Err(Err(error)) => failed_read(error).map_or(Ok(None), Err)?,
         };
         let fault = |kind, why: &str| Err((kind, why.to_owned()));
         let range = range.filter(|&(_, end)| end <= zip.directory_offset());
@@ -200,7 +211,10 @@ impl Member {
 
     /// Streams the contents, up to [`len`](Self::len) bytes. The checksum is not checked.
     pub fn reader<'a>(&self, input: &Input<'a>) -> Result<impl Read + use<'a>> {
-        let stored = input.source.reader(self.stored()?);
+        // The first read is short, or inflating a header would fetch far beyond it.
+        let Range { start, end } = self.stored()?;
+        let cut = end.min(start + remote::START_BYTES);
+        let stored = input.source.reader(start..cut).chain(input.source.reader(cut..end));
         let contents: Box<dyn Read + 'a> = match self.deflated {
             Some(_) => Box::new(Inflating(storage::inflate(stored)?)),
             None => Box::new(stored),
@@ -243,6 +257,9 @@ pub(super) fn check_names(source: &dyn Blob) -> Result<()> {
     let mut buffer = vec![0; rawzip::MAX_CENTRAL_DIRECTORY_RECORD_SIZE];
     let mut header_buffer = buffer.clone();
     let zip = locate(source, &mut buffer)?;
+    if let Some(cache) = source.as_header_cache() {
+        remote::expect_headers(&zip, cache, &mut buffer)?;
+    }
     let mut records = zip.entries(&mut buffer);
     while let Some(record) = records.next_entry().map_err(unreadable_directory)? {
         let entry = zip.get_entry(record.wayfinder());

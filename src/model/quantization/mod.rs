@@ -16,6 +16,7 @@ use crate::dtype::DType;
 use crate::error::{Quoted, Result, bail, error};
 use crate::format::{Entry, Format};
 use crate::limits::AllocBudget;
+use crate::storage::FileSystem;
 use crate::store::Store;
 
 /// The keys under which `config.json` has the scheme.
@@ -49,9 +50,10 @@ impl Store {
 
 impl Declared {
     fn beside(store: &Store) -> Result<Option<Self>> {
-        let Some(weights) = store.inventory().absolute_path().filter(|_| is_model(store)) else {
+        let Some(weights) = store.inventory().location().filter(|_| is_model(store)) else {
             return Ok(None);
         };
+        let read = |path: &Path| read(&store.inventory().file_system, path);
         let path = weights.with_file_name(CONFIG);
         let model = read(&path)?;
         let value = |key| model.as_ref()?.values(key).find(|text| !matches!(*text, "null" | "{}"));
@@ -78,9 +80,10 @@ impl Declared {
 }
 
 /// `None` if there is no such file.
-fn read(path: &Path) -> Result<Option<Config>> {
+fn read(file_system: &FileSystem, path: &Path) -> Result<Option<Config>> {
     let unusable = || error!(Malformed, "it cannot be read as a JSON object").in_file(path);
-    path.is_file().then(|| Config::read(path).ok_or_else(unusable)).transpose()
+    let read = || Config::read_in(file_system, path)?.ok_or_else(unusable);
+    file_system.is_file(path)?.then(read).transpose()
 }
 
 /// The model as it would be unquantized. One that is not quantized is given back as it is.

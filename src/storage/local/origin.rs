@@ -1,6 +1,7 @@
 //! File identity: which file this is, and whether it has changed.
 
 use std::fs::{self, File, Metadata};
+use std::hash::{BuildHasher, RandomState};
 #[cfg(unix)]
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -81,8 +82,11 @@ impl Status {
 /// Where a file was found, and how it stood then.
 #[derive(Clone, Debug)]
 pub(crate) struct Origin {
-    /// As the caller gave it, and made absolute in case the working directory changes.
-    paths: Option<(PathBuf, PathBuf)>,
+    /// As the caller gave it, and made absolute in case the working directory changes. A remote
+    /// file has no absolute path, so nothing looks for it on this machine.
+    paths: Option<(PathBuf, Option<PathBuf>)>,
+    /// For a remote file, hashes of which file it is and of its version, if it has one.
+    remote: Option<(u64, Option<u64>)>,
     identity: Option<Identity>,
     pub(super) len: u64,
     created: Option<SystemTime>,
@@ -100,7 +104,8 @@ impl Origin {
     ) -> Self {
         let absolute = |path: &Path| std::path::absolute(path).unwrap_or_else(|_| path.to_owned());
         Self {
-            paths: path.map(|path| (path.to_owned(), absolute(path))),
+            paths: path.map(|path| (path.to_owned(), Some(absolute(path)))),
+            remote: None,
             identity,
             len: metadata.len(),
             created: metadata.created().ok(),
@@ -108,6 +113,32 @@ impl Origin {
             status: Status::of(metadata),
             hides_residency: belongs_to_another(metadata),
         }
+    }
+
+    /// A file that is read through a caller's blob, which may know its `version`.
+    pub(in crate::storage) fn remote(path: Option<&Path>, len: u64, version: Option<&str>) -> Self {
+        let version = version.map(|text| stable_hash(text.bytes()));
+        let file = match (path, version) {
+            (Some(path), Some(_)) => stable_hash(path.to_string_lossy().bytes()),
+            (None, Some(version)) => version,
+            // Nothing says that it is the same as any other, so only contents can be compared.
+            (_, None) => RandomState::new().hash_one(len),
+        };
+        Self {
+            paths: path.map(|path| (path.to_owned(), None)),
+            remote: Some((file, version)),
+            identity: None,
+            len,
+            created: None,
+            modified: None,
+            status: Status::default(),
+            hides_residency: false,
+        }
+    }
+
+    pub(in crate::storage) fn is_remote_version(&self, len: u64, version: Option<&str>) -> bool {
+        let version = version.map(|text| stable_hash(text.bytes()));
+        self.len == len && self.remote.is_some_and(|(_, own)| own == version)
     }
 
     /// The file that is at the same path now.
@@ -126,7 +157,7 @@ impl Origin {
     }
 
     pub fn absolute_path(&self) -> Option<&Path> {
-        self.paths.as_ref().map(|(_, absolute)| absolute.as_path())
+        self.paths.as_ref()?.1.as_deref()
     }
 
     /// Whether the path now leads to another file, or to none.
@@ -161,6 +192,9 @@ impl Origin {
     /// inode, length, and times of creation and modification. The device is left out, as it differs
     /// between machines that share a file system.
     pub fn stamp(&self) -> [u128; 4] {
+        if let Some((file, version)) = self.remote {
+            return [file, self.len, 0, version.unwrap_or(0)].map(u128::from);
+        }
         let nanoseconds = |time: Option<SystemTime>| {
             time.and_then(|time| time.duration_since(SystemTime::UNIX_EPOCH).ok())
                 .map_or(0, |elapsed| elapsed.as_nanos())
@@ -169,6 +203,13 @@ impl Origin {
         let inode = self.identity.filter(|_| cfg!(unix)).map_or(0, |identity| identity.inode);
         [inode.into(), self.len.into(), nanoseconds(self.created), nanoseconds(self.modified)]
     }
+}
+
+/// FNV-1a, since the standard library's hashes may differ between releases.
+pub(crate) fn stable_hash(bytes: impl Iterator<Item = u8>) -> u64 {
+    bytes.fold(0xcbf2_9ce4_8422_2325, |hash, byte| {
+        (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3)
+    })
 }
 
 #[cfg(target_os = "linux")]

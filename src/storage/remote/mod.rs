@@ -1,12 +1,20 @@
 //! Bytes that are somewhere else: the traits through which a caller brings them, and their reader.
 
 mod file;
+mod folder;
+mod headers;
+mod wanted;
 
 use std::fs::File;
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::thread;
 
-pub(crate) use file::RemoteFile;
+pub(crate) use file::{Assumption, RemoteFile, any_open};
+pub(crate) use folder::{RemoteFolder, is_safe};
+pub(crate) use headers::HeaderCache;
+pub(crate) use wanted::{Groups, Held, Wanted};
 
 use crate::error::Result;
 
@@ -46,8 +54,8 @@ pub trait Blob: Send + Sync {
         None
     }
 
-    /// Returns once the [local file](Self::local_file) has these ranges, which from then on must
-    /// never change. No other part of the file is read. This comes before every read, so it should
+    /// Returns once the [local file](Self::local_file) has these ranges, which must then never
+    /// change, even after the blob is dropped. No other part of the file is read. This comes before every read, so it should
     /// be quick for ranges that are there already.
     fn fetch(&self, _ranges: &[Range<u64>]) -> Result<()> {
         Ok(())
@@ -99,4 +107,33 @@ impl FolderEntry {
     pub fn folder(name: impl Into<String>) -> Self {
         Self { name: name.into(), len: None }
     }
+}
+
+/// Maps `items`, which wait for requests, on threads of their own, however many cores there are. The
+/// caller is one of them. The error is that of the earliest item that failed.
+pub(crate) fn side_by_side<T: Sync, R: Send>(
+    items: &[T],
+    work: impl Fn(&T) -> Result<R> + Sync,
+) -> Result<Vec<R>> {
+    const MOST_THREADS: usize = if cfg!(feature = "parallel") { 32 } else { 1 };
+    let next = AtomicUsize::new(0);
+    let take_items = || {
+        let done = std::iter::from_fn(|| {
+            let number = next.fetch_add(1, Relaxed);
+            let outcome = work(items.get(number)?);
+            Some((number, outcome.inspect_err(|_| next.store(items.len(), Relaxed))))
+        });
+        done.collect::<Vec<_>>()
+    };
+    let mut done = thread::scope(|scope| {
+        let spawn = |_| thread::Builder::new().spawn_scoped(scope, take_items).ok();
+        let threads: Vec<_> = (1..items.len().min(MOST_THREADS)).map_while(spawn).collect();
+        let mut done = take_items();
+        for thread in threads {
+            done.extend(thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)));
+        }
+        done
+    });
+    done.sort_unstable_by_key(|&(number, _)| number);
+    done.into_iter().map(|(_, outcome)| outcome).collect()
 }

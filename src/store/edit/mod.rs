@@ -330,7 +330,7 @@ impl<'a> Edit<'a> {
     fn new(options: &OpenOptions, path: &Path, in_place: bool) -> Result<Self> {
         options.check_allows_changes()?;
         let access = if in_place { Access::Update } else { Access::Read };
-        let mut source = Opener { options, access, permit: None }.open(path.into())?;
+        let mut source = Opener::new(options, access, None).open(path.into())?;
         let in_place =
             in_place.then(|| InPlace::new(&mut source)).transpose().map_err(|e| e.in_file(path))?;
         let index = source.inventory().index.as_ref().map(|(origin, _)| origin.clone());

@@ -11,7 +11,8 @@ use super::warn::{Warn, few};
 use crate::error::{Error, ErrorKind, Result, bail};
 use crate::model::config::{CONFIG, Config, ConfigChanges};
 use crate::model::side_files::SideFiles;
-use crate::storage::{Access, Blob, Locking, OpenFile, Replacement, Staged, disk, folder_of};
+use crate::storage::remote::Wanted;
+use crate::storage::{Buffer, Replacement, Staged, disk, folder_of};
 
 /// Changes to a folder that wait on a commit. Dropping it undoes them.
 pub(crate) struct FolderUpdate {
@@ -49,17 +50,31 @@ impl FolderUpdate {
         if let Some(names) = few(lacked.filter_map(|name| name.to_str())) {
             warn.loss(format!("not copied, for being large or holding other weights: {names}"));
         }
+        if side.are_guessed {
+            let from = from.display();
+            warn.loss(format!(
+                "{from} cannot be listed, so only side files with usual names are copied"
+            ));
+        }
         for name in &side.files {
             let (source, target) = (from.join(name), self.folder.join(name));
             if target.symlink_metadata().is_ok() {
                 continue;
             }
             self.create_folder(folder_of(&target))?;
-            let config = (name == CONFIG).then(|| Config::read(&source)?.changed(changes));
-            let copy = Replacement::begin(&target)?.fill(|copy| match config.flatten() {
+            let config = (name == CONFIG).then(|| Config::read_in(&side.file_system, &source));
+            let config = config.transpose()?.flatten().and_then(|config| config.changed(changes));
+            let copy = Replacement::begin(&target)?.fill(|copy| match config {
                 Some(text) => copy.write_at(0, text.as_bytes()),
-                None => OpenFile::open(&source, Access::Read, Locking::Skip)
-                    .and_then(|file| copy.copy_from(&file, 0..file.len(), 0)),
+                None => {
+                    let file = side.file_system.open(&source)?;
+                    let all = 0..file.reader()?.len();
+                    let _held = Wanted::of(|wanted| wanted.add(&file, all.clone())).fetch()?;
+                    match &file {
+                        Buffer::File(file) => copy.copy_from(file, all, 0),
+                        _ => copy.write_from(file.reader()?, all, 0),
+                    }
+                }
             })?;
             let installed = copy.commit_if(|| match target.symlink_metadata() {
                 Ok(_) => bail!(Conflict, "another writer is saving the same model"),

@@ -14,6 +14,7 @@ use crate::error::{Result, bail};
 use crate::format::{Format, Placement, TensorSpec};
 use crate::kernel::{self, Conversion, Grid};
 use crate::model::ties;
+use crate::storage::remote::Wanted;
 use crate::storage::zeroed_vec;
 use crate::store::{Part, Store, converted_dtype, first_of_each};
 use crate::tensor::{Layout, TensorRef};
@@ -298,6 +299,14 @@ impl<'a> Pending<'a> {
             done = changed.end;
         }
         Ok(checksum.map(|crc| crc.crc32))
+    }
+
+    /// Adds the remote bytes that writing it takes.
+    pub fn want(&self, source: Option<&Store>, wanted: &mut Wanted) {
+        match &self.base {
+            Base::Stored(index) => source.expect("an entry has a store").want(*index, wanted),
+            Base::Given(tensor) => tensor.want(wanted),
+        }
     }
 
     /// The source's entry that this started as.

@@ -14,6 +14,7 @@ use super::{SaveOptions, check_specs};
 use crate::error::{Result, bail};
 use crate::format::{Catalog, Format, Plan, ShardIndex, TensorSpec};
 use crate::kernel::pool;
+use crate::storage::remote::Groups;
 use crate::storage::{Locking, Replacement, Staged, folder_of};
 use crate::store::{Meter, Store};
 
@@ -84,7 +85,10 @@ impl<'p, 'a> WritePlan<'p, 'a> {
         let meter = &Arc::new(self.options.progress.start(total));
         if let Some(source) = self.target.source {
             let verify = |&(entry, _): &(usize, u64)| source.verify_at(entry, meter).map(drop);
-            pool::try_for_each(checked_len, checked.iter(), verify)?;
+            Groups::new(checked.len(), |at, wanted| source.want(checked[at].0, wanted))
+                .try_for_each(|group| {
+                    pool::try_for_each(checked_len, checked[group].iter(), verify)
+                })?;
         }
 
         let warn_of_other_models = self.other_models();
@@ -293,10 +297,15 @@ impl<'a> FilePlan<'a> {
         let mut writer =
             FileWriter::new(path, target.format, self.specs, self.layout, meter.clone(), locking)?;
         // Each is dropped once written, which frees whatever had to be inflated for it.
-        for (index, mut tensor) in tensors {
-            let written = tensor.write(target.source, &mut writer, index);
-            checksums[index] = written.map_err(|error| error.in_tensor(&tensor.spec.name))?;
-        }
+        let want = |at: usize, wanted: &mut _| tensors[at].1.want(target.source, wanted);
+        let (groups, mut tensors) = (Groups::new(tensors.len(), want), tensors.into_iter());
+        groups.try_for_each(|group| {
+            tensors.by_ref().take(group.len()).try_for_each(|(index, mut tensor)| {
+                let written = tensor.write(target.source, &mut writer, index);
+                checksums[index] = written.map_err(|error| error.in_tensor(&tensor.spec.name))?;
+                Ok(())
+            })
+        })?;
         Overflow::warn(writer.overflowed.iter().map(|&index| writer.specs[index].name()), warn);
         writer.stage_with(&checksums)
     }

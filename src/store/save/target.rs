@@ -204,7 +204,9 @@ impl<'s> Target<'s> {
             return Ok(update);
         }
         let from = source.and_then(|source| source.inventory().folder());
-        let from = from.filter(|from| fs::canonicalize(from).ok() != fs::canonicalize(folder).ok());
+        let is_remote = source.is_some_and(|source| !source.inventory().file_system.is_local());
+        let is_other = |from: &&Path| fs::canonicalize(from).ok() != fs::canonicalize(folder).ok();
+        let from = from.filter(|from| is_remote || is_other(from));
         let side =
             from.zip(source).map(|(from, source)| side_files(source, from, folder)).transpose()?;
         update.create_folder(folder)?;
@@ -239,7 +241,7 @@ pub(crate) fn names_folder(path: &Path) -> bool {
 /// The name under which their consumer looks for the weights of `source`, if we can tell.
 fn name_in_folder(source: &Store, format: Format) -> Option<String> {
     let inventory = source.inventory();
-    let mut name = WeightsName::of(inventory.absolute_path()?)?;
+    let mut name = WeightsName::of(inventory.location()?)?;
     let is_ours = source.format() == format && (inventory.folder().is_some() || name.is_index);
     if format != Format::Safetensors
         || (is_ours && name.rank().is_none() && inventory.folder().is_some())
@@ -260,12 +262,14 @@ fn side_files(source: &Store, from: &Path, to: &Path) -> Result<SideFiles> {
     let (inventory, catalog) = (source.inventory(), source.stored().catalog());
     let lengths =
         (0..catalog.len()).filter_map(|index| catalog.entry(index).spec().byte_len().ok());
-    let name = inventory.absolute_path().and_then(WeightsName::of);
-    let own = inventory.all_origins().filter_map(|origin| origin.absolute_path());
+    let name = inventory.location().and_then(WeightsName::of);
+    let own = inventory.all_origins().filter_map(|origin| origin.absolute_path().or(origin.path()));
     let schemes = quantization::OWN_FILES.map(|name| from.join(name));
     let outdated = schemes.iter().filter(|_| source.is_derived()).map(PathBuf::as_path);
-    let skipped: Vec<_> = own.chain(outdated).chain([to]).collect();
-    SideFiles::find(from, &Weights { name, bytes: lengths.fold(0, u64::saturating_add) }, &skipped)
+    let skipped: Vec<_> =
+        own.chain(outdated).chain(inventory.file_system.is_local().then_some(to)).collect();
+    let weights = Weights { name, bytes: lengths.fold(0, u64::saturating_add) };
+    SideFiles::find(&inventory.file_system, from, &weights, &skipped)
 }
 
 /// Makes an error of a write to `path` name that, as the caller spelled it.

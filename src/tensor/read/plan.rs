@@ -7,6 +7,7 @@ use super::run::{self, copy_runs};
 use crate::error::Result;
 use crate::kernel::{self, Axis, Conversion, Grid, pool};
 use crate::storage::read_ahead::{self, BULK_BYTES};
+use crate::storage::remote::{Held, Wanted};
 use crate::storage::{Blob, Buffer, Extent, Route, Tiled, addressable, zeroed_vec};
 use crate::tensor::layout::PerAxis;
 
@@ -21,6 +22,41 @@ const MANY_ROWS: usize = 16;
 
 /// Copies the blocks of `grid`, converted, to `out`.
 pub(super) fn read(
+    buffer: &Buffer<'_>,
+    grid: &Grid,
+    conversion: Conversion,
+    out: &mut [u8],
+) -> Result<()> {
+    if buffer.may_be_remote() && !out.is_empty() {
+        return fetch_and_read(buffer, grid, conversion, out);
+    }
+    read_stored(buffer, grid, conversion, out)
+}
+
+/// Asks for all of the grid's remote bytes at once, before the work is shared among threads.
+fn fetch_and_read(
+    buffer: &Buffer<'_>,
+    grid: &Grid,
+    conversion: Conversion,
+    out: &mut [u8],
+) -> Result<()> {
+    if let Buffer::Remote(file) = buffer {
+        let span = grid.span();
+        if grid.is_dense()
+            && let Some(memory) = file.borrow(span.clone())?
+        {
+            let grid = grid.at(grid.offset - span.start);
+            return read_stored(&Buffer::Memory(memory), &grid, conversion, out);
+        }
+        if !file.has_local_file() && grid.is_contiguous() && conversion.is_identity() {
+            return file.read_at(span.start, out);
+        }
+    }
+    let _held = Wanted::of(|wanted| wanted.add_grid(buffer, grid)).fetch()?;
+    read_stored(buffer, grid, conversion, out)
+}
+
+fn read_stored(
     buffer: &Buffer<'_>,
     grid: &Grid,
     conversion: Conversion,
@@ -71,6 +107,9 @@ pub(super) fn gather(
         let shift = shift(rows[index]);
         first.start.wrapping_add_signed(shift)..first.end.wrapping_add_signed(shift)
     };
+    let moved = |index: usize| row.at(row.offset.wrapping_add_signed(shift(index)));
+    let _held =
+        fetch(buffer, |wanted| rows.iter().for_each(|&at| wanted.add_grid(buffer, &moved(at))))?;
     if rows.len() >= MANY_ROWS && row.is_dense() {
         read_ahead::prefetch_if_cold(buffer, first.start, rows.len(), span);
     }
@@ -84,9 +123,9 @@ pub(super) fn gather(
     let batch = (READ_BYTES / 16 / row_bytes).max(1);
     let tasks = rows.chunks(batch).zip(out.chunks_mut(batch * row_bytes));
     pool::try_for_each(bytes, tasks, |(rows, out)| {
-        rows.iter().zip(out.chunks_mut(row_bytes)).try_for_each(|(&index, out)| {
-            copy(buffer, &row.at(row.offset.wrapping_add_signed(shift(index))), conversion, out)
-        })
+        rows.iter()
+            .zip(out.chunks_mut(row_bytes))
+            .try_for_each(|(&index, out)| copy(buffer, &moved(index), conversion, out))
     })
 }
 
@@ -99,6 +138,7 @@ pub(super) fn gather_runs(
     conversion: Conversion,
     out: &mut [u8],
 ) -> Result<()> {
+    let _held = fetch(buffer, |wanted| (0..count).for_each(|at| wanted.add(buffer, run(at))))?;
     if count >= MANY_ROWS {
         read_ahead::prefetch_if_cold(buffer, base, count, &run);
     }
@@ -106,6 +146,12 @@ pub(super) fn gather_runs(
     let (buffer, skip) = only.as_ref().map_or((buffer, 0), |only| (&*only.buffer, only.start));
     let in_tile = |Range { start, end }| skip + start..skip + end;
     copy_runs(buffer, count, |at| in_tile(run(at)), conversion, out)
+}
+
+/// Waits for what `add` names, if `buffer` may have remote bytes.
+#[inline]
+fn fetch(buffer: &Buffer<'_>, add: impl FnOnce(&mut Wanted)) -> Result<Held> {
+    if buffer.may_be_remote() { Wanted::of(add).fetch() } else { Ok(Held::default()) }
 }
 
 /// The tile of a tiled buffer that has just one, as a dataset with no parts does.
