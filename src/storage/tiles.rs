@@ -1,11 +1,15 @@
-//! Tiles: the row-major bytes of one tensor, stored in separate extents.
+//! Tiles: the row-major bytes of one tensor, stored as boxes in separate extents.
 
 use std::borrow::Cow;
+use std::collections::BTreeMap;
 use std::ops::Range;
+
+use smallvec::SmallVec;
 
 use super::blob::VisitInput;
 use super::{Blob, Buffer};
-use crate::error::Result;
+use crate::dtype::{DType, element_count};
+use crate::error::{Result, bail};
 
 /// Where a tile's elements are: row-major and little-endian, from `start`.
 #[derive(Clone)]
@@ -34,11 +38,11 @@ pub(crate) struct Run {
     pub bytes: Range<u64>,
 }
 
-/// How a tensor is cut into tiles: along the first axis. Readers know it only by its
-/// [`runs`](Self::runs), so another kind of cut would change nothing outside this type.
-pub(crate) struct Tiling {
-    /// The byte at which each tile starts, and at which the last one ends.
-    starts: Vec<u64>,
+/// How a tensor is cut into tiles.
+pub(crate) enum Tiling {
+    /// Along the first axis: the byte at which each tile starts, and at which the last one ends.
+    Rows(Vec<u64>),
+    Boxes(Boxes),
 }
 
 impl Tiling {
@@ -48,11 +52,63 @@ impl Tiling {
             *end += rows as u64 * row_bytes as u64;
             Some(*end)
         });
-        Self { starts: [0].into_iter().chain(ends).collect() }
+        Self::Rows([0].into_iter().chain(ends).collect())
+    }
+
+    /// Tiles that are boxes, each a range of every axis, in any order. Fails unless they cover each
+    /// element exactly once, and says where with `describe`, which is given a box's number. Empty
+    /// boxes are never opened.
+    pub fn boxes(
+        dtype: DType,
+        shape: &[usize],
+        boxes: &[impl AsRef<[Range<usize>]>],
+        describe: impl Fn(usize) -> String,
+    ) -> Result<Self> {
+        let boxes: Vec<&[Range<usize>]> = boxes.iter().map(AsRef::as_ref).collect();
+        let fits =
+            |(range, &len): (&Range<usize>, &usize)| range.start <= range.end && range.end <= len;
+        let is_outside = |b: &&[_]| b.len() != shape.len() || !b.iter().zip(shape).all(fits);
+        if let Some(outside) = boxes.iter().position(is_outside) {
+            bail!(Malformed, "{} lies outside the shape {shape:?}", describe(outside));
+        }
+        if dtype.byte_len(element_count(shape)?)? == 0 {
+            return Ok(Self::Rows(vec![0]));
+        }
+        let filled = (0..boxes.len()).filter(|&tile| !boxes[tile].iter().any(Range::is_empty));
+        let filled: Vec<usize> = filled.collect();
+        let is_cut =
+            |&axis: &usize| filled.iter().any(|&tile| boxes[tile][axis].len() < shape[axis]);
+        let last = (0..shape.len()).rfind(is_cut).unwrap_or(0);
+        let mut sweep = Sweep {
+            dtype,
+            boxes: &boxes,
+            slab: shape.iter().map(|&len| 0..len).collect(),
+            last,
+            inner: shape.iter().skip(last + 1).product(),
+            // Grids and nested grids list each box once for each axis.
+            budget: 16 * boxes.len() * (last + 1) + (1 << 16),
+            describe: &describe,
+        };
+        let lens = (0..=last).map(|axis| sweep.scaled(axis, range_of(&sweep.slab, axis).end));
+        let lens = lens.collect::<Result<Vec<_>>>()?;
+        let mut index = sweep.slabs(0, filled)?;
+        if last == 0 && index.tiles.iter().copied().eq(0..index.tiles.len()) {
+            index.starts.push(lens[0]);
+            return Ok(Self::Rows(index.starts));
+        }
+        let mut ranges = Vec::with_capacity(boxes.len() * (last + 1));
+        for (one, axis) in boxes.iter().flat_map(|one| (0..=last).map(move |axis| (one, axis))) {
+            let Range { start, end } = range_of(one, axis);
+            ranges.push(sweep.scaled(axis, start)?..sweep.scaled(axis, end)?);
+        }
+        Ok(Self::Boxes(Boxes { lens, ranges, index }))
     }
 
     pub fn len(&self) -> u64 {
-        self.starts[self.starts.len() - 1]
+        match self {
+            Self::Rows(starts) => starts[starts.len() - 1],
+            Self::Boxes(boxes) => boxes.lens.iter().product(),
+        }
     }
 
     /// Cuts `range`, which lies within the tensor, wherever it passes from one tile to another.
@@ -74,9 +130,157 @@ impl Tiling {
 
     #[inline]
     fn run_from(&self, offset: u64) -> Run {
-        let starts = &self.starts;
-        let tile = starts.partition_point(|&start| start <= offset) - 1;
-        Run { tile, bytes: offset - starts[tile]..starts[tile + 1] - starts[tile] }
+        match self {
+            Self::Rows(starts) => {
+                let tile = starts.partition_point(|&start| start <= offset) - 1;
+                Run { tile, bytes: offset - starts[tile]..starts[tile + 1] - starts[tile] }
+            }
+            Self::Boxes(boxes) => boxes.run_from(offset),
+        }
+    }
+}
+
+/// Boxes over the axes up to the last one that is cut, which is measured in bytes.
+pub(crate) struct Boxes {
+    lens: Vec<u64>,
+    /// For each tile in turn, a range of each axis.
+    ranges: Vec<Range<u64>>,
+    index: Slabs,
+}
+
+/// One axis, cut wherever a box starts.
+#[derive(Default)]
+struct Slabs {
+    starts: Vec<u64>,
+    /// The next axis within each slab, unless this is the last axis.
+    inner: Vec<Slabs>,
+    /// On the last axis, the tile that each slab is.
+    tiles: Vec<usize>,
+}
+
+type Point = SmallVec<[u64; 4]>;
+
+impl Boxes {
+    /// If the blocks at `offset`, repeated by each `(len, stride)`, all lie in one tile, gives the
+    /// run of the first block, and changes the strides to those within the tile.
+    pub fn fit(
+        &self,
+        offset: u64,
+        block: u64,
+        lens: &[usize],
+        strides: &mut [isize],
+    ) -> Option<Run> {
+        let (first, run) = (self.point(offset), self.run_from(offset));
+        // How far the blocks may still reach along each axis, backward and forward.
+        let room = self.of(run.tile).iter().zip(&first);
+        let mut room: Vec<_> =
+            room.map(|(range, at)| (at - range.start, range.end - 1 - at)).collect();
+        room.last_mut()?.1 = (run.bytes.end - run.bytes.start).checked_sub(block)?;
+        for (&len, stride) in lens.iter().zip(strides).filter(|(len, _)| **len > 1) {
+            let second = self.point(offset.wrapping_add_signed(*stride as i64));
+            for ((back, forth), (&from, &to)) in room.iter_mut().zip(first.iter().zip(&second)) {
+                let side = if to < from { back } else { forth };
+                *side = side.checked_sub(to.abs_diff(from).checked_mul(len as u64 - 1)?)?;
+            }
+            *stride = self.offset_in(run.tile, &second).wrapping_sub(run.bytes.start) as isize;
+        }
+        Some(run)
+    }
+
+    fn run_from(&self, offset: u64) -> Run {
+        let (point, mut slabs) = (self.point(offset), &self.index);
+        let slab = |slabs: &Slabs, at| slabs.starts.partition_point(|&start| start <= at) - 1;
+        let last = point.len() - 1;
+        for &at in &point[..last] {
+            slabs = &slabs.inner[slab(slabs, at)];
+        }
+        let tile = slabs.tiles[slab(slabs, point[last])];
+        let start = self.offset_in(tile, &point);
+        Run { tile, bytes: start..start + self.of(tile)[last].end - point[last] }
+    }
+
+    fn of(&self, tile: usize) -> &[Range<u64>] {
+        &self.ranges[tile * self.lens.len()..][..self.lens.len()]
+    }
+
+    fn point(&self, mut offset: u64) -> Point {
+        let mut point = Point::from_elem(0, self.lens.len());
+        for (at, len) in point.iter_mut().zip(&self.lens).skip(1).rev() {
+            (*at, offset) = (offset % len, offset / len);
+        }
+        point[0] = offset;
+        point
+    }
+
+    fn offset_in(&self, tile: usize, point: &[u64]) -> u64 {
+        let step = |offset, (range, at): (&Range<u64>, _)| {
+            offset * (range.end - range.start) + at - range.start
+        };
+        self.of(tile).iter().zip(point).fold(0, step)
+    }
+}
+
+/// A scalar is taken to have one axis, of length one.
+fn range_of(ranges: &[Range<usize>], axis: usize) -> Range<usize> {
+    ranges.get(axis).cloned().unwrap_or(0..1)
+}
+
+/// Sweeps each axis in turn, to index boxes and to check that they fill the tensor.
+struct Sweep<'a> {
+    dtype: DType,
+    boxes: &'a [&'a [Range<usize>]],
+    /// The part of the tensor that is being swept.
+    slab: Vec<Range<usize>>,
+    /// The last axis that is cut, and the elements in one step of it.
+    last: usize,
+    inner: usize,
+    /// How many more times a box may be listed. Boxes that are no grid could take quadratic time.
+    budget: usize,
+    describe: &'a dyn Fn(usize) -> String,
+}
+
+impl Sweep<'_> {
+    fn scaled(&self, axis: usize, at: usize) -> Result<u64> {
+        if axis == self.last { self.dtype.byte_len(at * self.inner) } else { Ok(at as u64) }
+    }
+
+    /// Indexes `tiles`, which share a slab of each earlier axis.
+    fn slabs(&mut self, axis: usize, mut tiles: Vec<usize>) -> Result<Slabs> {
+        let (boxes, len) = (self.boxes, range_of(&self.slab, axis).end);
+        let range = |tile: usize| range_of(boxes[tile], axis);
+        tiles.sort_by_key(|&tile| range(tile).start);
+        let (mut waiting, mut open) = (tiles.into_iter().peekable(), Vec::new());
+        let (mut slabs, mut at) = (Slabs::default(), 0);
+        while at < len {
+            open.retain(|&tile| range(tile).end > at);
+            open.extend(std::iter::from_fn(|| waiting.next_if(|&tile| range(tile).start == at)));
+            let Some(left) = self.budget.checked_sub(open.len()) else {
+                bail!(Unsupported, "its chunks are cut too irregularly to be indexed");
+            };
+            self.budget = left;
+            let next_start = waiting.peek().map_or(len, |&tile| range(tile).start);
+            let end = open.iter().map(|&tile| range(tile).end).fold(next_start, usize::min);
+            self.narrow(axis, at..end);
+            match open[..] {
+                [] => bail!(Malformed, "its chunks leave a hole at {:?}", self.slab),
+                _ if axis < self.last => slabs.inner.push(self.slabs(axis + 1, open.clone())?),
+                [tile] => slabs.tiles.push(tile),
+                [one, other, ..] => {
+                    let (one, other) = ((self.describe)(one), (self.describe)(other));
+                    bail!(Malformed, "{one} overlaps {other}")
+                }
+            }
+            slabs.starts.push(self.scaled(axis, at)?);
+            at = end;
+        }
+        self.narrow(axis, 0..len);
+        Ok(slabs)
+    }
+
+    fn narrow(&mut self, axis: usize, range: Range<usize>) {
+        if let Some(slab) = self.slab.get_mut(axis) {
+            *slab = range;
+        }
     }
 }
 
@@ -102,9 +306,21 @@ impl Blob for Tiled {
     }
 
     fn for_each_input(&self, range: Range<u64>, visit: VisitInput<'_>) -> Result<()> {
-        self.tiling.runs(range).try_for_each(|Run { tile, bytes }| {
+        let mut visit = |Run { tile, bytes }| {
             let Extent { buffer, start, .. } = self.tiles.extent(tile)?;
             visit(&buffer, start + bytes.start..start + bytes.end)
-        })
+        };
+        if let Tiling::Rows(_) = self.tiling {
+            return self.tiling.runs(range).try_for_each(visit);
+        }
+        // Boxes take turns, and each is read in order.
+        let mut touched = BTreeMap::new();
+        for Run { tile, bytes } in self.tiling.runs(range) {
+            touched.entry(tile).or_insert(bytes.clone()).end = bytes.end;
+        }
+        touched.into_iter().try_for_each(|(tile, bytes)| visit(Run { tile, bytes }))
     }
 }
+
+#[cfg(test)]
+mod tests;

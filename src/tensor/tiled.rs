@@ -72,11 +72,22 @@ impl TensorRef<'_> {
     /// in place. A tile that will not open is left for a read to report.
     #[inline(never)]
     pub(super) fn within_one_tile(&self, tiled: &Tiled) -> Option<Self> {
-        let span = self.layout.span();
-        let Run { tile, bytes } = tiled.tiling.single_run(span.clone())?;
+        let (layout, span) = (&self.layout, self.layout.span());
+        let (tile, layout) = match (tiled.tiling.single_run(span.clone()), &tiled.tiling) {
+            (Some(Run { tile, bytes }), _) => {
+                (tile, layout.clone().at(layout.offset() - span.start + bytes.start))
+            }
+            (None, Tiling::Boxes(boxes)) if !span.is_empty() => {
+                let (size, mut strides) = (layout.dtype().size()?, layout.strides().to_vec());
+                let first =
+                    boxes.fit(layout.offset(), size as u64, layout.shape(), &mut strides)?;
+                (first.tile, layout.clone().with_strides(&strides).at(first.bytes.start))
+            }
+            (None, _) => return None,
+        };
         let extent = tiled.tiles.extent(tile).ok().filter(|extent| !extent.is_transient)?;
-        let offset = extent.start + bytes.start + (self.layout.offset() - span.start);
-        let (buffer, layout) = (extent.buffer.into_owned(), self.layout.clone().at(offset));
+        let offset = extent.start + layout.offset();
+        let (buffer, layout) = (extent.buffer.into_owned(), layout.at(offset));
         let detached = match &buffer {
             // A pointer is about to be handed out, so check that the tile really is this long.
             Buffer::Memory(memory) => {

@@ -8,11 +8,20 @@ fn model() -> Tensor {
     Tensor::from_vec((0..3600u16).collect(), &SHAPE).unwrap()
 }
 
-/// Cuts the rows at random places, some of which may coincide.
-fn cut(random: &mut fastrand::Rng, cuts: usize) -> Vec<Range<usize>> {
-    let mut ends: Vec<_> = (0..cuts).map(|_| random.usize(..=9)).chain([0, 9]).collect();
-    ends.sort_unstable();
-    ends.windows(2).map(|pair| pair[0]..pair[1]).collect()
+fn part(tensor: &Tensor, ranges: &[Range<usize>]) -> Tensor {
+    let cut = |part: Tensor, (axis, range)| part.slice(axis, range).unwrap();
+    ranges.iter().cloned().enumerate().fold(tensor.clone(), cut)
+}
+
+/// Cuts a box in two again and again, each time along any axis.
+fn cut(random: &mut fastrand::Rng, whole: Vec<Range<usize>>, depth: u32) -> Vec<Vec<Range<usize>>> {
+    if depth == 0 {
+        return vec![whole];
+    }
+    let (axis, mut left, mut right) = (random.usize(..3), whole.clone(), whole);
+    let at = random.usize(left[axis].start..=left[axis].end);
+    (left[axis].end, right[axis].start) = (at, at);
+    [cut(random, right, depth - 1), cut(random, left, depth - 1)].concat()
 }
 
 /// Computes a tensor's own elements, and counts them.
@@ -30,20 +39,15 @@ fn computed(of: &Tensor, count: Arc<AtomicUsize>) -> Tensor {
     Tensor::computed(DType::U16, of.shape(), 7, Counting(flat, count)).unwrap()
 }
 
-/// The model as tiles that are in memory, strided or computed, each by turns if `mixed`.
-fn tiled(rows: &[Range<usize>], mixed: bool) -> Tensor {
-    let swapped = |tensor: Tensor| tensor.transpose(0, 2).unwrap();
-    let strided = swapped(swapped(model()).to_dtype(DType::U16).unwrap());
-    let tile = |(number, rows): (usize, &Range<usize>)| {
-        let part = strided.slice(0, rows.clone()).unwrap();
-        match number % 3 {
-            1 if mixed => part,
-            2 if mixed => computed(&part, Arc::default()),
-            _ => part.to_dtype(DType::U16).unwrap(),
-        }
+/// The model as boxes that are in memory, strided or computed, each by turns if `mixed`.
+fn tiled(boxes: &[Vec<Range<usize>>], mixed: bool) -> Tensor {
+    let tile = |(number, ranges): (usize, &Vec<_>)| match (part(&model(), ranges), number % 3) {
+        (strided, 1) if mixed => strided,
+        (strided, 2) if mixed => computed(&strided, Arc::default()),
+        (strided, _) => strided.to_dtype(DType::U16).unwrap(),
     };
-    let tiles: Vec<Tensor> = rows.iter().enumerate().map(tile).collect();
-    let tiling = Tiling::rows(800, rows.iter().map(Range::len));
+    let tiles: Vec<Tensor> = boxes.iter().enumerate().map(tile).collect();
+    let tiling = Tiling::boxes(DType::U16, &SHAPE, boxes, |tile| tile.to_string()).unwrap();
     Tensor::tiled(DType::U16, &SHAPE, tiling, tiles).unwrap()
 }
 
@@ -87,8 +91,8 @@ fn assert_reads_like_the_model(tensor: &Tensor, random: &mut fastrand::Rng) {
 fn tiled_and_computed_tensors_read_like_plain_ones() {
     let random = &mut fastrand::Rng::with_seed(1);
     for round in 0..40 {
-        let rows = cut(random, round % 6);
-        assert_reads_like_the_model(&tiled(&rows, round >= 20), random);
+        let boxes = cut(random, SHAPE.map(|len| 0..len).into(), round % 6);
+        assert_reads_like_the_model(&tiled(&boxes, round >= 20), random);
     }
     let tiles: Vec<_> = [0..2, 2..2, 2..9].map(|rows| model().slice(0, rows).unwrap()).into();
     let by_rows = Tensor::tiled(DType::U16, &SHAPE, Tiling::rows(800, [2, 0, 7]), tiles).unwrap();
@@ -112,11 +116,12 @@ fn long_runs_and_many_tiles_are_shared_among_tasks() {
 #[test]
 #[cfg(target_endian = "little")]
 fn a_slice_within_one_tile_is_viewed_in_place() {
-    let tensor = tiled(&[0..2, 2..3, 3..9], false);
+    let boxes = cut(&mut fastrand::Rng::with_seed(2), SHAPE.map(|len| 0..len).into(), 4);
+    let tensor = tiled(&boxes, false);
     assert_eq!(tensor.copy_reason(), Some(CopyReason::Unmapped));
-    for rows in [0..2, 2..3, 3..9, 4..6] {
-        let view = tensor.slice(0, rows.clone()).unwrap().view_strict::<u16>().unwrap();
-        assert_eq!(view[..], model().slice(0, rows).unwrap().to_vec::<u16>().unwrap());
+    for ranges in &boxes {
+        let view = part(&tensor, ranges).view_strict::<u16>().unwrap();
+        assert_eq!(view[..], part(&model(), ranges).to_vec::<u16>().unwrap());
     }
 }
 
@@ -132,9 +137,9 @@ fn only_the_groups_that_are_read_are_computed() {
 fn a_store_lists_any_tensors() {
     use crate::store::{Fallback, StoreBuilder};
 
-    let rows = [0..2, 2..3, 3..9];
+    let boxes = cut(&mut fastrand::Rng::with_seed(3), SHAPE.map(|len| 0..len).into(), 3);
     let flipped = |tensor: Tensor| tensor.slice_step(1, 2.., -1).unwrap();
-    let tensors = [model(), tiled(&rows, true), computed(&model(), Arc::default())].map(flipped);
+    let tensors = [model(), tiled(&boxes, true), computed(&model(), Arc::default())].map(flipped);
     let mut builder =
         StoreBuilder::new(crate::Format::Dataset, &Default::default(), Fallback::Requested);
     for (name, tensor) in ["plain", "tiled", "computed"].into_iter().zip(&tensors) {
