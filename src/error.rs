@@ -197,6 +197,12 @@ impl Error {
         self
     }
 
+    /// Says which chunk of a tensor this is about, and forgets the name that the chunk has alone.
+    pub(crate) fn in_chunk(mut self, chunk: &str) -> Self {
+        (self.0.tensor, self.0.message) = (None, format!("{chunk}: {}", self.0.message));
+        self
+    }
+
     /// Marks the failure of a step that comes after the commit point.
     pub(crate) fn after_commit(self) -> Self {
         self.committed_as("the change is committed")

@@ -189,7 +189,7 @@ impl RowSource {
             schema,
             groups: vec![RowGroup { id, rows, columns, part: None, state: None, manifest: None }],
             // Its path alone would open the codes in place of the weights.
-            origin: origin.filter(|_| !store.is_derived()),
+            origin: origin.filter(|_| !store.is_derived() && !store.is_distributed()),
             id,
             kind: SourceKind::Store(store.format()),
             unreadable: store

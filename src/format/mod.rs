@@ -5,6 +5,7 @@ mod catalog;
 mod computed;
 pub(crate) mod dataset_files;
 mod detect;
+pub(crate) mod distributed;
 pub(crate) mod gguf;
 pub(crate) mod json;
 mod metadata;

@@ -199,6 +199,8 @@ formats! {
         detect: arrow::detect,
         parse: arrow::parse,
     }
+    /// A checkpoint of `torch.distributed.checkpoint`: its own layout, or sharded safetensors.
+    Distributed { name: "distributed", update: Err("a distributed checkpoint cannot be updated") }
 }
 
 impl Format {

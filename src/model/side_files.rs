@@ -105,6 +105,7 @@ impl Weights {
             name.stem() != ADAPTER && (is_known || name.is_shard)
         };
         name.is_index
+            || matches!(&*name.extension, "distcp" | "metadata")
             || EXPORT_EXTENSIONS.contains(&&*name.extension)
             || (TENSOR_EXTENSIONS.contains(&&*name.extension) && (has_our_stem || is_other_model()))
     }

@@ -87,7 +87,7 @@ fn whole_files(store: &Store) -> Result<Vec<Tensor>> {
         }
         bytes_of(part, 0..len)
     };
-    store.stored().parts().iter().map(whole).collect()
+    store.files().iter().map(whole).collect()
 }
 
 fn bytes_of(part: &Part, range: Range<u64>) -> Result<Tensor> {

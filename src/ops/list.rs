@@ -40,8 +40,8 @@ pub struct TensorInfo<'s> {
 /// Describes every tensor, in the store's order. Reads nothing.
 pub fn list(store: &Store) -> Result<Vec<TensorInfo<'_>>> {
     let (catalog, inventory) = (store.catalog(), store.inventory());
-    // A dataset's columns are all credited to its manifest.
-    let knows_files = catalog.format != Format::Dataset;
+    // A dataset's columns are all credited to its manifest, and a checkpoint's tensors to no file.
+    let knows_files = !matches!(catalog.format, Format::Dataset | Format::Distributed);
     let (mut firsts, mut budget) = (HashMap::new(), AllocBudget::default());
     let describe = |index| {
         budget.claim(size_of::<TensorInfo<'_>>() + AllocBudget::ITEM)?;

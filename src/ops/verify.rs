@@ -132,7 +132,10 @@ impl Verification {
 /// # Ok::<(), tensorfile::Error>(())
 /// ```
 pub fn verify(store: &Store, options: &VerifyOptions) -> Result<Verification> {
-    let groups = Group::all(store.catalog(), 0..store.len());
+    let mut groups = Group::all(store.catalog(), 0..store.len());
+    for group in &mut groups {
+        group.bytes = store.chunks(group.entries[0]).map_or(group.bytes, |it| it.checked_len());
+    }
     let scanned = |&index: &usize| if options.finite { byte_len(store, index) } else { 0 };
     let bytes = |group: &Group| total(group.entries.iter().map(scanned).chain([group.bytes]));
     let meter = options.progress.start(total(groups.iter().map(bytes)));
@@ -158,6 +161,7 @@ pub fn verify(store: &Store, options: &VerifyOptions) -> Result<Verification> {
     for (file, part) in stored.parts().iter().enumerate() {
         part.read_headers(|source| check_file(stored, file, source, &mut found))?;
     }
+    (0..stored.len()).try_for_each(|index| check_replicas(stored, index, &mut found))?;
     found.faults.extend(shadow::conflict(stored).map(|why| Error::new(ErrorKind::Conflict, why)));
     let stray = |shard: &PathBuf| format!("{}: no index names this shard", shard.display());
     found.notes.extend(shadow::stray_shards(store).iter().map(stray));
@@ -246,7 +250,7 @@ fn check_file(
     found: &mut Verification,
 ) -> Result<()> {
     let (all, part) = (store.catalog(), &store.parts()[file]);
-    if all.format == Format::Dataset {
+    if matches!(all.format, Format::Dataset | Format::Distributed) {
         return Ok(());
     }
     let path = store.inventory().file_path(file);
@@ -287,6 +291,17 @@ fn check_file(
         note.in_tensor(name).in_file(path).to_string()
     };
     found.notes.extend(own.names().filter(is_elsewhere).map(note));
+    Ok(())
+}
+
+/// Reads the further copies that a distributed checkpoint has of an entry's chunks.
+fn check_replicas(store: &Store, index: usize, found: &mut Verification) -> Result<()> {
+    let blame = |error| store.inventory().blame(index, error);
+    match store.chunks(index).map_or(Ok(None), |chunks| chunks.verify_replicas()) {
+        Ok(note) => found.notes.extend(note.map(|note| blame(note).to_string())),
+        Err(error) if is_damage(&error) => found.faults.push(blame(error)),
+        Err(error) => return Err(blame(error)),
+    }
     Ok(())
 }
 

@@ -67,7 +67,8 @@ impl Tiling {
         let boxes: Vec<&[Range<usize>]> = boxes.iter().map(AsRef::as_ref).collect();
         let fits =
             |(range, &len): (&Range<usize>, &usize)| range.start <= range.end && range.end <= len;
-        let is_outside = |b: &&[_]| b.len() != shape.len() || !b.iter().zip(shape).all(fits);
+        let is_outside =
+            |b: &&[Range<usize>]| b.len() != shape.len() || !b.iter().zip(shape).all(fits);
         if let Some(outside) = boxes.iter().position(is_outside) {
             bail!(Malformed, "{} lies outside the shape {shape:?}", describe(outside));
         }
@@ -86,7 +87,7 @@ impl Tiling {
             last,
             inner: shape.iter().skip(last + 1).product(),
             // Grids and nested grids list each box once for each axis.
-            budget: 16 * boxes.len() * (last + 1) + (1 << 16),
+            budget: 16 * boxes.len() * (last + 1) + (1 << 18),
             describe: &describe,
         };
         let lens = (0..=last).map(|axis| sweep.scaled(axis, range_of(&sweep.slab, axis).end));

@@ -27,6 +27,11 @@ impl StoreBuilder {
         Self { catalog, parts: Vec::new(), numbers: HashMap::new(), unmapped }
     }
 
+    /// Makes these the first parts: the files that tiles lie in. No tensor has been pushed.
+    pub fn set_files(&mut self, files: Vec<Part>) {
+        self.parts = files;
+    }
+
     /// `crc32`, if it is known, is that of the bytes that the tensor spans.
     pub fn push(&mut self, name: &str, tensor: &Tensor, crc32: Option<u32>) -> Result<()> {
         let (buffer, layout) = (tensor.buffer(), tensor.layout());
@@ -48,6 +53,17 @@ impl StoreBuilder {
         crc32.map_or(Ok(()), |crc32| {
             self.catalog.set_checksum(index, Checksum { crc32, flag_offset: None })
         })
+    }
+
+    /// Like [`finish`](Self::finish), given the origin of each of the [files](Self::set_files).
+    pub fn finish_over_files(
+        self,
+        mut origins: Vec<Option<Origin>>,
+        others: Vec<Origin>,
+    ) -> (Inventory, Vec<Part>) {
+        origins.resize(self.parts.len(), None);
+        origins.extend(others.into_iter().map(Some));
+        (Inventory::new(self.catalog, origins), self.parts)
     }
 
     /// Errors name `origin`. The store is stale once that or any of `others` has changed.

@@ -4,6 +4,7 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use super::distributed::Checkpoint;
 use crate::dtype::ByteOrder;
 use crate::error::{Error, Result};
 use crate::format::{Catalog, ShardIndex};
@@ -25,12 +26,13 @@ pub(crate) struct Inventory {
     pub variant: Option<String>,
     /// What the paths are in.
     pub file_system: FileSystem,
+    pub checkpoint: Option<Arc<Checkpoint>>,
 }
 
 impl Inventory {
     pub fn new(catalog: Catalog, origins: Vec<Option<Origin>>) -> Self {
-        let file_system = FileSystem::Local;
-        Self { catalog, origins, index: None, located_from: None, variant: None, file_system }
+        let (index, located_from, variant, file_system, checkpoint) = Default::default();
+        Self { catalog, origins, index, located_from, variant, file_system, checkpoint }
     }
 
     /// The same files, holding `catalog`.
@@ -43,12 +45,16 @@ impl Inventory {
             located_from: self.located_from.clone(),
             variant: self.variant.clone(),
             file_system: self.file_system.clone(),
+            checkpoint: self.checkpoint.clone(),
         }
     }
 
-    /// The index, or else the first file.
+    /// The checkpoint, the index, or else the first file.
     pub fn path(&self) -> Option<&Path> {
-        self.all_origins().next()?.path()
+        match &self.checkpoint {
+            Some(checkpoint) => Some(&checkpoint.path),
+            None => self.all_origins().next()?.path(),
+        }
     }
 
     /// `None` for a remote store.
@@ -58,13 +64,20 @@ impl Inventory {
 
     /// Where the index or the first file is in the [file system](Self::file_system).
     pub fn location(&self) -> Option<&Path> {
-        if self.file_system.is_local() { self.absolute_path() } else { self.path() }
+        if self.file_system.is_local() {
+            self.absolute_path()
+        } else {
+            self.all_origins().next()?.path()
+        }
     }
 
     /// The folder that holds the weights, if it was as a folder that they were opened.
     pub fn folder(&self) -> Option<&Path> {
         self.located_from.as_ref().filter(|path| !self.file_system.is_local() || path.is_dir())?;
-        self.location()?.parent()
+        match &self.checkpoint {
+            Some(checkpoint) => Some(&checkpoint.folder),
+            None => self.location()?.parent(),
+        }
     }
 
     pub fn file_path(&self, file: usize) -> Option<&Path> {
@@ -123,9 +136,10 @@ impl Inventory {
             return false;
         }
         let is_ours = |now: PathBuf| self.all_origins().any(|it| it.absolute_path() == Some(&now));
-        self.located_from
-            .as_ref()
-            .is_some_and(|path| !locate::resolve(path, self.variant.as_deref()).is_ok_and(is_ours))
+        self.located_from.as_ref().is_some_and(|path| match &self.checkpoint {
+            Some(checkpoint) => checkpoint.leads_elsewhere(path),
+            None => !locate::resolve(path, self.variant.as_deref()).is_ok_and(is_ours),
+        })
     }
 
     pub fn describe(&self, what: &str, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -193,7 +207,8 @@ macro_rules! listing_methods {
                 self.inventory().catalog.format
             }
 
-            /// The file that was opened, which for a model in shards is its index.
+            /// The file that was opened, which for a model in shards is its index. For a distributed
+            /// checkpoint, it is the path that was given.
             pub fn path(&self) -> Option<&std::path::Path> {
                 self.inventory().path()
             }

@@ -180,7 +180,7 @@ impl OpenOptions {
         let Some(path) = asked.or(earlier.inventory.absolute_path()) else {
             bail!(Unsupported, "only a store that was opened by its path can be refreshed");
         };
-        if self.dequantize {
+        if self.dequantize || earlier.is_distributed() {
             // Its tensors hold their files themselves, so none can be mapped afterwards.
             return self.open_with(path.into(), permit);
         }

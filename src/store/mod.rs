@@ -4,6 +4,7 @@ mod align;
 mod builder;
 mod decode;
 mod derived;
+mod distributed;
 mod edit;
 mod file_tensor;
 mod inventory;
@@ -54,7 +55,7 @@ pub use update::StoreMut;
 pub use version::StoreVersion;
 
 use crate::dtype::{DType, DTypeKind};
-use crate::error::{Result, error};
+use crate::error::{ErrorKind, Result, bail};
 use crate::format::Catalog;
 use crate::kernel;
 use crate::limits::AllocBudget;
@@ -214,16 +215,17 @@ impl Store {
 
     /// Reads an entry and compares it with its checksum. Says whether it has one.
     pub(crate) fn verify_at(&self, index: usize, meter: &Meter) -> Result<bool> {
+        if let Some(chunks) = self.chunks(index) {
+            return chunks.verify(meter).map_err(|error| self.inventory.blame(index, error));
+        }
         let Some(checksum) = self.catalog().checksum(index) else {
             return self.verify_inputs(index);
         };
-        let (recorded, found) = (checksum.crc32, crc32_of(&self.checksummed_bytes(index)?, meter)?);
-        if recorded != found {
-            let error =
-                error!(Damaged, "it is damaged: its CRC-32 is {found:08x}, not {recorded:08x}");
-            return Err(self.inventory.blame(index, error));
-        }
-        Ok(true)
+        let checked = check_crc32(&self.checksummed_bytes(index)?, checksum.crc32, meter);
+        checked.map(|()| true).map_err(|error| match error.kind() {
+            ErrorKind::Damaged => self.inventory.blame(index, error),
+            _ => error,
+        })
     }
 
     fn verify_once(&self, index: usize) -> Result<()> {
@@ -251,6 +253,13 @@ pub(crate) fn crc32_of(tensor: &crate::TensorRef<'_>, meter: &Meter) -> Result<u
         meter.advance(chunk.len() as u64)
     })?;
     Ok(hasher.finalize())
+}
+
+fn check_crc32(tensor: &Tensor, recorded: u32, meter: &Meter) -> Result<()> {
+    match crc32_of(tensor, meter)? {
+        found if found == recorded => Ok(()),
+        found => bail!(Damaged, "it is damaged: its CRC-32 is {found:08x}, not {recorded:08x}"),
+    }
 }
 
 /// For each key, the position of the first that equals it. This is how tied tensors are found.

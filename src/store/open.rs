@@ -34,9 +34,9 @@ pub(crate) struct Opener<'o> {
 }
 
 /// One file, open and not yet mapped.
-struct Opened {
-    part: Part,
-    origin: Option<Origin>,
+pub(super) struct Opened {
+    pub part: Part,
+    pub origin: Option<Origin>,
     name: Option<OsString>,
     /// For a remote file that is being parsed.
     headers: Option<HeaderCache>,
@@ -57,10 +57,10 @@ impl Opened {
 
 /// The files of a store that is being opened.
 #[derive(Default)]
-struct Files {
+pub(super) struct Files {
     catalogs: Vec<Catalog>,
-    parts: Vec<Part>,
-    origins: Vec<Option<Origin>>,
+    pub parts: Vec<Part>,
+    pub origins: Vec<Option<Origin>>,
     members: usize,
     budget: AllocBudget,
     group: Option<Arc<GroupLock>>,
@@ -151,7 +151,15 @@ impl<'o> Opener<'o> {
 
     /// `None` if the model was replaced meanwhile.
     fn attempt(&self, asked: &Path, name: Option<OsString>) -> Result<Option<Store>> {
-        let path = locate::resolve_in(self.file_system, asked, self.options.variant.as_deref())?;
+        let resolved = locate::resolve_in(self.file_system, asked, self.options.variant.as_deref());
+        if let Some(store) = self.open_checkpoint(asked, &resolved)? {
+            let is_mixed = self.file_system.is_local() && store.inventory.is_replaced();
+            return Ok((!is_mixed).then_some(store));
+        }
+        let path = resolved?;
+        if path != asked {
+            super::distributed::warn_if_hidden(self.file_system, &path);
+        }
         let is_index = locate::is_index_name(&path);
         // A commit looks for updaters of the shards under this lock, before it replaces them.
         let _lock = (is_index && self.access == Access::Update)
@@ -244,7 +252,7 @@ impl<'o> Opener<'o> {
     }
 
     /// The file's catalog, or else the index that it is.
-    fn parse(&self, opened: &mut Opened) -> Result<Result<Catalog, ShardIndex>> {
+    pub(super) fn parse(&self, opened: &mut Opened) -> Result<Result<Catalog, ShardIndex>> {
         const PATIENCE: std::time::Duration = std::time::Duration::from_secs(2);
         // A change can leave a file's length and times as they were, if it is quick.
         const RETRIES_IF_LIVE: usize = 8;
@@ -348,7 +356,7 @@ impl<'o> Opener<'o> {
     }
 
     /// Adds a file to the store, and maps it if it can.
-    fn add(&self, files: &mut Files, catalog: Catalog, opened: Opened) -> Result<()> {
+    pub(super) fn add(&self, files: &mut Files, catalog: Catalog, opened: Opened) -> Result<()> {
         let limits = &self.options.limits;
         let is_further = !files.parts.is_empty();
         files.members += catalog.members();
@@ -495,7 +503,7 @@ impl<'o> Opener<'o> {
         index.stale_among(&names.collect()).unwrap_or(error)
     }
 
-    fn open_sibling(&self, path: &Path) -> Result<Opened> {
+    pub(super) fn open_sibling(&self, path: &Path) -> Result<Opened> {
         let name = path.file_name().unwrap_or_default();
         let missing =
             || error!(FileNotFound, "the shard {name:?} is missing; was a download interrupted?");

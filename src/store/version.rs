@@ -77,7 +77,7 @@ impl Store {
 
     fn hash_of_contents(&self) -> Result<u64> {
         let (catalog, mut numbers) = (self.catalog(), Vec::new());
-        let parts = self.stored().parts();
+        let parts = self.files();
         for index in 0..catalog.len() {
             let entry = catalog.entry(index);
             let shape = entry.shape.iter().flat_map(|&len| (len as u64).to_le_bytes());

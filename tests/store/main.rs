@@ -12,6 +12,7 @@ mod conventions;
 #[cfg(target_os = "linux")]
 mod descriptors;
 mod display;
+mod distributed;
 mod dtypes;
 mod file_tensor;
 #[cfg(target_os = "linux")]

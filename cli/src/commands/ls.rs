@@ -70,7 +70,10 @@ fn write_tables(out: &mut impl Write, store: &Store, tensors: &[TensorInfo]) -> 
         writeln!(out, "quantization: {}", Inert(&scheme))?;
     }
     // A dataset's parts are mapped one by one, even though the columns that span them are not.
-    if let Some(fallback) = store.fallback().filter(|_| store.format() != Format::Dataset) {
+    if let Some(fallback) = store
+        .fallback()
+        .filter(|_| !matches!(store.format(), Format::Dataset | Format::Distributed))
+    {
         writeln!(out, "not mapped: {fallback}")?;
     }
 

@@ -121,7 +121,7 @@ pub fn is_bytes(object: Object<'_>) -> bool {
 }
 
 /// Python 3 pickles bytes in protocols 0 to 2 as a call that encodes this text in Latin-1.
-fn latin1_text(object: Object<'_>) -> Option<Object<'_>> {
+pub fn latin1_text(object: Object<'_>) -> Option<Object<'_>> {
     let call = object.record().filter(|it| it.callee.global() == Some(("_codecs", "encode")))?;
     let [text, encoding] = call.args.first()?;
     matches!(encoding.text()?, "latin1" | "latin-1").then_some(text)

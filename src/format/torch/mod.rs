@@ -9,7 +9,7 @@ mod container;
 mod inline;
 mod members;
 mod numpy;
-mod pickle;
+pub(super) mod pickle;
 mod plain;
 mod rebuild;
 mod storage;
@@ -20,3 +20,8 @@ mod walk;
 
 pub(super) use bare::{ZippedObjects, detect_pickle, parse_objects, parse_pickle};
 pub(super) use container::{detect, parse};
+pub(super) use inline::latin1_text;
+pub(super) use plain::scalar;
+pub(super) use rebuild::dtype;
+pub(super) use storage::axes;
+pub(super) use walk::Budget;

@@ -27,7 +27,7 @@ pub fn value(object: Object<'_>, budget: &mut Budget<'_>) -> Result<Option<Value
 }
 
 /// The value of a number, of text, or of an object that is best shown as text.
-fn scalar(object: Object<'_>) -> Option<Value> {
+pub fn scalar(object: Object<'_>) -> Option<Value> {
     Some(match object.kind() {
         Kind::Bool(value) => value.into(),
         Kind::Int(value) => value.into(),

@@ -215,7 +215,7 @@ fn lacks_arguments() -> Error {
     error!(Malformed, "it lacks a storage, an offset, a shape or strides")
 }
 
-fn dtype(object: Option<Object<'_>>) -> Result<DType> {
+pub fn dtype(object: Option<Object<'_>>) -> Result<DType> {
     let Some(("torch", name)) = object.and_then(Object::global) else {
         bail!(Malformed, "it has no dtype");
     };

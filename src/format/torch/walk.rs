@@ -33,11 +33,11 @@ impl<'l> Budget<'l> {
     const BASE: u64 = 32 << 20;
     const PER_BYTE: u64 = 256;
 
-    fn new(limits: &'l Limits) -> Self {
+    pub fn new(limits: &'l Limits) -> Self {
         Self { spent: 0, allowed: Self::BASE, limits, budget: AllocBudget::default() }
     }
 
-    fn allow_for(&mut self, graph: &Graph) {
+    pub fn allow_for(&mut self, graph: &Graph) {
         self.allowed =
             self.allowed.saturating_add(graph.pickle_len().saturating_mul(Self::PER_BYTE));
     }

@@ -195,6 +195,9 @@ fn checksummed<'t>(
 ) -> Vec<(usize, u64)> {
     let (catalog, mut seen) = (source.catalog(), HashSet::new());
     let to_check = |index| {
+        if let Some(chunks) = source.chunks(index) {
+            return Some((index, chunks.checked_len()));
+        }
         let (entry, Some(checksum)) = (catalog.entry(index), catalog.checksum(index)) else {
             // What it is computed from may have checksums.
             return source.is_derived().then_some((index, 0));

@@ -338,6 +338,10 @@ impl<'g> Object<'g> {
         if let Kind::Sequence(items) = self.kind() { Some(items) } else { None }
     }
 
+    pub fn is_tuple(self) -> bool {
+        matches!(self.graph.node(self.id), Node::Tuple(_))
+    }
+
     /// The keys and values of a dict, or of an instance of some subclass of dict.
     pub fn mapping(self) -> Option<Items<'g>> {
         match self.kind() {

@@ -1,0 +1,143 @@
+//! Sharded safetensors, as `torch.distributed.checkpoint` lays them out.
+
+use std::fs;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+
+use tensorfile::ops::{self, ConvertOptions, Integrity, VerifyOptions};
+use tensorfile::{DType, ErrorKind, Format, Metadata, OpenOptions, SaveOptions, Store, Tensor};
+
+type Tile = [Range<usize>; 2];
+
+const GRID: [Tile; 4] = [[0..3, 0..40], [0..3, 40..50], [3..8, 0..17], [3..8, 17..50]];
+
+fn whole() -> Tensor {
+    Tensor::from_vec((0..400i32).collect(), &[8, 50]).unwrap()
+}
+
+fn cut(tensor: &Tensor, [rows, columns]: &Tile) -> Tensor {
+    tensor.slice(0, rows.clone()).unwrap().slice(1, columns.clone()).unwrap()
+}
+
+fn shard(folder: &Path, rank: usize) -> PathBuf {
+    folder.join(format!("shard-{:05}-model-00001-of-00001.safetensors", rank + 1))
+}
+
+fn save_shard(folder: &Path, rank: usize, corner: [usize; 2], chunk: Tensor) {
+    let mut metadata = Metadata::new();
+    metadata.insert("DCP_SHARDING_INFO", format!(r#"{{"w": {{"saved_offsets": {corner:?}}}}}"#));
+    SaveOptions::new().metadata(metadata).save(shard(folder, rank), [("w", chunk)]).unwrap();
+}
+
+fn checkpoint(tiles: &[Tile]) -> tempfile::TempDir {
+    let folder = tempfile::tempdir().unwrap();
+    for (rank, tile) in tiles.iter().enumerate() {
+        save_shard(folder.path(), rank, [tile[0].start, tile[1].start], cut(&whole(), tile));
+    }
+    folder
+}
+
+fn refusal(folder: &Path) -> (ErrorKind, String) {
+    let error = Store::open_unmapped(folder).unwrap_err();
+    (error.kind(), error.to_string())
+}
+
+#[test]
+#[cfg(target_endian = "little")]
+fn a_slice_within_one_chunk_is_viewed_in_place() {
+    let folder = checkpoint(&GRID);
+    // SAFETY: nothing else knows of these files.
+    let store = unsafe { Store::open(folder.path()) }.unwrap();
+    assert_eq!((store.format(), store.path()), (Format::Distributed, Some(folder.path())));
+    let tensor = store.tensor("w").unwrap();
+    assert_eq!(tensor.to_vec::<i32>().unwrap(), whole().to_vec::<i32>().unwrap());
+    for tile in &GRID {
+        let view = cut(&tensor, tile).view_strict::<i32>().unwrap();
+        assert_eq!(view[..], cut(&whole(), tile).to_vec::<i32>().unwrap());
+    }
+}
+
+#[test]
+fn the_checksums_of_rows_combine_and_damage_names_its_file() {
+    let folder = checkpoint(&[[5..8, 0..50], [0..5, 0..50], [8..8, 0..50]]);
+    let (store, merged) =
+        (Store::open_unmapped(folder.path()).unwrap(), tempfile::tempdir().unwrap());
+    ops::convert(&store, merged.path(), &ConvertOptions::new(), |loss| panic!("{loss}")).unwrap();
+    let merged = Store::open_unmapped(merged.path()).unwrap();
+    let crc32 = |store| ops::list(store).unwrap()[0].crc32.unwrap();
+    assert_eq!(crc32(&store), crc32(&merged));
+
+    drop(store);
+    let mut bytes = fs::read(shard(folder.path(), 1)).unwrap();
+    *bytes.last_mut().unwrap() ^= 1;
+    fs::write(shard(folder.path(), 1), bytes).unwrap();
+    let found = ops::verify(&Store::open_unmapped(folder.path()).unwrap(), &VerifyOptions::new());
+    let Integrity::Damaged(why) = &found.unwrap().tensors[0].integrity else { panic!() };
+    assert!(why.to_string().contains("[0..5, 0..50] in \"shard-00002"), "{why}");
+    let checked = OpenOptions::new().verify(true).open_unmapped(folder.path()).unwrap();
+    assert_eq!(checked.tensor("w").unwrap_err().kind(), ErrorKind::Damaged);
+}
+
+#[test]
+fn a_replica_must_be_equal() {
+    let folder = checkpoint(&[&GRID[..], &GRID[1..2]].concat());
+    let store = Store::open_unmapped(folder.path()).unwrap();
+    assert!(ops::verify(&store, &VerifyOptions::new()).unwrap().passes());
+    save_shard(folder.path(), 4, [0, 40], cut(&whole(), &[1..4, 40..50]));
+    let (_, message) = refusal(folder.path());
+    assert!(message.contains("shard-00005") && message.contains("other elements"), "{message}");
+}
+
+#[test]
+fn chunks_that_do_not_fit_together_are_named() {
+    let last = cut(&whole(), &GRID[3]);
+    for (corner, chunk, cause) in [
+        ([3, 18], cut(&whole(), &[3..8, 18..50]), "hole at [3..8, 17..18]"),
+        (
+            [3, 16],
+            cut(&whole(), &[3..8, 16..50]),
+            "overlaps the chunk [3..8, 16..50] in \"shard-00004",
+        ),
+        ([3, 17], last.to_dtype(DType::F32).unwrap(), "f32 in \"shard-00004"),
+        ([3, 17], last.select(0, 0).unwrap(), "shape [33] cannot start at [3, 17]"),
+        ([usize::MAX, 17], last.clone(), "cannot start at"),
+        ([usize::MAX / 2, 17], last.clone(), ""),
+    ] {
+        let folder = checkpoint(&GRID);
+        save_shard(folder.path(), 3, corner, chunk);
+        let error = Store::open_unmapped(folder.path()).unwrap_err();
+        assert_eq!((error.kind(), error.tensor_name()), (ErrorKind::Malformed, Some("w")));
+        assert!(error.to_string().contains(cause), "{error}");
+    }
+}
+
+#[test]
+fn a_gap_in_the_ranks_is_an_error_unless_the_rest_is_salvaged() {
+    let folder = checkpoint(&[[0..4, 0..50], [4..4, 0..50], [4..8, 0..50]]);
+    fs::remove_file(shard(folder.path(), 1)).unwrap();
+    let (kind, message) = refusal(folder.path());
+    assert!(kind == ErrorKind::FileNotFound && message.contains("\"shard-00002-"), "{message}");
+    let (merged, options) = (folder.path().join("all.npz"), ConvertOptions::new().verify(false));
+    let open = |path: &_, options: &_| ops::open_unmapped(path, options);
+    ops::convert_path(folder.path(), &merged, &OpenOptions::new(), open, &options).unwrap();
+    assert_eq!(Store::open_unmapped(&merged).unwrap().spec("w").unwrap().shape(), [8, 50]);
+
+    fs::remove_file(merged).unwrap();
+    fs::remove_file(shard(folder.path(), 0)).unwrap();
+    assert!(refusal(folder.path()).1.contains("\"shard-00001-"));
+}
+
+#[test]
+fn a_shard_by_name_and_a_model_beside_shards_are_opened_as_themselves() {
+    let folder = checkpoint(&GRID);
+    let shape =
+        |path: &Path| Store::open_unmapped(path).unwrap().spec("w").unwrap().shape().to_vec();
+    assert_eq!(shape(&shard(folder.path(), 1)), [3, 10]);
+
+    let store = Store::open_unmapped(folder.path()).unwrap();
+    assert!(!store.is_stale());
+    let model = [("w", cut(&whole(), &[0..1, 0..2]))];
+    tensorfile::save(folder.path().join("model.safetensors"), model).unwrap();
+    assert!(store.is_stale());
+    assert_eq!(shape(folder.path()), [1, 2]);
+}
