@@ -22,6 +22,8 @@ import pyarrow as pa
 import safetensors.torch
 import torch
 from portal import packlib
+from torch.distributed.checkpoint import metadata as dcp
+from torch.distributed.checkpoint.filesystem import _StorageInfo
 
 SEPARATOR = b"\n\xa5cut\xa5\n"
 
@@ -318,12 +320,39 @@ def arrow_files() -> Seeds:
     yield join(write(table), b"", b"", b'{"splits": {"train": {"num_examples": 3}}}')
 
 
+def distributed_checkpoints() -> Seeds:
+    """Chunks share one zip, so that a seed stays small."""
+    matrix, key = torch.from_numpy(MATRIX), dcp.MetadataIndex
+    for saved, corners, shape in [
+        (matrix, [(0, 0), (2, 0)], (4, 3)),
+        (matrix.T, [(0, 0), (0, 2), (3, 0), (3, 2), (3, 2)], (6, 4)),
+        (matrix[0, 0], [()], ()),
+    ]:
+        data = written(lambda file, value: torch.save(value, file), saved)
+        chunks = [dcp.ChunkStorageMetadata(torch.Size(corner), saved.shape) for corner in corners]
+        tensor = dcp.TensorStorageMetadata(dcp.TensorProperties(), torch.Size(shape), chunks)
+        storage = {key("a.0", corner): _StorageInfo("0", 0, len(data)) for corner in corners}
+        yield join(pickle.dumps(dcp.Metadata({"a.0": tensor}, {"a.0": ("a", 0)}, storage)), data)
+    for value in [7, (0.9, None, b"\xff", {1: ["a"]}), ("rng", MATRIX)]:
+        data = written(lambda file, value: torch.save(value, file), value)
+        items, storage = {"a.b": dcp.BytesStorageMetadata()}, _StorageInfo("0", 0, len(data))
+        metadata = dcp.Metadata(items, {"a.b": ("a", "b")}, {key("a.b"): storage})
+        yield join(pickle.dumps(metadata), data)
+
+    def info(*corner: int) -> bytes:
+        corners = {"w": corner, "scalar": [], "empty": corner}
+        return json.dumps({name: {"saved_offsets": at} for name, at in corners.items()}).encode()
+
+    yield from (join(info(0, 0), info(*corner)) for corner in [(2, 0), (0, 3), (0, 0)])
+
+
 def main() -> None:
     checksums = "".join(f"={zlib.crc32(bytes([1] * size)):08x}" for size in (8, 4)) + "?00000000"
     targets = {
         "arrow": arrow_files(),
         "bare_pickle": bare_pickles(),
         "dataset_files": dataset_files(),
+        "distributed": distributed_checkpoints(),
         "extras": [join(checksums.encode(), b'{"tied":"a","b.2":"b.0"}', b"1")],
         "gguf": gguf_files(),
         "journal": journals(),
