@@ -10,6 +10,7 @@ import arrow_rows
 import convert
 import grow
 import load
+import merge
 import pack
 import quantized
 import rows
@@ -31,6 +32,8 @@ JOBS = {
     "grow": grow.run,
     "save": save.run,
     "async": save.run_async,
+    "merge": merge.run,
+    "ranks": merge.run_open,
     "pack": pack.run,
 }
 
