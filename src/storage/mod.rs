@@ -42,7 +42,7 @@ pub(crate) use local::rules::Rules;
 pub(crate) use local::rules::injection;
 pub(crate) use memory::{BytesMut, Memory, MemoryMut};
 pub use page_cache::{Advice, Residency};
-pub(crate) use page_cache::{Pages, read_ahead};
+pub(crate) use page_cache::{Footprint, Pages, read_ahead};
 pub(crate) use raw_memory::RawMemory;
 pub(crate) use replace::{LockWait, Replacement, Staged, exclude_updaters, folder_of};
 pub(crate) use row_log::{RowLog, Rows};

@@ -38,9 +38,14 @@ impl Store {
             let stored = self.catalog().entry(index).stored;
             wanted.add(&self.parts[self.catalog().file(index)].buffer, stored);
         }
-        if let Ok(tensor) = (Self { verified: None, ..self.clone() }).tensor_at(index) {
+        if let Ok(tensor) = self.unverified().tensor_at(index) {
             tensor.want(wanted);
         }
+    }
+
+    /// The same store, whose tensors can be had for reading ahead without being read and checked.
+    pub(crate) fn unverified(&self) -> Self {
+        Self { verified: None, ..self.clone() }
     }
 
     /// Keeps the disk busy while tensors are being copied.

@@ -119,7 +119,7 @@ impl RawStore {
         store.share(index, writable, || self.store.clone())
     }
 
-    fn inventory(&self) -> &Inventory {
+    pub(crate) fn inventory(&self) -> &Arc<Inventory> {
         &self.inventory
     }
 }

@@ -1,5 +1,6 @@
 //! Tensors and views: where elements are, and the ways to get at them.
 
+pub(crate) mod ahead;
 mod construct;
 mod cursor;
 mod display;

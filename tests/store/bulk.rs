@@ -1,5 +1,7 @@
 //! Large reads of files that are not cached, which take ways of their own.
 
+mod passes;
+
 use tensorfile::{Advice, DType, ErrorKind, RawTensor, Tensor, ops};
 
 use crate::support::*;

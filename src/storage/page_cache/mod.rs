@@ -1,6 +1,7 @@
 //! The page cache: hints to it, and questions about it.
 
 pub(super) mod bulk;
+mod footprint;
 #[cfg(target_os = "linux")]
 mod probe;
 pub(crate) mod read_ahead;
@@ -14,6 +15,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 
 use self::bulk::BulkReader;
+pub(crate) use self::footprint::Footprint;
 use super::local::mapping::Mapping;
 use super::{OpenFile, Origin};
 use crate::error::{IoContext, Result};

@@ -77,6 +77,11 @@ impl Overflow {
         Ok(())
     }
 
+    /// Takes what `other` has seen of the same conversion.
+    pub fn add(&mut self, other: &Self) {
+        self.not_finite += other.not_finite;
+    }
+
     /// Whether it happened, once every element of `source` has been seen.
     pub fn happened(&self, source: &TensorRef<'_>) -> Result<bool> {
         let mut before = Self { dtype: Some(DType::F64), not_finite: 0 };
