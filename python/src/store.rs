@@ -1,5 +1,7 @@
 //! Open files. `tensorfile.Store` adds the mapping's methods to the class here.
 
+mod loader;
+
 use std::collections::hash_map::{Entry, HashMap};
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
@@ -25,6 +27,7 @@ use crate::whole_rows::PyWholeRows;
 use crate::{gil, limits, metadata};
 
 pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    loader::register(module)?;
     module.add_class::<PyWholeRows>()?;
     module.add_class::<PyStore>()
 }

@@ -2,7 +2,14 @@
 
 from . import _hooks, _indexing, _native, safetensors, tree
 from ._edit import Edit, checksum, edit
-from ._errors import BadFileError, DamagedError, LimitError, TruncatedError, UnknownFormatError
+from ._errors import (
+    BadFileError,
+    DamagedError,
+    LimitError,
+    MismatchError,
+    TruncatedError,
+    UnknownFormatError,
+)
 from ._files import fromfile
 from ._io import Writer, load, save, save_async, writer
 from ._native import (
@@ -39,6 +46,7 @@ __all__ = [
     "Edit",
     "LimitError",
     "LossWarning",
+    "MismatchError",
     "Order",
     "Part",
     "ReadOnlyWarning",

@@ -21,10 +21,21 @@ class LimitError(ValueError):
     """One of the limits on what a file may cost was passed."""
 
 
+class MismatchError(ValueError, RuntimeError):
+    """A file's tensors do not fit a module's. It is a `RuntimeError` too, as torch's is."""
+
+
 class NoInterfaceError(RuntimeError, AttributeError):
     """The array interface cannot name a dtype. As an `AttributeError`, it sends NumPy on to
     `__array__`, which can."""
 
 
-for _class in (BadFileError, UnknownFormatError, DamagedError, TruncatedError, LimitError):
+for _class in (
+    BadFileError,
+    UnknownFormatError,
+    DamagedError,
+    TruncatedError,
+    LimitError,
+    MismatchError,
+):
     _class.__module__ = "tensorfile"

@@ -1,25 +1,20 @@
 """Loading and saving whole files."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, Literal, NamedTuple, Self, TypeAlias
 
-from . import _background, _jax, _native
+from . import _background, _native
 from ._files import Readable
+from ._frameworks import as_framework, loaded_dtype
+from ._imports import importing
 from ._native import DType, Tensor
 from ._store import Options, Store, as_source, limit_changes, natural_shape, wait_seconds
 from ._types import Device, DTypeLike, Framework, Limits, Progress, StrPath, Tree
 from ._warnings import LossWarning, warn
 
 Format: TypeAlias = Literal["safetensors", "npy", "npz", "gguf"]
-
-_AS_FRAMEWORK: dict[str, Callable[[Tensor], Any]] = {
-    "numpy": Tensor.numpy,
-    "torch": Tensor.torch,
-    "jax": _jax.adopt,
-    "tensorfile": _native.as_tensor,
-}
 
 
 def load(
@@ -54,10 +49,7 @@ def load(
         wait: As in `open`. It implies `lock`.
         variant, limits: As in `open`.
     """
-    if framework not in _AS_FRAMEWORK:
-        raise ValueError(
-            f"framework must be 'numpy', 'torch', 'jax' or 'tensorfile', not {framework!r}"
-        )
+    as_array = as_framework(framework)
     if framework == "jax" and device is not None:
         raise ValueError("JAX arrays go to JAX's default device; set it with jax.default_device")
     if framework == "numpy" and device is not None and str(device) != "cpu":
@@ -65,21 +57,8 @@ def load(
     float_dtype = None if dtype is None else DType(dtype)
 
     def copied_as(stored: DType) -> DType | None:
-        is_torch_f4 = framework == "torch" and stored == "f4"
-        if float_dtype is not None and stored.kind in ("float", "quantized"):
-            target = float_dtype
-        elif stored.itemsize is None and framework != "tensorfile" and not is_torch_f4:
-            target = DType("f32")
-        else:
-            target = stored
+        target = loaded_dtype(framework, float_dtype, stored)
         return None if mmap and target == stored else target
-
-    def to_device(tensor: Tensor) -> Any:
-        """One at a time, so that a model on its way to a GPU need not fit in the host's memory."""
-        assert device is not None
-        if (target := copied_as(tensor.dtype)) is not None:
-            tensor = tensor.to(target)
-        return tensor.torch().to(device) if framework == "torch" else tensor.to_device(device)
 
     is_on_host, seconds = device is None or str(device) == "cpu", wait_seconds(wait)
     # The loader notices a change by itself, but does not read what goes to a device.
@@ -97,11 +76,28 @@ def load(
     with Store(as_source(path), options) as store:
         for why in store.unreadable.values():
             warn(f"left out: {why}", LossWarning)
-        if mmap or (not is_on_host and _native.threads() > 1):
+        if device is not None and not is_on_host:
+            return _load_to_device(store, framework, float_dtype, device)
+        if mmap:
             store.prefetch()
-        if not is_on_host:
-            return store._load(lambda _: None, to_device)
-        return store._load(copied_as, _AS_FRAMEWORK[framework])
+        return store._load(copied_as, as_array)
+
+
+def _load_to_device(store: Store, framework: str, dtype: DType | None, device: Device) -> Tree:
+    """Through a few buffers, so that a model on its way to a GPU need not fit in the host's memory."""
+    with importing:
+        from . import _transfer
+
+    pairs: list[_transfer.Pair] = []
+
+    def allocate(tensor: Tensor) -> Any:
+        array = _transfer.empty_like(tensor, loaded_dtype(framework, dtype, tensor.dtype), device)
+        pairs.append((tensor, array))
+        return array if framework == "torch" else _native.as_tensor(array)
+
+    tree = store._load(lambda _: None, allocate)
+    _transfer.copy_checked(pairs, names=store)
+    return tree
 
 
 class Settings(NamedTuple):

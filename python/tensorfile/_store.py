@@ -1,18 +1,20 @@
 """Opening files."""
 
 import errno
+import functools
 import math
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
 from . import _native, _notebook
 from ._files import Readable
+from ._frameworks import as_framework, loaded_dtype
 from ._native import DType, Tensor
 from ._order import axes, natural
-from ._types import ByteOrder, DTypeLike, Limits, StrPath
+from ._types import ByteOrder, DTypeLike, Framework, Limits, StrPath
 
 Spec: TypeAlias = tuple[str, DType, tuple[int, ...]]
 
@@ -68,6 +70,37 @@ class Store(_native.Store, Mapping[str, Tensor]):
     @metadata.setter
     def metadata(self, metadata: dict[str, Any]) -> None:
         self._metadata_copy = metadata
+
+    def stream(
+        self,
+        framework: Framework = "torch",
+        dtype: "DTypeLike | None" = None,
+        budget: int | str = "1GB",
+    ) -> Generator[tuple[str, Any], None, None]:
+        """Each name with a copy of its tensor, in file order, read ahead and released behind.
+
+        The arrays are the caller's own, to keep or to write. Dropping the stream stops the reading.
+
+        Args:
+            framework, dtype: As in `load`.
+            budget: The bytes of memory and page cache to use. Half is for reading ahead, and half
+                for the arrays that the loop holds. A larger tensor still comes. Pages that were
+                cached before are not evicted.
+        """
+        as_array = as_framework(framework)
+        float_dtype = None if dtype is None else DType(dtype)
+        dtype_of = functools.partial(loaded_dtype, framework, float_dtype)
+        stream = _native.Stream(self, _native.parse_size(str(budget)) // 2)
+
+        def arrays() -> Generator[tuple[str, Any], None, None]:
+            try:
+                while named := stream.next(dtype_of):
+                    yield named[0], as_array(named[1])
+                    del named
+            finally:
+                stream.close()
+
+        return arrays()
 
     def resize(self, name: str, rows: int) -> None:
         """In mode "r+", durably gives a tensor's first axis a new length. New rows are zero.

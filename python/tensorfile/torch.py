@@ -1,4 +1,4 @@
-"""A sampler and a collate function for reading a `Dataset` with PyTorch's `DataLoader`."""
+"""Loading into PyTorch's modules, and reading a `Dataset` with its `DataLoader`."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any, TypeVar
@@ -9,11 +9,12 @@ import torch.distributed
 from torch.utils.data import Sampler, default_collate
 
 from ._columns import Column, SchemaLike, cast, parse_schema
+from ._load_into import IncompatibleKeys, load_into
 from ._native import DType, Tensor, as_tensor
 from ._order import Order, natural
 from ._types import DTypeLike
 
-__all__ = ["PadCollate", "ResumableSampler"]
+__all__ = ["IncompatibleKeys", "PadCollate", "ResumableSampler", "load_into"]
 
 _Batch = TypeVar("_Batch")
 

@@ -1,6 +1,8 @@
 """Tensors on a GPU. Without one, a stand-in shows that its memory is described and never read."""
 
 import pickle
+import runpy
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -104,3 +106,11 @@ def test_saving_from_and_loading_to_a_gpu(tmp_path):
     tensorfile.save(tmp_path / "a.safetensors", {"ours": there, "torch": there.torch() + 1})
     loaded = tensorfile.load(tmp_path / "a.safetensors", "torch", device="cuda")
     assert loaded["torch"].is_cuda and torch.equal(loaded["ours"] + 1, loaded["torch"])
+
+
+@pytest.mark.parametrize("device", ["cpu:0", pytest.param("cuda:0", marks=cuda)])
+def test_the_script_that_checks_a_gpu(device, monkeypatch, capsys):
+    script = Path(__file__).parent.parent / "examples/check_cuda.py"
+    monkeypatch.setattr("sys.argv", [str(script), "--device", device, "--mib", "0"])
+    runpy.run_path(str(script), run_name="__main__")
+    assert capsys.readouterr().out.count("ok: ") == 8
