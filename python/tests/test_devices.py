@@ -108,7 +108,7 @@ def test_saving_from_and_loading_to_a_gpu(tmp_path):
     assert loaded["torch"].is_cuda and torch.equal(loaded["ours"] + 1, loaded["torch"])
 
 
-@pytest.mark.parametrize("device", ["cpu:0", pytest.param("cuda:0", marks=cuda)])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=cuda)])
 def test_the_script_that_checks_a_gpu(device, monkeypatch, capsys):
     script = Path(__file__).parent.parent / "examples/check_cuda.py"
     monkeypatch.setattr("sys.argv", [str(script), "--device", device, "--mib", "0"])
