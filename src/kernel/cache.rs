@@ -2,11 +2,13 @@
 
 use std::marker::PhantomData;
 
+use super::conversion::Conversion;
 use super::cpu::Cpu;
 
 pub(crate) const LINE_BYTES: usize = 64;
 
 /// Asks for `bytes` to be brought into the cache. This never faults, so it reads nothing from disk.
+/// On x86-64 they go to the second level, which can wait for more lines at once than the first.
 #[inline(always)]
 pub(super) fn prefetch(bytes: &[u8]) {
     let skew = bytes.as_ptr().addr() % LINE_BYTES;
@@ -16,13 +18,20 @@ pub(super) fn prefetch(bytes: &[u8]) {
     }
 }
 
+/// Like [`prefetch`] for as many bytes as `bytes` has, `distance` further on.
+#[inline(always)]
+pub(super) fn prefetch_beyond(bytes: &[u8], distance: usize) {
+    let lines = (distance..distance + bytes.len()).step_by(LINE_BYTES);
+    lines.for_each(|at| prefetch_line(bytes.as_ptr().wrapping_add(at)));
+}
+
 /// Like [`prefetch`] for the one line that holds this address.
 #[inline(always)]
 pub(super) fn prefetch_line(line: *const u8) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: every x86-64 processor has SSE, and a prefetch accepts any address.
     unsafe {
-        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(line.cast());
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(line.cast());
     }
     #[cfg(all(target_arch = "aarch64", not(miri)))]
     // SAFETY: a prefetch accepts any address and changes nothing that a program can see.
@@ -44,28 +53,14 @@ impl Stores {
     /// Streaming pays when the output is too large to stay cached, and is already in memory. A fresh
     /// page is in the cache just after the system has cleared it, and streaming would evict it.
     #[inline]
-    pub fn best_for(out: &[u8]) -> Self {
-        Self::suiting(out, streams_quickly)
-    }
-
-    #[inline]
-    fn suiting(out: &[u8], streams_quickly: impl FnOnce() -> bool) -> Self {
-        const LEAST_BYTES: usize = 32 << 20;
+    pub fn best_for(out: &[u8], conversion: &Conversion) -> Self {
+        const LEAST_BYTES: usize = 8 << 20;
+        const WORTH_ASKING_ABOUT: usize = 256 << 10;
+        let is_large =
+            out.len() >= WORTH_ASKING_ABOUT && conversion.job_bytes().max(out.len()) >= LEAST_BYTES;
         let is_in_memory = |quarter| is_resident(&out[out.len() / 4 * quarter]);
-        if out.len() >= LEAST_BYTES && streams_quickly() && (1..4).all(is_in_memory) {
-            Self::Streaming
-        } else {
-            Self::Cached
-        }
+        if is_large && (1..4).all(is_in_memory) { Self::Streaming } else { Self::Cached }
     }
-}
-
-/// Intel's server cores write more slowly around their caches than through them.
-fn streams_quickly() -> bool {
-    #[cfg(all(target_arch = "x86_64", not(miri)))]
-    return std::arch::x86_64::__cpuid(0).ebx == u32::from_le_bytes(*b"Auth");
-    #[cfg(not(all(target_arch = "x86_64", not(miri))))]
-    false
 }
 
 #[cfg(all(target_arch = "x86_64", target_os = "linux", not(miri)))]
@@ -157,10 +152,11 @@ mod tests {
     #[cfg(all(target_arch = "x86_64", target_os = "linux", not(miri)))]
     fn only_large_outputs_that_are_in_memory_stream() {
         let mut out = memmap2::MmapMut::map_anon(32 << 20).unwrap();
-        assert_eq!(Stores::suiting(&out, || true), Stores::Cached);
+        let copy = Conversion::identity(1);
+        assert_eq!(Stores::best_for(&out, &copy), Stores::Cached);
         out.fill(1);
-        assert_eq!(Stores::suiting(&out, || true), Stores::Streaming);
-        assert_eq!(Stores::suiting(&out[..1 << 20], || true), Stores::Cached);
-        assert_eq!(Stores::suiting(&vec![1; 64 << 20], || false), Stores::Cached);
+        assert_eq!(Stores::best_for(&out, &copy), Stores::Streaming);
+        assert_eq!(Stores::best_for(&out[..1 << 20], &copy), Stores::Cached);
+        assert_eq!(Stores::best_for(&out[..1 << 20], &copy.in_job_of(1 << 30)), Stores::Streaming);
     }
 }

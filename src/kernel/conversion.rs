@@ -16,6 +16,7 @@ pub(crate) struct Conversion {
     steps: [Step; MOST_STEPS],
     step_count: usize,
     output_block_bytes: usize,
+    job_bytes: usize,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -40,7 +41,17 @@ impl Conversion {
             steps,
             step_count: 0,
             output_block_bytes: block_bytes,
+            job_bytes: 0,
         }
+    }
+
+    /// Says that each output is one of many, `bytes` in all, which together will not stay cached.
+    pub fn in_job_of(self, bytes: usize) -> Self {
+        Self { job_bytes: bytes, ..self }
+    }
+
+    pub(super) fn job_bytes(&self) -> usize {
+        self.job_bytes
     }
 
     pub(super) fn for_cpu(

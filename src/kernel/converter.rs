@@ -2,7 +2,7 @@
 
 use bytemuck::Zeroable;
 
-use super::cache::{LINE_BYTES, Stores, Streamer, prefetch, prefetch_line};
+use super::cache::{LINE_BYTES, Stores, Streamer, prefetch, prefetch_beyond, prefetch_line};
 use super::conversion::{Conversion, Step};
 use super::cpu::Misfit;
 use crate::error::Result;
@@ -11,8 +11,11 @@ use crate::error::Result;
 pub(super) const STAGE_BYTES: usize = 4096;
 
 /// Streaming goes in pieces this small, in and out, so that reading and writing overlap.
-const STREAMED_PIECE_BYTES: usize = 1024;
-const PREFETCH_DISTANCE: usize = 2048;
+const STREAMED_PIECE_BYTES: usize = 512;
+/// A long run is streamed in this many lanes, which take turns. The processor reads ahead in each,
+/// so one core keeps more of the memory busy: about twice as much on Intel's servers.
+const LANES: usize = 4;
+const PREFETCH_DISTANCE: usize = 1024;
 /// Within a run this long, the processor's own prefetcher catches on, and its ends hardly count.
 const LONG_BYTES: usize = 4096;
 
@@ -61,24 +64,22 @@ impl<'a> Converter<'a> {
     /// Like [`convert`](Self::convert), and meanwhile fetches the start of `later`.
     #[inline(always)]
     pub fn convert_and_fetch(&mut self, src: &[u8], out: &'a mut [u8], later: &[u8]) -> Result<()> {
-        if !self.conversion.is_identity() || src.len() > LONG_BYTES / 2 || later.len() != src.len()
-        {
+        let is_short_copy = self.conversion.is_identity() && src.len() <= LONG_BYTES / 2;
+        let is_whole_lines = src.len().is_multiple_of(LINE_BYTES) && later.len() == src.len();
+        let Some(streamer) = self.streamer.as_mut().filter(|_| is_short_copy && is_whole_lines)
+        else {
             prefetch(&later[..later.len().min(LONG_BYTES / 4)]);
-            return self.convert(src, out);
-        }
+            if !is_short_copy {
+                return self.convert(src, out);
+            }
+            out.copy_from_slice(src);
+            return Ok(());
+        };
         // With a line fetched for each line written, reading and writing never wait for each other.
-        let ((lines, rest), (outs, out_rest)) = (src.as_chunks(), out.as_chunks_mut());
-        let mut streamer = self.streamer.as_mut().filter(|_| rest.is_empty());
+        let (lines, outs) = (src.as_chunks().0, out.as_chunks_mut().0);
         for ((line, out), later) in lines.iter().zip(outs).zip(later.as_chunks::<LINE_BYTES>().0) {
             prefetch_line(&later[LINE_BYTES - 1]);
-            match &mut streamer {
-                Some(streamer) => streamer.copy_line(line, out),
-                None => *out = *line,
-            }
-        }
-        if !rest.is_empty() {
-            prefetch_line(&later[later.len() - 1]);
-            out_rest.copy_from_slice(rest);
+            streamer.copy_line(line, out);
         }
         Ok(())
     }
@@ -95,25 +96,59 @@ impl<'a> Converter<'a> {
         let Some(streamer) = self.streamer.as_mut().filter(|_| is_worth_streaming) else {
             return run(conversion, src, out, &mut self.between_steps);
         };
-        if conversion.is_identity() {
-            streamer.copy(src, out);
-            return Ok(());
-        }
-        let block_bytes = conversion.input_block_bytes().max(conversion.output_block_bytes());
-        let blocks = (STREAMED_PIECE_BYTES / block_bytes).max(1);
-        let piece_bytes = blocks * conversion.input_block_bytes();
-        let mut ahead = src.get(PREFETCH_DISTANCE..).unwrap_or_default().chunks(piece_bytes);
-        let outs = out.chunks_mut(blocks * conversion.output_block_bytes());
-        for (src, out) in src.chunks(piece_bytes).zip(outs) {
-            if let Some(later) = ahead.next() {
-                prefetch(later);
+        let mut stream = |src: &[u8], out: &'a mut [u8]| {
+            if conversion.is_identity() {
+                streamer.copy(src, out);
+            } else {
+                let staged = self.before_streaming.first(out.len());
+                run(conversion, src, staged, &mut self.between_steps)?;
+                streamer.copy(staged, out);
             }
-            let staged = self.before_streaming.first(out.len());
-            run(conversion, src, staged, &mut self.between_steps)?;
-            streamer.copy(staged, out);
+            Ok(())
+        };
+        match out.len() {
+            ..LONG_BYTES => stream(src, out),
+            _ => in_lanes(conversion, src, out, stream),
         }
-        Ok(())
     }
+}
+
+/// Passes all of `src` and `out` to `stream` in small pieces, fetching ahead of them.
+#[inline(always)]
+fn in_lanes<'a>(
+    conversion: &Conversion,
+    mut src: &[u8],
+    mut out: &'a mut [u8],
+    mut stream: impl FnMut(&[u8], &'a mut [u8]) -> Result<()>,
+) -> Result<()> {
+    let (src_block, out_block) = (conversion.input_block_bytes(), conversion.output_block_bytes());
+    let blocks = (STREAMED_PIECE_BYTES / src_block.max(out_block)).max(1);
+    let (src_piece, out_piece) = (blocks * src_block, blocks * out_block);
+    // A lane must not leave a cache line half written while the others take their turns.
+    let skew = out.as_ptr().addr().wrapping_neg() % LINE_BYTES;
+    if skew.is_multiple_of(out_block) && out_piece.is_multiple_of(LINE_BYTES) {
+        let turns = (out.len() - skew) / out_piece / LANES;
+        let mut split_off = |blocks: usize| {
+            let src = src.split_off(..blocks * src_block);
+            src.zip(out.split_off_mut(..blocks * out_block)).expect("they are there")
+        };
+        let (src_head, out_head) = split_off(skew / out_block);
+        stream(src_head, out_head)?;
+        let mut lanes: [_; LANES] = std::array::from_fn(|_| {
+            let (src, out) = split_off(turns * blocks);
+            src.chunks_exact(src_piece).zip(out.chunks_exact_mut(out_piece))
+        });
+        for _ in 0..turns {
+            for (src, out) in lanes.iter_mut().filter_map(Iterator::next) {
+                prefetch_beyond(src, PREFETCH_DISTANCE);
+                stream(src, out)?;
+            }
+        }
+    }
+    src.chunks(src_piece).zip(out.chunks_mut(out_piece)).try_for_each(|(src, out)| {
+        prefetch_beyond(src, LANES * PREFETCH_DISTANCE);
+        stream(src, out)
+    })
 }
 
 #[inline]
@@ -154,4 +189,40 @@ fn run_chain(
         (last.run)(full.first(len), out)?;
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::dtype::{ByteOrder, DType};
+
+    #[test]
+    fn streaming_in_lanes_gives_what_plain_stores_do() {
+        let mut random = fastrand::Rng::with_seed(0);
+        let src: Vec<u8> = (0..50_000).map(|_| random.u8(..)).collect();
+        let pairs = [
+            (DType::U8, DType::U8),
+            (DType::BF16, DType::F32),
+            (DType::F32, DType::F16),
+            (DType::Q8_0, DType::Q8_0),
+            (DType::Q8_0, DType::F32),
+        ];
+        for (from, to) in pairs {
+            let conversion =
+                Conversion::new(from, ByteOrder::NATIVE, to, ByteOrder::NATIVE).unwrap();
+            for skew in [0, 1, 16, 32, 48].repeat(8) {
+                let src =
+                    &src[..random.usize(..src.len() / from.block_bytes()) * from.block_bytes()];
+                let [plain, streamed] = [Stores::Cached, Stores::Streaming].map(|stores| {
+                    let len = conversion.output_len(src.len());
+                    let mut buffer = vec![0; 2 * LINE_BYTES + len];
+                    let start = buffer.as_ptr().addr().wrapping_neg() % LINE_BYTES + skew;
+                    let out = &mut buffer[start..start + len];
+                    Converter::new(&conversion, stores).convert(src, out).unwrap();
+                    buffer[start..start + len].to_vec()
+                });
+                assert!(plain == streamed, "{from} to {to}, {} bytes at {skew}", src.len());
+            }
+        }
+    }
 }

@@ -18,7 +18,7 @@ const LEAST_RUN_BYTES: usize = 64;
 ///
 /// After an error, `out` is partly written.
 pub(crate) fn read(src: &[u8], grid: &Grid, conversion: Conversion, out: &mut [u8]) -> Result<()> {
-    read_with(src, grid, &conversion, Stores::best_for(out), out)
+    read_with(src, grid, &conversion, Stores::best_for(out, &conversion), out)
 }
 
 fn read_with(
@@ -84,7 +84,7 @@ pub(crate) fn gather(
     }
     let start = |&number: &usize| row.offset.wrapping_add_signed(number as i64 * row_stride as i64);
     let (stores, src_row_bytes) =
-        (Stores::best_for(out), row.blocks().saturating_mul(row.block_bytes));
+        (Stores::best_for(out, &conversion), row.blocks().saturating_mul(row.block_bytes));
     // However short a row is, finding it costs a cache line.
     let row_cost = src_row_bytes.max(out_row_bytes).max(LINE_BYTES);
     let bytes = rows.len().saturating_mul(row_cost);

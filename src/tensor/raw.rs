@@ -40,6 +40,14 @@ impl RawTensor {
         Ok(Self::new(MemoryMut::zeroed(layout.byte_len())?.share(), layout, Provenance::default()))
     }
 
+    /// Like [`zeros`](Self::zeros), and faster when large, for a caller that will write every
+    /// element. Until then they have any values, perhaps those of tensors that were freed.
+    pub fn empty(dtype: DType, shape: &[usize]) -> Result<Self> {
+        let layout = Layout::contiguous(dtype, shape)?;
+        let mut memory = MemoryMut::for_filling_one(layout.byte_len())?;
+        Ok(Self::new(memory.share(), layout, Provenance::default()))
+    }
+
     /// Wraps foreign memory, whose first element is at `first`, and keeps `owner` until the last
     /// clone is dropped. Strides are in bytes, and `None` means row-major.
     ///
@@ -86,6 +94,11 @@ impl RawTensor {
     /// The same memory as a tensor that reads it afresh each time, always by copying.
     pub fn as_tensor(&self) -> &Tensor {
         &self.0
+    }
+
+    /// Like [`as_tensor`](Self::as_tensor), by value.
+    pub fn into_tensor(self) -> Tensor {
+        self.0
     }
 
     /// The address of the first element. Write through it only if the tensor is writable.

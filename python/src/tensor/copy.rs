@@ -157,8 +157,8 @@ fn fill_new(
     shape: &[usize],
     fill: impl FnOnce(&mut [u8]) -> PyResult<()>,
 ) -> PyResult<Tensor> {
-    let new = RawTensor::zeros(dtype, shape).or_raise()?;
+    let new = RawTensor::empty(dtype, shape).or_raise()?;
     // SAFETY: the memory is writable, initialised and this long, and no one else has it yet.
     fill(unsafe { std::slice::from_raw_parts_mut(new.as_ptr(), new.byte_len()) })?;
-    Ok(with_dtype_details(new.as_tensor().clone(), &PyDType::of(source).into()))
+    Ok(with_dtype_details(new.into_tensor(), &PyDType::of(source).into()))
 }

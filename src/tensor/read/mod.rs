@@ -178,7 +178,7 @@ impl TensorRef<'_> {
     ) -> Result<Tensor> {
         self.conversion(dtype, ByteOrder::NATIVE)?;
         let layout = self.provenance.blame(Layout::contiguous(dtype, shape))?;
-        let mut memory = self.provenance.blame(MemoryMut::zeroed(layout.byte_len()))?;
+        let mut memory = self.provenance.blame(MemoryMut::for_filling_one(layout.byte_len()))?;
         read(memory.bytes_mut())?;
         Ok(Tensor::new(Buffer::Memory(memory.freeze()), layout, self.provenance.of_copy()))
     }
@@ -290,7 +290,8 @@ fn copy_all<T>(
     };
     let layouts = sources.iter().map(layout_of).collect::<Result<Vec<_>>>()?;
     let lens: Vec<usize> = layouts.iter().map(Layout::byte_len).collect();
-    let mut memories = MemoryMut::zeroed_together(&lens)?;
+    let mut memories = MemoryMut::for_filling(&lens)?;
+    let total = lens.iter().sum();
 
     let mut copies = sources.iter().zip(memories.iter_mut().map(MemoryMut::bytes_mut));
     let runs = std::iter::from_fn(|| {
@@ -303,9 +304,9 @@ fn copy_all<T>(
         }
         (!run.is_empty()).then_some(run)
     });
-    pool::try_for_each(lens.iter().map(|&len| len as u64).sum(), runs, |run| {
+    pool::try_for_each(total as u64, runs, |run| {
         run.into_iter().try_for_each(|((tensor, dtype), mut out)| {
-            let conversion = tensor.conversion(*dtype, ByteOrder::NATIVE)?;
+            let conversion = tensor.conversion(*dtype, ByteOrder::NATIVE)?.in_job_of(total);
             let block_bytes = tensor.dtype().block_bytes();
             tensor.layout.grid().pieces(STEP_BYTES / block_bytes.max(1)).try_for_each(|piece| {
                 let filled = out.split_off_mut(..piece.blocks() * conversion.output_block_bytes());
