@@ -23,8 +23,8 @@ static THREADS: AtomicUsize = AtomicUsize::new(0);
 /// number, or else one thread for each available core, up to 16. Counts above 256 mean 256.
 ///
 /// Threads start with the first large job, and again in a forked child. Small jobs always run on
-/// the caller alone, as does everything without the `parallel` feature. A large `prefetch` has as
-/// many threads again, up to four, which wait for the disk.
+/// the caller alone, as does everything without the `parallel` feature. A large `prefetch` has
+/// eight more threads, which wait for the disk.
 pub fn set_threads(count: usize) {
     THREADS.store(count.min(MOST), Relaxed);
 }
@@ -78,9 +78,9 @@ pub(crate) fn try_for_each<T: Send>(
 #[cfg_attr(not(feature = "parallel"), expect(unused_variables))]
 pub(crate) fn in_background(task: impl FnOnce() + Send + 'static) -> bool {
     #[cfg(feature = "parallel")]
-    if let count @ 2.. = threads() {
-        const ENOUGH_FOR_A_DISK: usize = 4;
-        return super::workers::queue(count.min(ENOUGH_FOR_A_DISK), task);
+    if threads() > 1 {
+        const ENOUGH_FOR_A_DISK: usize = 8;
+        return super::workers::queue(ENOUGH_FOR_A_DISK, task);
     }
     false
 }
