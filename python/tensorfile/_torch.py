@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -85,7 +86,8 @@ def on_host(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def to_torch(tensor: Tensor, requires_grad: bool = False) -> torch.Tensor:
-    result, is_read_only = _share(tensor)
+    capsule, is_read_only = torch_capsule(tensor)
+    result = _from_dlpack()(capsule)
     if is_read_only:
         warn_once(
             "the tensor is read-only, but torch treats every tensor as writable: do not write to "
@@ -97,15 +99,15 @@ def to_torch(tensor: Tensor, requires_grad: bool = False) -> torch.Tensor:
 
 def to_torch_unwarned(tensor: Tensor) -> torch.Tensor:
     """For callers that only read the result, or that give a warning of their own."""
-    return _share(tensor)[0]
+    return _from_dlpack()(torch_capsule(tensor)[0])
 
 
-def _share(tensor: Tensor) -> tuple[torch.Tensor, bool]:
+@functools.cache
+def _from_dlpack() -> Callable[[Any], torch.Tensor]:
     with importing:
         import torch
 
-    capsule, is_read_only = torch_capsule(tensor)
-    return torch.utils.dlpack.from_dlpack(capsule), is_read_only
+    return torch.utils.dlpack.from_dlpack
 
 
 def call(function: Callable[..., Any], args: Any, kwargs: dict[str, Any] | None) -> Any:

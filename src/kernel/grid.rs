@@ -12,6 +12,19 @@ pub(crate) struct Axis {
     pub stride: isize,
 }
 
+impl Axis {
+    /// The bytes that blocks reach along `axes`, none of them empty, from the one at `offset`.
+    #[inline]
+    pub fn span(offset: u64, block_bytes: usize, axes: impl Iterator<Item = Self>) -> Range<u64> {
+        let mut span = offset..offset + block_bytes as u64;
+        for axis in axes {
+            let reach = axis.stride.unsigned_abs() as u64 * (axis.len as u64 - 1);
+            if axis.stride < 0 { span.start -= reach } else { span.end += reach }
+        }
+        span
+    }
+}
+
 /// Blocks of equal size at regular distances, visited in row-major order.
 ///
 /// A block is one element for ordinary dtypes. Axes of length one are dropped and neighbours that
@@ -78,12 +91,7 @@ impl Grid {
         if self.blocks() == 0 {
             return self.offset..self.offset;
         }
-        let mut span = self.offset..self.offset + self.block_bytes as u64;
-        for axis in &self.axes {
-            let reach = axis.stride.unsigned_abs() as u64 * (axis.len as u64 - 1);
-            if axis.stride < 0 { span.start -= reach } else { span.end += reach }
-        }
-        span
+        Axis::span(self.offset, self.block_bytes, self.axes.iter().copied())
     }
 
     /// The same blocks, moved so that the first starts at `offset`.

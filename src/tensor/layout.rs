@@ -18,7 +18,7 @@ pub(super) type PerAxis<T> = SmallVec<[T; 6]>;
 /// 1. The element count and the length in bytes fit an `isize`.
 /// 2. Strides count bytes or, for dtypes whose elements have no address, elements.
 /// 3. No block is split, so the layout is always a [`Grid`] of whole blocks.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Layout {
     dtype: DType,
     byte_order: ByteOrder,
@@ -26,6 +26,16 @@ pub(crate) struct Layout {
     strides: PerAxis<isize>,
     /// Where the first element starts, in bytes.
     offset: u64,
+}
+
+/// `SmallVec` clones one item at a time, which would be much of the cost of taking a row.
+impl Clone for Layout {
+    #[inline]
+    fn clone(&self) -> Self {
+        let (shape, strides) =
+            (PerAxis::from_slice(&self.shape), PerAxis::from_slice(&self.strides));
+        Self { shape, strides, ..*self }
+    }
 }
 
 impl Layout {
@@ -93,7 +103,10 @@ impl Layout {
     }
 
     pub fn span(&self) -> Range<u64> {
-        self.grid().span()
+        match self.dtype.size() {
+            Some(size) if self.len() > 0 => Axis::span(self.offset, size, self.axes()),
+            _ => self.grid().span(),
+        }
     }
 
     /// The span as indices of the memory that this lies within. An empty one may claim any place.

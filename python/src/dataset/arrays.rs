@@ -3,7 +3,7 @@
 use std::sync::OnceLock;
 
 use pyo3::prelude::*;
-use pyo3::types::{PyBytes, PyDict, PyList, PySlice, PyString, PyTuple};
+use pyo3::types::{PyBytes, PyDict, PyList, PySlice, PyString};
 use tensorfile::dataset::{Batch, Column, ColumnKind, Dataset};
 use tensorfile::{DType, DTypeKind, Isolation, RawTensor, Tensor};
 
@@ -11,8 +11,8 @@ use crate::buffer::Loan;
 use crate::dtype::PyDType;
 use crate::error::{self, OrRaise, raise};
 use crate::gil::{self, CHUNK_BYTES};
-use crate::imports::{cached, lookup};
-use crate::tensor::{copy_of, to_numpy};
+use crate::imports::cached;
+use crate::tensor::{copy_of, empty_array, to_numpy};
 
 /// Each row may wait for the disk, so it counts as a page at least.
 const PAGE_BYTES: usize = 4096;
@@ -142,19 +142,21 @@ impl<'a> Gather<'a> {
         py: Python<'py>,
         dtype: Option<&PyDType>,
     ) -> PyResult<Bound<'py, PyAny>> {
+        self.to_array_of(py, dtype, &self.shape())
+    }
+
+    /// `shape` has as many elements as the rows have.
+    fn to_array_of<'py>(
+        &self,
+        py: Python<'py>,
+        dtype: Option<&PyDType>,
+        shape: &[usize],
+    ) -> PyResult<Bound<'py, PyAny>> {
         let (dtype, numpy_dtype) = match dtype {
             Some(dtype) => (dtype.dtype, dtype.numpy(py)?),
             None => (self.field.dtype.dtype, self.field.numpy_dtype(py)?.clone()),
         };
-        let shape = PyTuple::new(py, self.shape())?;
-        let array = lookup!(py, "numpy", "empty")?.call1((shape, numpy_dtype))?;
-        let loan = Loan::bytes(&array)?;
-        let out = match loan.byte_len() {
-            0 => &mut [],
-            // SAFETY: the array is this many writable bytes, and no one else has it yet.
-            len => unsafe { std::slice::from_raw_parts_mut(loan.address(), len) },
-        };
-        self.fill(py, dtype, out).map(|()| array)
+        empty_array(numpy_dtype, shape, |out| self.fill(py, dtype, out))
     }
 
     /// Copies the rows into `out`, as `dtype`.
@@ -226,6 +228,9 @@ pub(super) fn copy_row<'py>(
     by_name(py, fields, |field| {
         let rows = [row];
         let gather = Gather::new(py, dataset, field, &rows)?;
+        if gather.offsets.is_none() && !field.column.shape().is_empty() {
+            return gather.to_array_of(py, None, field.column.shape());
+        }
         let items = gather.to_array(py, None)?;
         match &gather.offsets {
             Some(offsets) if field.is_string() => field.cut(&items, &rows, offsets)?.get_item(0),

@@ -21,7 +21,7 @@ use crate::imports::lookup;
 use crate::memory::span;
 use crate::opened::Opened;
 use crate::store::PyStore;
-use crate::tensor::{Hold, PyTensor, row_numbers};
+use crate::tensor::{Hold, PyTensor, is_integer, row_numbers};
 
 /// The rows that a dataset had at one moment.
 #[pyclass(module = "tensorfile._native_dataset", frozen)]
@@ -124,7 +124,10 @@ impl Reader {
 
     /// The row that an integer means. Negative ones count from the end.
     fn row_number(&self, index: &Bound<'_, PyAny>) -> PyResult<usize> {
-        let index = lookup!(index.py(), "operator", "index")?.call1((index,))?;
+        let index = match is_integer(index)? {
+            true => index.clone(),
+            false => lookup!(index.py(), "operator", "index")?.call1((index,))?,
+        };
         let len = self.dataset.len() as isize;
         match index.extract::<isize>() {
             Ok(row) if (-len..len).contains(&row) => Ok(row.rem_euclid(len) as usize),
@@ -162,7 +165,7 @@ impl Reader {
     fn __getitem__<'py>(&self, key: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyDict>> {
         let py = key.py();
         // A torch tensor of one element would pass for an integer, so what has a length goes first.
-        let is_batch = key.is_instance_of::<PySlice>() || key.len().is_ok();
+        let is_batch = !is_integer(key)? && (key.is_instance_of::<PySlice>() || key.len().is_ok());
         if key.is_instance_of::<PyString>()
             || key.is_instance_of::<PyTuple>()
             || key.is_instance_of::<PyBool>()

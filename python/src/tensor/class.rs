@@ -327,6 +327,9 @@ impl PyTensor {
         key: &Bound<'py, PyAny>,
     ) -> PyResult<Bound<'py, PyAny>> {
         let (py, tensor) = (this.py(), this.get());
+        if let Some(row) = index::integer(key)? {
+            return Ok(Bound::new(py, tensor.derive(tensor.tensor.subscript(&[row]))?)?.into_any());
+        }
         let indexed = index::subscripts(key).and_then(|parts| match parts {
             Some(parts) => {
                 Ok(Bound::new(py, tensor.derive(tensor.tensor.subscript(&parts))?)?.into_any())

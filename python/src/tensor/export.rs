@@ -1,9 +1,13 @@
 //! Handing a tensor's memory to other libraries.
 
+use std::borrow::Cow;
 use std::ffi::c_int;
 use std::ptr;
 
 use numpy::npyffi::{NPY_ARRAY_WRITEABLE, NpyTypes, PY_ARRAY_API, get_type_object};
+use numpy::{
+    PyArrayDescrMethods, PyArrayDyn, PyArrayMethods, PyUntypedArray, PyUntypedArrayMethods,
+};
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 use pyo3::types::{PyCapsule, PyDict, PyTuple};
@@ -25,7 +29,8 @@ pub(crate) fn to_numpy(
     writable: bool,
 ) -> PyResult<Bound<'_, PyAny>> {
     let dtype = numpy_dtype(py, &tensor)?;
-    let tensor = if tensor.as_ptr().is_some() { tensor } else { read(py, &tensor)? };
+    let has_address = tensor.is_in_memory() || tensor.as_ptr().is_some();
+    let tensor = if has_address { tensor } else { read(py, &tensor)? };
     let (shape, strides) = (tensor.shape().as_ptr().cast_mut(), tensor.strides().as_ptr());
     let flags = if writable { NPY_ARRAY_WRITEABLE } else { 0 };
     // NumPy's C interface is several times faster than `numpy.ndarray`, which counts for small arrays.
@@ -50,6 +55,37 @@ pub(crate) fn to_numpy(
             _ => Err(PyErr::fetch(py)),
         }
     }
+}
+
+/// A new, row-major NumPy array, once `fill` has written its bytes.
+pub(crate) fn empty_array<'py>(
+    dtype: Bound<'py, PyAny>,
+    shape: &[usize],
+    fill: impl FnOnce(&mut [u8]) -> PyResult<()>,
+) -> PyResult<Bound<'py, PyAny>> {
+    let py = dtype.py();
+    // SAFETY: NumPy only reads the shape, and takes over the reference that `into_ptr` gives up.
+    let array = unsafe {
+        let array = PY_ARRAY_API.PyArray_NewFromDescr(
+            py,
+            get_type_object(py, NpyTypes::PyArray_Type),
+            dtype.into_ptr().cast(),
+            shape.len() as c_int,
+            shape.as_ptr().cast_mut().cast(),
+            ptr::null_mut(),
+            ptr::null_mut(),
+            0,
+            ptr::null_mut(),
+        );
+        Bound::from_owned_ptr_or_err(py, array)?.cast_into_unchecked::<PyUntypedArray>()
+    };
+    let len = array.len() * array.dtype().itemsize();
+    // SAFETY: the array is this many writable bytes, never at null, and no one else has it yet.
+    fill(unsafe {
+        let data = array.cast_unchecked::<PyArrayDyn<u8>>().data();
+        std::slice::from_raw_parts_mut(data, len)
+    })?;
+    Ok(array.into_any())
 }
 
 fn numpy_dtype<'py>(py: Python<'py>, tensor: &Tensor) -> PyResult<Bound<'py, PyAny>> {
@@ -109,29 +145,42 @@ impl PyTensor {
     /// The elements at an address that lasts as long as `self`, ready to be written if `self` is
     /// writable.
     pub fn in_memory(&self, py: Python<'_>) -> PyResult<&Tensor> {
+        Ok(match self.to_export(py)? {
+            Cow::Borrowed(tensor) => tensor,
+            Cow::Owned(tensor) => self.exported.get_or_init(|| Box::new(tensor)),
+        })
+    }
+
+    fn to_export(&self, py: Python<'_>) -> PyResult<Cow<'_, Tensor>> {
         let tensor = self.host()?;
         if let Some(exported) = self.exported.get() {
-            return Ok(exported);
+            return Ok(Cow::Borrowed(exported));
         }
-        let exported = match &self.memory {
+        Ok(Cow::Owned(match &self.memory {
             _ if tensor.as_ptr().is_none() => read(py, tensor)?,
             Memory::Stored(member) if member.is_writable() => {
                 gil::released(py, || member.prepare_to_write().map(|()| tensor.clone()))?
             }
             // A read-only array may yet reach `torch.from_numpy`, so it is never a read-only mapping.
             Memory::Stored(_) => match tensor.map_private(Isolation::Shared) {
-                Ok(private) => private.as_ref().map_or(tensor, RawTensor::as_tensor).clone(),
+                Ok(private) => private.map_or_else(|| tensor.clone(), RawTensor::into_tensor),
                 Err(_) => read(py, tensor)?,
             },
-            _ => return Ok(tensor),
-        };
-        Ok(self.exported.get_or_init(|| Box::new(exported)))
+            _ => return Ok(Cow::Borrowed(tensor)),
+        }))
     }
 
     pub fn to_numpy<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
-        // Fail before reading anything.
-        numpy_dtype(py, self.host()?)?;
-        to_numpy(py, self.in_memory(py)?.clone(), self.is_writable())
+        let tensor = match self.host()?.is_in_memory() && !self.is_writable() {
+            // It will be at the same address next time, so it need not be remembered.
+            true => self.to_export(py)?.into_owned(),
+            false => {
+                // Fail before reading anything.
+                numpy_dtype(py, self.host()?)?;
+                self.in_memory(py)?.clone()
+            }
+        };
+        to_numpy(py, tensor, self.is_writable())
     }
 
     pub(super) fn dlpack_device(&self) -> [i32; 2] {
@@ -177,9 +226,9 @@ impl PyTensor {
             (None, Memory::Stored(_)) => {
                 let isolation =
                     copy.map_or(Isolation::ExclusiveUnlessSmall, |_| Isolation::Exclusive);
-                match py.detach(|| self.tensor.map_private(isolation)) {
+                match self.tensor.map_private(isolation) {
                     Ok(Some(private)) => {
-                        let tensor = private.as_tensor().clone();
+                        let tensor = private.into_tensor();
                         return Ok(Export { tensor, is_private: true, is_copy: false });
                     }
                     _ => "its file cannot be mapped again",

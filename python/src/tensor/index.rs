@@ -1,13 +1,14 @@
 //! What goes between square brackets.
 
+use numpy::{PyArray1, PyArrayMethods};
 use pyo3::exceptions::PyOverflowError;
 use pyo3::prelude::*;
-use pyo3::types::{PyBool, PyEllipsis, PyList, PySlice, PyTuple};
+use pyo3::types::{PyBool, PyEllipsis, PyInt, PyList, PySlice, PyTuple};
 use tensorfile::{DTypeKind, Subscript};
 
 use super::PyTensor;
 use crate::error::{OrRaise, raise};
-use crate::imports::{intern, type_name};
+use crate::imports::{intern, lookup, type_name};
 use crate::limits::items;
 use crate::memory::ReadGuard;
 
@@ -29,6 +30,9 @@ pub(super) fn subscripts(key: &Bound<'_, PyAny>) -> PyResult<Option<Vec<Subscrip
 
 fn subscript(part: &Bound<'_, PyAny>) -> PyResult<Option<Subscript>> {
     let py = part.py();
+    if let Some(index) = integer(part)? {
+        return Ok(Some(index));
+    }
     if part.is_instance_of::<PySlice>() {
         let bound = |name| {
             let bound = part.getattr(name)?;
@@ -53,6 +57,17 @@ fn subscript(part: &Bound<'_, PyAny>) -> PyResult<Option<Subscript>> {
     })
 }
 
+/// `key` as an index, if it [is an integer](is_integer).
+pub(super) fn integer(key: &Bound<'_, PyAny>) -> PyResult<Option<Subscript>> {
+    is_integer(key)?.then(|| clamped(key).map(Subscript::Index)).transpose()
+}
+
+/// Whether `key` is one of the usual integers. Any other test would raise and catch an exception.
+pub(crate) fn is_integer(key: &Bound<'_, PyAny>) -> PyResult<bool> {
+    Ok(key.is_exact_instance_of::<PyInt>()
+        || key.is_exact_instance(lookup!(key.py(), "numpy", "int64")?))
+}
+
 fn clamped(number: &Bound<'_, PyAny>) -> PyResult<isize> {
     match number.extract::<isize>() {
         Err(error) if error.is_instance_of::<PyOverflowError>(number.py()) => {
@@ -64,6 +79,18 @@ fn clamped(number: &Bound<'_, PyAny>) -> PyResult<isize> {
 
 /// A list or an array of positions along an axis of `len`. Negative ones count from the end.
 pub(crate) fn row_numbers(rows: &Bound<'_, PyAny>, len: usize) -> PyResult<Vec<usize>> {
+    let position = |row: i64| {
+        let from_start = if row < 0 { row + len as i64 } else { row };
+        match usize::try_from(from_start) {
+            Ok(position) if position < len => Ok(position),
+            _ => raise!(PyIndexError, "row {row} is outside the first axis, of length {len}"),
+        }
+    };
+    if let Ok(array) = rows.cast_exact::<PyArray1<i64>>()
+        && let Ok(numbers) = array.to_vec()
+    {
+        return numbers.into_iter().map(position).collect();
+    }
     let numbers: Vec<i64> = match rows.cast::<PyList>() {
         Ok(list) if !list.iter().any(|row| row.is_instance_of::<PyBool>()) => items(list)?,
         _ => {
@@ -74,13 +101,6 @@ pub(crate) fn row_numbers(rows: &Bound<'_, PyAny>, len: usize) -> PyResult<Vec<u
                 raise!(PyTypeError, "rows must be integers along one axis, not {dtype} {shape:?}");
             }
             ReadGuard::new(&array).get().to_vec().or_raise()?
-        }
-    };
-    let position = |row: i64| {
-        let from_start = if row < 0 { row + len as i64 } else { row };
-        match usize::try_from(from_start) {
-            Ok(position) if position < len => Ok(position),
-            _ => raise!(PyIndexError, "row {row} is outside the first axis, of length {len}"),
         }
     };
     numbers.into_iter().map(position).collect()

@@ -13,9 +13,9 @@ use pyo3::prelude::*;
 use tensorfile::Tensor;
 
 pub(crate) use copy::copy_of;
-pub(crate) use export::to_numpy;
+pub(crate) use export::{empty_array, to_numpy};
 pub(crate) use import::Hold;
-pub(crate) use index::row_numbers;
+pub(crate) use index::{is_integer, row_numbers};
 
 use crate::error::raise;
 use crate::gil::Keep;
