@@ -1,8 +1,10 @@
-"""Converting, transposing and byte-swapping, from memory into a buffer."""
+"""Converting, transposing, byte-swapping and plain copying, into memory that exists."""
 
 from pathlib import Path
 
+import files
 import numpy as np
+import safetensors.torch
 import tensorfile
 import torch
 from files import MIB, random_floats
@@ -21,6 +23,23 @@ def run(folder: Path) -> None:
         against_torch(f"fp8 {name} to f32", values.to(narrow), torch.float32, 8)
     against_torch("transposed copy of f32", values.view(SIDE, SIDE).T, torch.float32, 1.5)
     big_endian(values.numpy().astype(">f4"))
+    from_a_file(folder / "model.safetensors")
+
+
+def from_a_file(path: Path) -> None:
+    files.write_model(path, files.GIB)
+    files.warm(path)
+    ours, theirs = tensorfile.open(path), safetensors.torch.load_file(path)
+    outs = {name: torch.empty_like(tensor) for name, tensor in theirs.items()}
+    race(
+        "read_into tensors that exist, 1 GiB",
+        lambda: [ours[name].read_into(out) for name, out in outs.items()],
+        Peer(
+            {"torch's copy_": lambda: [out.copy_(theirs[name]) for name, out in outs.items()]}, 1.2
+        ),
+        before=lambda: [out.zero_() for out in outs.values()],
+        answer=lambda _: [crc(out) for out in outs.values()],
+    )
 
 
 def against_torch(work: str, source: torch.Tensor, dtype: torch.dtype, target: float) -> None:

@@ -1,22 +1,18 @@
-"""Loading whole models: mapped and owned, cold and warm, as they are and as f32."""
+"""Mapping whole models and reading them, cold and warm."""
 
 import mmap
 import os
-from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from pathlib import Path
-from typing import Any
 
 import files
 import numpy as np
-import safetensors.numpy
 import safetensors.torch
 import tensorfile
 import torch
 import ztensor
 from files import GIB, MIB, scan
-from race import Peer, crc, race
+from race import Call, Peer, race
 
 DIRECT_READERS = 8
 DIRECT_READ_BYTES = 4 * MIB
@@ -26,14 +22,11 @@ def run(folder: Path) -> None:
     for label, size in [("SmolLM2-135M", None), ("1 GiB", GIB)]:
         path, checkpoint = write_both(folder, size)
         cold_mapped(label, path, checkpoint, rounds=7)
-        files.warm(path, checkpoint)
+        files.warm(path)
         warm_mapped(label, path, rounds=15)
-        warm_owned(label, path, checkpoint)
-        warm_as_f32(label, path)
 
 
 def run_large(folder: Path) -> None:
-    """Only mapped loads: the cached files and an owned copy would need 30 GiB of memory."""
     path, checkpoint = write_both(folder, 10 * GIB)
     cold_mapped("10 GiB", path, checkpoint, rounds=3)
     files.evict(checkpoint)
@@ -55,18 +48,23 @@ def load_mapped(path: Path) -> int:
     return scan(tensorfile.load(path, framework="torch", mmap=True).values())
 
 
-def cold_mapped(label: str, path: Path, checkpoint: Path, rounds: int) -> None:
-    libraries = {
+def mapping_loaders(path: Path) -> dict[str, Call]:
+    return {
         "safetensors": lambda: scan(safetensors.torch.load_file(path).values()),
-        "torch.load(mmap=True)": lambda: scan(torch.load(checkpoint, mmap=True).values()),
         "ztensor": lambda: load_with_ztensor(path, prefetch=False),
         "ztensor with prefetch": lambda: load_with_ztensor(path, prefetch=True),
+    }
+
+
+def cold_mapped(label: str, path: Path, checkpoint: Path, rounds: int) -> None:
+    libraries = mapping_loaders(path) | {
+        "torch.load(mmap=True)": lambda: scan(torch.load(checkpoint, mmap=True).values())
     }
     race(
         f"cold mapped load, {label}",
         lambda: load_mapped(path),
         Peer(libraries, 1.3),
-        Peer({f"{DIRECT_READERS} direct readers": lambda: read_directly(path)}, 0.85),
+        Peer({f"{DIRECT_READERS} direct readers": lambda: read_directly(path)}, 0.85, ceiling=True),
         rounds=rounds,
         warm_up=False,
         before=lambda: files.evict(path, checkpoint),
@@ -79,46 +77,10 @@ def warm_mapped(label: str, path: Path, rounds: int) -> None:
     race(
         f"warm mapped load, {label}",
         lambda: load_mapped(path),
-        Peer({"a bare mmap scan": lambda: files.scan_bare_map(path, pieces)}, 0.95),
-        Peer({"safetensors": lambda: scan(safetensors.torch.load_file(path).values())}, None),
+        Peer({"a bare mmap scan": lambda: files.scan_bare_map(path, pieces)}, 0.95, ceiling=True),
+        Peer(mapping_loaders(path), None),
         rounds=rounds,
     )
-
-
-def warm_owned(label: str, path: Path, checkpoint: Path) -> None:
-    by_backend = {
-        f"safetensors.numpy ({backend})": partial(
-            safetensors.numpy.load_file, path, backend=backend
-        )
-        for backend in ("mmap", "pread")
-    }
-    race(
-        f"warm load into owned memory, {label}",
-        lambda: tensorfile.load(path),
-        Peer(by_backend, 3),
-        Peer({"torch.load": lambda: torch.load(checkpoint)}, 1.5),
-        rounds=5,
-        new_memory=path.stat().st_size,
-        answer=checksums,
-    )
-
-
-def warm_as_f32(label: str, path: Path) -> None:
-    def load_then_float() -> dict[str, torch.Tensor]:
-        return {name: tensor.float() for name, tensor in safetensors.torch.load_file(path).items()}
-
-    race(
-        f"warm load of bf16 as f32, {label}",
-        lambda: tensorfile.load(path, framework="torch", dtype="f32"),
-        Peer({"safetensors, then .float()": load_then_float}, 1.3),
-        rounds=5,
-        new_memory=2 * path.stat().st_size,
-        answer=checksums,
-    )
-
-
-def checksums(model: Mapping[str, Any]) -> dict[str, int]:
-    return {name: crc(array) for name, array in model.items()}
 
 
 def load_with_ztensor(path: Path, prefetch: bool) -> int:

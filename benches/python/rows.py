@@ -1,6 +1,7 @@
-"""Random 512-byte rows of a 1 GiB table: large gathers, cold ones, and a loader's batches."""
+"""Random 512-byte rows of a 1 GiB table: large gathers, cold ones, batches and single rows."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,9 @@ from race import Peer, crc, race
 from tensordict import MemoryMappedTensor, TensorDict
 
 ROWS, WIDTH = 1 << 21, 128
-BATCH_ROWS, BATCHES = 256, 1000
+BATCHES, SINGLE_ROWS = 1000, 10_000
+
+Fetch = Callable[[Any], Any]
 
 
 def run(folder: Path) -> None:
@@ -30,7 +33,9 @@ def run(folder: Path) -> None:
     cold_gather(column, order[:2048])
     files.warm(column, bare)
     warm_gather(column, order[:262_144])
-    batches(folder_of_dataset, column, bare, order[: BATCHES * BATCH_ROWS].reshape(BATCHES, -1))
+    for size, target in [(32, 1.3), (256, 1.5)]:
+        batches(folder_of_dataset, column, bare, order[: BATCHES * size].reshape(-1, size), target)
+    single_rows(folder_of_dataset, column, order[:SINGLE_ROWS].tolist())
 
 
 def cold_gather(path: Path, rows: np.ndarray) -> None:
@@ -59,28 +64,52 @@ def warm_gather(path: Path, rows: np.ndarray) -> None:
     race(
         "warm gather of 262,144 rows, into new memory",
         lambda: ours.gather(rows).numpy(),
-        Peer({"numpy.memmap indexing": lambda: theirs[rows]}, None),
+        Peer({"numpy.take": lambda: theirs.take(rows, 0)}, 2),
         new_memory=out.nbytes,
         answer=crc,
     )
 
 
-def batches(folder: Path, column: Path, bare: Path, rows: np.ndarray) -> None:
+def batches(folder: Path, column: Path, bare: Path, rows: np.ndarray, target: float) -> None:
     ours, mapped = tensorfile.Dataset(folder), np.load(column, mmap_mode="r")
     stored = MemoryMappedTensor.from_filename(bare, dtype=torch.float32, shape=(ROWS, WIDTH))
     tensordict = TensorDict({"x": stored}, batch_size=[ROWS])
     as_arrays, as_tensors = list(rows), list(torch.from_numpy(rows))
-
-    def last_batch(fetch: Callable[[Any], Any], batches: list[Any]) -> Any:
-        for indices in batches:
-            batch = fetch(indices)
-        return batch
-
+    # A plain array over the same mapping spares the cost of making each result a `memmap`.
+    plain = np.asarray(mapped)
+    takes = {
+        "numpy.take": lambda: last(lambda at: mapped.take(at, 0), as_arrays),
+        "numpy.take on a plain array": lambda: last(lambda at: plain.take(at, 0), as_arrays),
+    }
     race(
-        "1,000 shuffled batches of 256 rows in Python",
-        lambda: last_batch(lambda indices: ours[indices]["x"], as_arrays),
-        Peer({"numpy.memmap indexing": lambda: last_batch(lambda at: mapped[at], as_arrays)}, 2),
-        Peer({"numpy.take": lambda: last_batch(lambda at: mapped.take(at, 0), as_arrays)}, 2),
-        Peer({"tensordict": lambda: last_batch(lambda at: tensordict[at]["x"], as_tensors)}, 3),
+        f"1,000 shuffled batches of {rows.shape[1]} rows in Python",
+        lambda: last(lambda indices: ours[indices]["x"], as_arrays),
+        Peer({"numpy.memmap indexing": lambda: last(lambda at: mapped[at], as_arrays)}, 2),
+        Peer(takes, target),
+        Peer({"tensordict": lambda: last(lambda at: tensordict[at]["x"], as_tensors)}, 3),
         answer=crc,
     )
+
+
+def single_rows(folder: Path, column: Path, rows: list[int]) -> None:
+    dataset, tensor = tensorfile.Dataset(folder), tensorfile.open(column)["data"]
+    mapped = np.load(column, mmap_mode="c")
+    ways: dict[str, tuple[Fetch, Fetch]] = {
+        "t[i].numpy()": (lambda i: tensor[i].numpy(), lambda i: mapped[i]),
+        "t[i].torch()": (lambda i: tensor[i].torch(), lambda i: torch.from_numpy(mapped[i])),
+        "ds[i]": (lambda i: dataset[i]["x"], lambda i: np.array(mapped[i])),
+    }
+    for way, (ours, theirs) in ways.items():
+        race(
+            f"10,000 single rows in Python, `{way}`",
+            partial(last, ours, rows),
+            Peer({"numpy.memmap": partial(last, theirs, rows)}, 1.5),
+            rounds=15,
+            answer=crc,
+        )
+
+
+def last(fetch: Fetch, keys: list[Any]) -> Any:
+    for key in keys:
+        made = fetch(key)
+    return made

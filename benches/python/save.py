@@ -23,7 +23,14 @@ def run(folder: Path) -> None:
     save("1 GiB", {name: array.copy() for name, array in made_up.items()}, path)
 
 
-def save(label: str, model: dict[str, np.ndarray], path: Path) -> None:
+def run_large(folder: Path) -> None:
+    path = folder / "model.safetensors"
+    path.touch()
+    made_up = files.made_up_model(10 * files.GIB)
+    save("10 GiB", {name: array.copy() for name, array in made_up.items()}, path, rounds=3)
+
+
+def save(label: str, model: dict[str, np.ndarray], path: Path, rounds: int = 7) -> None:
     def save_and_sync() -> None:
         safetensors.numpy.save_file(model, path)
         files.sync(path)
@@ -36,7 +43,8 @@ def save(label: str, model: dict[str, np.ndarray], path: Path) -> None:
         f"durable save with checksums, {label}",
         lambda: tensorfile.save(path, model),
         Peer({"safetensors plus fsync": save_and_sync}, 1.15),
-        rounds=7,
+        rounds=rounds,
+        warm_up=False,
         before=remove,
         new_memory=sum(array.nbytes for array in model.values()),
         answer=lambda _: files.scan(safetensors.torch.load_file(path).values()),

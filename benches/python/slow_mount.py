@@ -5,11 +5,14 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 import files
+import owned
 import tensorfile
-from race import Peer, race
+from load import mapping_loaders
+from race import Call, Peer, race
 
 
 def run(folder: Path) -> None:
@@ -22,15 +25,21 @@ def run(folder: Path) -> None:
 
 def load(path: Path, mmap: bool) -> None:
     pieces = files.tensor_words(path)
+    copying = {name: partial(scanned, it) for name, it in owned.loaders(path).items()}
     race(
-        f"cold {'mapped' if mmap else 'owned'} load at 2 ms a read, SmolLM2-135M",
-        lambda: files.scan(tensorfile.load(path, framework="torch", mmap=mmap).values()),
+        f"cold {'mapped' if mmap else 'owned'} load from a mount with 2 ms a read, SmolLM2-135M",
+        lambda: scanned(lambda: tensorfile.load(path, framework="torch", mmap=mmap)),
+        Peer(mapping_loaders(path) if mmap else copying, None),
         Peer({"a bare mmap scan": lambda: files.scan_bare_map(path, pieces)}, 4),
         rounds=5,
         warm_up=False,
         before=lambda: files.evict(path),
         new_memory=2 * path.stat().st_size,
     )
+
+
+def scanned(load: Call) -> int:
+    return owned.scan(load())
 
 
 @contextlib.contextmanager
