@@ -39,11 +39,13 @@ pub(crate) struct Failure {
     pub message: String,
     /// How long the server asked us to wait.
     pub retry_after: Option<Duration>,
+    /// The region that S3 says the bucket is in.
+    pub region: Option<String>,
 }
 
 impl Failure {
     pub fn new(cause: Cause, message: impl Into<String>) -> Self {
-        Self { cause, message: message.into(), retry_after: None }
+        Self { cause, message: message.into(), retry_after: None, region: None }
     }
 
     pub fn of_kind(kind: ErrorKind, message: impl Into<String>) -> Self {
@@ -104,7 +106,11 @@ impl Failure {
         error.io_error()?.get_ref()?.downcast_ref()
     }
 
-    fn is_transient(&self) -> bool {
+    pub fn is_unsupported(&self) -> bool {
+        self.cause == Cause::Final(ErrorKind::Unsupported)
+    }
+
+    pub fn is_transient(&self) -> bool {
         matches!(self.cause, Cause::Unreachable | Cause::Broken | Cause::Stalled)
             || matches!(self.status(), Some(408 | 429 | 500 | 502..=504 | 506..))
     }

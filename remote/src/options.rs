@@ -7,6 +7,8 @@ use std::time::Duration;
 
 use tensorfile::{Error, ErrorKind, Result};
 
+use crate::cloud::Provider;
+
 pub(crate) type Progress = Arc<dyn Fn(u64, u64) -> ControlFlow<()> + Send + Sync>;
 
 /// It holds secrets, so it has no `Debug`.
@@ -17,7 +19,7 @@ pub(crate) struct Options {
     pub retries: u32,
     pub instance_credentials: bool,
     pub offline: bool,
-    /// The options that are not ours but `object_store`'s, with their keys in lower case.
+    /// The options that only some schemes have, with their keys in lower case.
     pub pairs: Vec<(String, String)>,
     pub progress: Option<Progress>,
 }
@@ -70,15 +72,27 @@ impl Options {
             "retries" => self.retries = value.parse().map_err(|_| wrong("a whole number"))?,
             "instance_credentials" => self.instance_credentials = flag()?,
             "offline" => self.offline = flag()?,
-            _ => self.pairs.push((key.to_owned(), value.to_owned())),
+            _ if is_known(key) => self.pairs.push((key.to_owned(), value.to_owned())),
+            _ => {
+                return Err(Error::new(
+                    ErrorKind::InvalidInput,
+                    format!("there is no option {key:?}"),
+                ));
+            }
         }
         Ok(())
     }
 
-    /// The last value that was given for one of `object_store`'s keys.
+    /// The last value that was given for one of those.
     pub fn get(&self, key: &str) -> Option<&str> {
         self.pairs.iter().rfind(|(other, _)| other == key).map(|(_, value)| &**value)
     }
+}
+
+/// Whether any scheme has the key, so that one set of options can serve several URLs.
+fn is_known(key: &str) -> bool {
+    matches!(key, "hf_endpoint" | "hf_token" | "profile")
+        || Provider::ALL.iter().any(|provider| provider.full_key(key).is_some())
 }
 
 /// An environment variable. An empty one counts as unset.
