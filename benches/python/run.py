@@ -9,6 +9,7 @@ from pathlib import Path
 import arrow_rows
 import convert
 import grow
+import into
 import load
 import merge
 import pack
@@ -22,6 +23,7 @@ import torch
 
 JOBS = {
     "load": load.run,
+    "into": into.run,
     "large": load.run_large,
     "mount": slow_mount.run,
     "convert": convert.run,
