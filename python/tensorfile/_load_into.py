@@ -211,39 +211,40 @@ class _Plan:
             state = _read(entries.pop(name))
         elif name in self._saved:
             state = tree.map(_read, self._saved[name])
+        elif flat := parts | _take_under(f"{name}.", dict(self._saved)):
+            state = _nested({key[len(name) + 1 :]: _read(value) for key, value in flat.items()})
         else:
-            entries.update(parts)
             return self.missing.append(name)
         self._steps.append(functools.partial(give, state))
 
     @functools.cached_property
-    def _saved(self) -> dict[str | None, Any]:
+    def _saved(self) -> dict[str, Any]:
         """Every branch and plain value of the tree that was saved, by its name in the target."""
-        found: dict[str | None, Any] = {}
+        # A PyTorch checkpoint has no tree, and its plain values are its metadata.
+        found = dict(self._store.metadata) if self._store.format == "torch" else {}
 
         def add(node: Any, prefix: str) -> None:
             for key, child in _children(node):
                 if not isinstance(child, Tensor):
-                    found[self._rename(f"{prefix}{key}")] = child
+                    found[f"{prefix}{key}"] = child
                     add(child, f"{prefix}{key}.")
 
         if self._store.mode == "r":
             add(self._store.tree(), "")
-        return found
+        return {new: value for name, value in found.items() if (new := self._rename(name))}
 
     def _choose_among_ties(self) -> None:
         """Leaves one source for each tensor: the last, whose values `load_state_dict` would leave."""
         self._chosen = {_identity(slot.tensor): (slot, value) for slot, value in self._matched}
         unreadable = {self._rename(name): why for name, why in self._store.unreadable.items()}
-        filled = [slot.tensor for slot, _ in self._chosen.values()] if self._absent else []
+        untied = [slot for slot in self._absent if _identity(slot.tensor) not in self._chosen]
+        filled = [slot.tensor for slot, _ in self._chosen.values()] if untied else []
         whole = {_storage(tensor) for tensor in filled if _fills_its_storage(tensor)}
-        for slot in self._absent:
-            if _identity(slot.tensor) in self._chosen or _storage(slot.tensor) in whole:
-                continue
-            if slot.name in unreadable:
-                self._problems.append(f"{slot.name}: {unreadable[slot.name]}")
+        for name in (slot.name for slot in untied if _storage(slot.tensor) not in whole):
+            if name in unreadable:
+                self._problems.append(f"{name}: {unreadable[name]}")
             else:
-                self.missing.append(slot.name)
+                self.missing.append(name)
 
     def check(self, strict: bool) -> None:
         for slot, source in self._matched:
@@ -326,6 +327,20 @@ def _has_tensors(node: Any) -> bool:
 
 def _take_under(prefix: str, entries: dict[str, Any]) -> dict[str, Any]:
     return {name: entries.pop(name) for name in [*entries] if name.startswith(prefix)}
+
+
+def _nested(flat: dict[str, Any]) -> Any:
+    """Dicts and lists from dotted names, for a file that has kept no more of their structure."""
+    if "" in flat:
+        return flat[""]
+    branches: dict[str, dict[str, Any]] = {}
+    for name, value in flat.items():
+        key, _, rest = name.partition(".")
+        branches.setdefault(key, {})[rest] = value
+    positions = [str(position) for position in range(len(branches))]
+    if branches.keys() == set(positions):
+        return [_nested(branches[position]) for position in positions]
+    return {key: _nested(branch) for key, branch in branches.items()}
 
 
 def _wraps(module: Module, key: str) -> bool:

@@ -77,9 +77,9 @@ def problem(source: Tensor, destination: torch.Tensor) -> str | None:
         if source.shape != destination.shape:
             return shape_problem(source, destination)
         if source.dtype != dtype:
-            _native.Loader([(source, dtype)])
+            loader = _native.Loader([(source, dtype)])
             if dtype.kind in ("signed", "unsigned"):
-                source.to(dtype)
+                _read_and_discard(loader, _byte_count(destination))
     except (TypeError, ValueError, OverflowError) as error:
         return str(error)
     if not source.size or destination.is_meta or not _is_plain(destination):
@@ -94,6 +94,12 @@ def problem(source: Tensor, destination: torch.Tensor) -> str | None:
     if destination.untyped_storage().nbytes() < end * destination.element_size():
         return "the destination's storage has been freed"
     return None
+
+
+def _read_and_discard(loader: _native.Loader, size: int) -> None:
+    scratch = torch.empty(min(size, BUFFER_BYTES), dtype=torch.uint8, device="cpu")
+    for start in range(0, size, BUFFER_BYTES):
+        loader.read([(scratch.data_ptr(), min(BUFFER_BYTES, size - start))])
 
 
 def shape_problem(source: Tensor, destination: torch.Tensor) -> str:

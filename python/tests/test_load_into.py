@@ -257,6 +257,15 @@ def test_extra_state(saved, state):
     assert load_into(model, plain, strict=False) == (["0._extra_state"], [])
 
 
+def test_extra_state_and_plain_values_of_a_pytorch_checkpoint(tmp_path):
+    expected, target = Stateful(2, 2), {"model": Stateful(2, 2), "epoch": 0}
+    expected.state = {"t": [torch.ones(2), {"n": 4}]}
+    torch.save({"model": expected.state_dict(), "epoch": 3}, tmp_path / "run.pt")
+    assert load_into(target, tmp_path / "run.pt") == ([], [])
+    torch.testing.assert_close(target["model"].state, expected.state)
+    assert target["epoch"] == 3
+
+
 def test_hooks_see_tensors_and_run_in_order(saved):
     def before(module, state, prefix, *_):
         state[prefix + "weight"] = state.pop(prefix + "kernel").t() * 2

@@ -9,6 +9,7 @@ import contextlib, os
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 import gguf, numpy as np, tensorfile, torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from tensorfile.torch import load_into
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
@@ -80,6 +81,13 @@ def check(rank):
         torch.testing.assert_close(outputs, network()(inputs))
         outputs.sum().backward()
         assert all(parameter.grad is not None for parameter in model.parameters())
+
+    # Cut one way when it is saved, and another when it is loaded.
+    saved = {name: distribute_tensor(it, square, [Shard(1), Shard(0)]) for name, it in wholes.items()}
+    dcp.save(saved, checkpoint_id="checkpoint")
+    target = {name: distribute_tensor(it * 0, line, [Shard(0)]) for name, it in wholes.items()}
+    load_into(target, "checkpoint")
+    assert all(torch.equal(target[name].full_tensor(), it) for name, it in wholes.items())
     dist.barrier()
 
 torch.multiprocessing.start_processes(check, nprocs=4, start_method="fork")

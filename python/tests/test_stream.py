@@ -1,11 +1,13 @@
 """`Store.stream`. The library's own tests watch the page cache."""
 
+import json
 import sys
 
 import numpy as np
 import pytest
 import tensorfile
 import torch
+from tensorfile.torch import load_into
 
 VALUES = {
     "narrow": np.arange(5, dtype=np.uint8),
@@ -40,6 +42,29 @@ def test_frameworks_and_dtypes_are_as_in_load(path, tmp_path):
             streamed = dict(tensorfile.open(source).stream(framework, dtype))
             loaded = tensorfile.load(source, framework, dtype)
             assert tensorfile.tree.equal({name: streamed[name] for name in loaded}, loaded)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_checkpoints_and_quantized_models_stream_and_load_into(tmp_path):
+    import torch.distributed.checkpoint as dcp
+
+    weights = {"a.weight": torch.randn(32, 48), "norm": torch.ones(3)}
+    dcp.save(weights, checkpoint_id=tmp_path / "checkpoint", no_dist=True)
+    codes, scales = weights["a.weight"].to(torch.float8_e4m3fn), torch.full((2, 3), 2.0)
+    stored = weights | {"a.weight": codes, "a.weight_scale_inv": scales}
+    tensorfile.save(tmp_path / "model.safetensors", stored, max_shard_size=1000)
+    scheme = {"quant_method": "fp8", "weight_block_size": [16, 16]}
+    (tmp_path / "config.json").write_text(json.dumps({"quantization_config": scheme}))
+    for store, expected in [
+        (tensorfile.open(tmp_path / "checkpoint"), weights),
+        (tensorfile.open(tmp_path, dequantize=True), weights | {"a.weight": codes.float() * 2}),
+    ]:
+        torch.testing.assert_close(dict(store.stream(budget=4000)), expected)
+        target = {name: torch.zeros_like(tensor) for name, tensor in weights.items()}
+        load_into(target, store)
+        torch.testing.assert_close(target, expected)
+    with pytest.warns(tensorfile.LossWarning, match="without their scales"):
+        load_into(target, tmp_path, strict=False)
 
 
 def test_mistakes_raise_at_once_and_casts_warn(path):
