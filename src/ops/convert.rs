@@ -19,7 +19,7 @@ use crate::store::save::pending::Pending;
 use crate::store::save::plan::{FilePlan, WritePlan};
 use crate::store::save::target::{Caller, Target, blame, names_folder};
 use crate::store::save::warn::{Warn, few};
-use crate::store::{OpenOptions, Progress, Renaming, SaveOptions, Store, converted_dtype};
+use crate::store::{OpenOptions, Progress, Renaming, SaveOptions, Source, Store, converted_dtype};
 use crate::tree::renamed::renamed;
 
 /// The choices of a [`convert`].
@@ -164,13 +164,29 @@ pub fn convert_path(
     open: impl Fn(&Path, &OpenOptions) -> Result<Store>,
     options: &ConvertOptions,
 ) -> Result<()> {
-    let (source, target) = (source.as_ref(), target.as_ref());
+    let open = |source: Source<'_>, opening: &OpenOptions| {
+        open(source.path().expect("a local pipeline's components are local"), opening)
+    };
+    convert_source(source.as_ref(), target, opening, open, options)
+}
+
+/// Like [`convert_path`], for any [`Source`].
+pub fn convert_source<'s>(
+    source: impl Into<Source<'s>>,
+    target: impl AsRef<Path>,
+    opening: &OpenOptions,
+    open: impl Fn(Source<'_>, &OpenOptions) -> Result<Store>,
+    options: &ConvertOptions,
+) -> Result<()> {
+    let (source, target) = (source.into(), target.as_ref());
     let to_folder = names_folder(target) || (target.extension().is_none() && !target.exists());
-    let components = if to_folder { pipeline::components(source, opening)? } else { Vec::new() };
+    let components =
+        if to_folder { pipeline::components_of(&source, opening)? } else { Vec::new() };
     let converted = if components.is_empty() {
         let opening = opening.clone().salvage(opening.salvage || options.save.trusts_source);
         // Offsets that span a dataset's parts have no checksum, but the files behind them do.
-        let checks_files = opening.verify || (!options.save.trusts_source && is_dataset(source));
+        let checks_files = opening.verify
+            || (!options.save.trusts_source && source.path().is_some_and(is_dataset));
         let store = open(source, &opening.verify(checks_files))?;
         with_plan(&store, target, options, &mut Warn::Log, |plan, warn| plan.commit(warn))
     } else {

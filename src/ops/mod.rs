@@ -21,7 +21,7 @@ mod stream;
 mod verify;
 
 pub use cache::{CacheReport, evict, residency, warm};
-pub use convert::{ConvertOptions, convert, convert_path};
+pub use convert::{ConvertOptions, convert, convert_path, convert_source};
 pub use deviation::Deviation;
 pub use diff::{Diff, DiffOptions, TensorDiff, Verdict, diff};
 pub use edit::{checksum, parse_like, tensor_for};
@@ -34,7 +34,9 @@ pub use preview::preview;
 pub use repair::{repair, repair_with};
 pub use statistics::{Bin, Statistics, histogram, statistics, summarize};
 pub use stream::Stream;
-pub use verify::{Integrity, TensorCheck, Verification, VerifyOptions, verify, verify_path};
+pub use verify::{
+    Integrity, TensorCheck, Verification, VerifyOptions, verify, verify_path, verify_source,
+};
 
 pub use crate::format::gguf::llama::gguf_value;
 pub use crate::store::repair::Repair;

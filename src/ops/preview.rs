@@ -3,6 +3,7 @@
 use super::scan::Numbers;
 use crate::dtype::DTypeKind;
 use crate::error::Result;
+use crate::storage::remote::Wanted;
 use crate::tensor::TensorRef;
 
 const MOST_VALUES: usize = 1000;
@@ -29,9 +30,29 @@ pub fn preview(tensor: &TensorRef<'_>) -> Result<String> {
         // Very many short axes.
         return Ok(tensor.to_string());
     };
+    let _held = Wanted::of(|wanted| want(tensor, tensor.shape(), 0, edge, wanted)).fetch()?;
     let (node, mut text) = (Node::read(tensor, tensor.shape(), 0, edge)?, String::new());
     node.write(&mut text, 0, tensor.shape().len(), node.width());
     Ok(text)
+}
+
+/// The positions of an axis that are shown, with `None` for the gap.
+fn positions(len: usize, edge: usize) -> Vec<Option<usize>> {
+    match len > 2 * edge {
+        true => (0..edge).map(Some).chain([None]).chain((len - edge..len).map(Some)).collect(),
+        false => (0..len).map(Some).collect(),
+    }
+}
+
+/// Adds the remote bytes that [`Node::read`] will read.
+fn want(tensor: &TensorRef<'_>, axes: &[usize], index: usize, edge: usize, wanted: &mut Wanted) {
+    let Some((&len, inner)) = axes.split_first() else {
+        let block = tensor.layout().grid().piece(index / tensor.dtype().block_elements(), 1);
+        return wanted.add(tensor.buffer(), block.span());
+    };
+    for position in positions(len, edge).into_iter().flatten() {
+        want(tensor, inner, index * len + position, edge, wanted);
+    }
 }
 
 enum Node {
@@ -46,15 +67,11 @@ impl Node {
         let Some((&len, inner)) = axes.split_first() else {
             return tensor.value_text(index, "...").map(Self::Value);
         };
-        let positions: Vec<Option<usize>> = match len > 2 * edge {
-            true => (0..edge).map(Some).chain([None]).chain((len - edge..len).map(Some)).collect(),
-            false => (0..len).map(Some).collect(),
-        };
         let child = |position| match position {
             Some(position) => Self::read(tensor, inner, index * len + position, edge),
             None => Ok(Self::Gap),
         };
-        positions.into_iter().map(child).collect::<Result<_>>().map(Self::Axis)
+        positions(len, edge).into_iter().map(child).collect::<Result<_>>().map(Self::Axis)
     }
 
     fn width(&self) -> usize {

@@ -87,7 +87,7 @@ pub fn histogram(
     edges.dedup_by(|later, earlier| later <= earlier);
 
     let meter = progress.start(tensor.byte_len() as u64);
-    let _held = tensor.read_ahead();
+    let _held = tensor.read_ahead()?;
     let count = |range| {
         let (window, mut counts) = (window(tensor, range)?, vec![0; edges.len()]);
         for number in Numbers::read(&window)?.into_real().into_iter().filter(|x| x.is_finite()) {
@@ -102,7 +102,7 @@ pub fn histogram(
 
 fn measure(tensor: &TensorRef<'_>, meter: &Meter) -> Result<Statistics> {
     Numbers::check(tensor)?;
-    let _held = tensor.read_ahead();
+    let _held = tensor.read_ahead()?;
     let tally = |range| {
         let window = window(tensor, range)?;
         let tally = Tally::of(Numbers::read(&window)?);

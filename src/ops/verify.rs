@@ -9,8 +9,8 @@ use crate::dataset::{self, Findings, Leftover};
 use crate::error::{Error, ErrorKind, Result, error};
 use crate::format::{self, Catalog, Format, Input, Parsed, safetensors};
 use crate::limits::Limits;
-use crate::storage::{Blob, Buffer};
-use crate::store::{Fallback, Meter, OpenOptions, Progress, Store, shadow};
+use crate::storage::{Blob, Buffer, FileSystem};
+use crate::store::{Fallback, Meter, OpenOptions, Progress, Source, Store, shadow};
 
 /// The choices of a [`verify`].
 #[derive(Clone, Debug, Default)]
@@ -200,6 +200,30 @@ pub fn verify_path(
         Ok(store) => verify(&store, options),
         Err(error) => Verification::from_open_error(error),
     }
+}
+
+/// Like [`verify_path`], for any [`Source`].
+pub fn verify_source<'s>(
+    source: impl Into<Source<'s>>,
+    opening: &OpenOptions,
+    open: impl FnOnce(Source<'_>, &OpenOptions) -> Result<Store>,
+    options: &VerifyOptions,
+) -> Result<Verification> {
+    let source = source.into();
+    let file_system = match source.location()? {
+        Some((FileSystem::Local, path)) => {
+            return verify_path(path, opening, |_, opening| open(source, opening), options);
+        }
+        location => location.map(|(file_system, _)| file_system),
+    };
+    let error = match open(source, opening) {
+        Ok(store) => return verify(&store, options),
+        Err(error) => error,
+    };
+    let is_there = |(files, path): (FileSystem, _)| files.is_file(path).unwrap_or(false);
+    let lacks_a_part = error.kind() == ErrorKind::FileNotFound
+        && file_system.zip(error.path()).is_some_and(is_there);
+    if lacks_a_part || is_damage(&error) { Ok(Verification::of_fault(error)) } else { Err(error) }
 }
 
 fn verify_dataset(
@@ -404,7 +428,7 @@ fn count_non_finite(store: &Store, index: usize, meter: &Meter) -> Result<Option
         meter.advance(tensor.byte_len() as u64)?;
         return Ok(is_whole.then_some((0, 0)));
     }
-    let _held = tensor.read_ahead();
+    let _held = tensor.read_ahead()?;
     let count = |range| {
         let window = window(&tensor, range)?;
         let numbers = Numbers::read(&window)?.into_real();

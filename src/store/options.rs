@@ -4,7 +4,6 @@ use std::path::Path;
 use std::time::Duration;
 
 use super::open::Opener;
-use super::source::Place;
 use super::{Fallback, Source, Store, StoreMut};
 use crate::dataset::is_dataset;
 use crate::dtype::{ByteOrder, DType};
@@ -208,7 +207,7 @@ impl OpenOptions {
         access: Access,
         permit: Option<MapPermit>,
     ) -> Result<Store> {
-        let path = if let Place::Path(path) = &source.place { Some(path.clone()) } else { None };
+        let path = source.path().map(Path::to_owned);
         let opened = Opener::new(self, access, permit).open(source);
         let store = match &path {
             Some(path) => point_to_dataset(path, opened)?,

@@ -7,8 +7,9 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use crate::storage::Memory;
-use crate::storage::remote::{Blob, Folder};
+use crate::error::Result;
+use crate::storage::remote::{Blob, Folder, RemoteFolder};
+use crate::storage::{FileSystem, Memory};
 
 /// Where a store's bytes come from. Any path converts into one.
 ///
@@ -69,6 +70,34 @@ impl<'s> Source<'s> {
     /// Gives the source a file name, for formats such as `.fvecs` that only a name can tell.
     pub fn named(self, name: impl Into<OsString>) -> Self {
         Self { name: Some(name.into()), ..self }
+    }
+}
+
+impl Source<'_> {
+    /// The path, if this is a local one.
+    pub(crate) fn path(&self) -> Option<&Path> {
+        if let Place::Path(path) = &self.place { Some(path) } else { None }
+    }
+
+    /// Where this is, if it is a path or a name in a folder.
+    pub(crate) fn location(&self) -> Result<Option<(FileSystem, PathBuf)>> {
+        let Place::Folder(folder, name) = &self.place else {
+            return Ok(self.path().map(|path| (FileSystem::Local, path.to_owned())));
+        };
+        let folder = RemoteFolder::new(folder.clone());
+        let path = folder.path_of(name)?;
+        Ok(Some((FileSystem::Remote(folder.into()), path)))
+    }
+
+    /// The reverse of [`location`](Self::location).
+    pub(crate) fn at(file_system: &FileSystem, path: &Path) -> Self {
+        match file_system {
+            FileSystem::Local => path.into(),
+            FileSystem::Remote(folder) => {
+                let (folder, name) = folder.parts_of(path);
+                Self::in_folder(folder, name)
+            }
+        }
     }
 }
 

@@ -248,7 +248,7 @@ impl Tensor {
     /// lock, and no descriptor of its own.
     ///
     /// `None` if the elements are not in a mapped file, or if `isolation` prefers a copy. It may open
-    /// the file again by its path.
+    /// the file again by its path. A remote tensor is [fetched](Self::fetch) first.
     ///
     /// # Errors
     ///
@@ -270,6 +270,9 @@ impl Tensor {
     /// # Ok::<(), tensorfile::Error>(())
     /// ```
     pub fn map_private(&self, isolation: Isolation) -> Result<Option<RawTensor>> {
+        if let Some(fetched) = self.in_local_file(super::remote::LARGEST_PAGE)? {
+            return fetched.map_private(isolation);
+        }
         let span = self.layout.span();
         let (span, first) = match span.is_empty() {
             true => (0..0, 0),

@@ -1,9 +1,15 @@
 //! Tensors whose bytes are on another machine.
 
+use std::ops::Range;
+
 use super::{Tensor, TensorRef};
 use crate::error::Result;
 use crate::storage::remote::{Held, Wanted};
 use crate::storage::{Blob, Buffer};
+
+/// A tensor that can be mapped privately is fetched in multiples of this. A write copies a whole
+/// page, and the copy would keep a neighbour's hole for good.
+pub(super) const LARGEST_PAGE: u64 = 64 << 10;
 
 /// # Remote tensors
 ///
@@ -14,7 +20,7 @@ impl<'a> TensorRef<'a> {
     /// mapped, the result [is in memory](Self::is_in_memory), and has a [pointer](Self::as_ptr) as a
     /// local tensor does. Otherwise it is a clone, as it is for any tensor that is not remote.
     pub fn fetch(&self) -> Result<Self> {
-        if let Some(fetched) = self.in_local_file(1)? {
+        if let Some(fetched) = self.in_local_file(LARGEST_PAGE)? {
             return Ok(fetched);
         }
         self.provenance.blame(self.wanted().fill_local_files()).map(|()| self.clone())
@@ -26,13 +32,18 @@ impl<'a> TensorRef<'a> {
         let (Buffer::Remote(file), false) = (&self.buffer, self.is_empty()) else {
             return Ok(None);
         };
-        let span = self.layout.span();
-        let wide = span.start / unit * unit..span.end.next_multiple_of(unit).min(file.len());
+        let (span, wide) = (self.layout.span(), self.span_in_units(unit));
+        let wide = wide.start..wide.end.min(file.len());
         Ok(self.provenance.blame(file.borrow(wide.clone()))?.map(|memory| {
             let own = (span.start - wide.start) as usize..(span.end - wide.start) as usize;
             let layout = self.layout.clone().skipping(span.start);
             Self::new(Buffer::Memory(memory.part(own)), layout, self.provenance.clone())
         }))
+    }
+
+    fn span_in_units(&self, unit: u64) -> Range<u64> {
+        let span = self.layout.span();
+        span.start / unit * unit..span.end.next_multiple_of(unit)
     }
 
     /// Adds the remote bytes that reading all the elements takes.
@@ -41,8 +52,8 @@ impl<'a> TensorRef<'a> {
     }
 
     /// For a caller that will read all the elements, a few at a time and in order.
-    pub(crate) fn read_ahead(&self) -> Held {
-        self.wanted().read_ahead()
+    pub(crate) fn read_ahead(&self) -> Result<Held> {
+        self.provenance.blame(self.wanted().fetch())
     }
 
     /// Tells blobs to start on the elements, and says whether any of them are remote.
@@ -60,8 +71,13 @@ impl<'a> TensorRef<'a> {
 impl Tensor {
     /// Like [`fetch`](Self::fetch) for each tensor, with the requests of many in flight at once.
     pub fn fetch_all(tensors: &[Self]) -> Result<Vec<Self>> {
-        let wanted = Wanted::of(|wanted| tensors.iter().for_each(|tensor| tensor.want(wanted)));
-        wanted.fill_local_files()?;
+        let want = |tensor: &Self, wanted: &mut Wanted| match tensor.buffer.is_mapped() {
+            true => wanted.add(&tensor.buffer, tensor.span_in_units(LARGEST_PAGE)),
+            false => tensor.want(wanted),
+        };
+        let with_bytes = tensors.iter().filter(|tensor| !tensor.is_empty());
+        Wanted::of(|wanted| with_bytes.for_each(|tensor| want(tensor, wanted)))
+            .fill_local_files()?;
         tensors.iter().map(Self::fetch).collect()
     }
 }

@@ -97,6 +97,9 @@ pub(super) fn parse_vecs(file: &Probe<'_>) -> Result<Catalog> {
     // The last row whose dimension is there, even if its elements are not.
     let last = (file_len - 4) / row_len;
     let sample = (0..last).step_by(axis_len(last.div_ceil(SAMPLED_ROWS)).max(1)).chain([last]);
+    if let Some(cache) = input.source.as_header_cache() {
+        cache.expect(sample.clone().map(|row| row * row_len..row * row_len + 4));
+    }
     for row in sample {
         let found = dimension_at(row * row_len)?;
         if found != dimension {

@@ -30,16 +30,17 @@ struct Listed {
     has_descriptor: bool,
     /// Whether it is named as a PyTorch storage, which a parser has no need to read.
     is_storage: bool,
+    is_pickle: bool,
 }
 
 /// Where the storages' bytes start, by the offsets of their headers, as far as the directory implies
-/// it. `cache` is told to expect every other header.
+/// it. `cache` is told to expect every other header, and the pickles.
 pub(super) fn implied_starts(
     zip: &ZipArchive<BlobReader<'_>>,
     cache: &HeaderCache,
     buffer: &mut [u8],
 ) -> Result<HashMap<u64, u64>> {
-    let members = list(zip, buffer)?;
+    let members = list(zip, cache, buffer)?;
     // The first header has come with the start of the file.
     let first = members.first().filter(|first| first.offset + FIXED_LEN <= cache.len());
     let first = first.map(|first| cache.read_vec(first.offset, FIXED_LEN)).transpose()?;
@@ -63,6 +64,7 @@ pub(super) fn implied_starts(
                 }
                 starts.insert(member.offset, start);
             }
+            None if member.is_pickle => others.push(member.offset..end),
             None => others.push(member.first_bytes()),
         }
     }
@@ -76,12 +78,17 @@ pub(super) fn expect_headers(
     cache: &HeaderCache,
     buffer: &mut [u8],
 ) -> Result<()> {
-    cache.expect(list(zip, buffer)?.iter().map(Listed::first_bytes));
+    cache.expect(list(zip, cache, buffer)?.iter().map(Listed::first_bytes));
     Ok(())
 }
 
 /// In the order of the file.
-fn list(zip: &ZipArchive<BlobReader<'_>>, buffer: &mut [u8]) -> Result<Vec<Listed>> {
+fn list(
+    zip: &ZipArchive<BlobReader<'_>>,
+    cache: &HeaderCache,
+    buffer: &mut [u8],
+) -> Result<Vec<Listed>> {
+    cache.expect(std::iter::once(zip.directory_offset()..zip.eocd_offset()));
     let (mut members, mut budget) = (Vec::new(), AllocBudget::default());
     let mut records = zip.entries(buffer);
     while let Some(record) = records.next_entry().map_err(unreadable_directory)? {
@@ -94,6 +101,7 @@ fn list(zip: &ZipArchive<BlobReader<'_>>, buffer: &mut [u8]) -> Result<Vec<Liste
             name_len: name.len() as u64,
             stored_len: record.compressed_size_hint(),
             has_descriptor: record.flags().has_data_descriptor(),
+            is_pickle: name.ends_with(b".pkl"),
             is_storage: digits > 0 && name[..name.len() - digits].ends_with(b"/"),
         });
     }

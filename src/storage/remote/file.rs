@@ -40,6 +40,14 @@ struct LocalCopy {
     mapping: Option<Memory<'static>>,
 }
 
+struct Lent(Memory<'static>);
+
+impl AsRef<[u8]> for Lent {
+    fn as_ref(&self) -> &[u8] {
+        &self.0
+    }
+}
+
 /// Says that some bytes are where a parser expects them, if a header that it has not read is sound.
 #[derive(Clone)]
 pub(crate) struct Assumption {
@@ -89,7 +97,10 @@ impl RemoteFile {
         let Some(mapping) = self.mapping() else { return Ok(None) };
         self.check_range(range.start, range.end - range.start)?;
         self.fetch(std::slice::from_ref(&range))?;
-        Ok(Some(mapping.part(range.start as usize..range.end as usize)))
+        let part = mapping.part(range.start as usize..range.end as usize);
+        // Only Linux is known to show a private mapping what is written to its file later. Elsewhere
+        // the bytes must not pass for a mapping, of which private ones could be made.
+        Ok(Some(if cfg!(target_os = "linux") { part } else { Memory::from_owner(Lent(part)) }))
     }
 
     /// The page cache's side of `range` in the local file, for hints.

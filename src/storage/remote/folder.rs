@@ -41,6 +41,11 @@ impl RemoteFolder {
         }
     }
 
+    /// The caller's folder, and the name in it of a path that is within it.
+    pub fn parts_of(&self, path: &Path) -> (Arc<dyn Folder>, String) {
+        (self.folder.clone(), self.name_of(path).expect("the path was found in this folder"))
+    }
+
     /// Makes one request, unless the file was just looked for.
     pub fn open(&self, path: &Path, permit: Option<MapPermit>) -> Result<Arc<RemoteFile>> {
         let Some(name) = self.name_of(path).filter(|name| !name.is_empty()) else {

@@ -101,7 +101,8 @@ impl HeaderCache {
         if expected.first().is_some_and(|range| range.start <= missing.start) {
             let mut room = LARGEST_WINDOW;
             ranges.extend(expected.iter().map_while(|range| {
-                let start = range.start.max(missing.start);
+                let is_long = range.end - range.start > LARGEST_WINDOW;
+                let start = if is_long { range.start.max(missing.start) } else { range.start };
                 let len = (room > 0).then(|| room.min(range.end - start))?;
                 room -= len;
                 Some(start..start + len)
@@ -111,6 +112,8 @@ impl HeaderCache {
         } else if missing.start >= tail {
             ranges.push(tail..self.len());
         } else {
+            // A little before it too, as a zip's last small members come before its directory.
+            ranges[0].start = missing.start.saturating_sub(SLACK / 4);
             let doubled = missing.start.saturating_add(streak.min(LARGEST_WINDOW));
             ranges[0].end = doubled.max(missing.end.saturating_add(SLACK)).min(self.len());
         }
@@ -122,7 +125,7 @@ impl HeaderCache {
         let ranges: Vec<_> = ranges.into_iter().flat_map(|range| state.gaps_in(range)).collect();
         for (range, bytes) in ranges.iter().zip(self.file.read_unchecked(&ranges)?) {
             let len = bytes.len() as u64;
-            let streak = if range.start == missing.start { streak + len } else { len };
+            let streak = if range.contains(&missing.start) { streak + len } else { len };
             state.windows.insert(range.start, Window { bytes, streak });
             state.kept += len;
         }

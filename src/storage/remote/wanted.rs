@@ -335,3 +335,77 @@ impl Batches {
         })
     }
 }
+
+/// With limits of a few kilobytes.
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[derive(Default)]
+    struct Counting(Mutex<Vec<u64>>);
+
+    const LEN: u64 = 20 * BATCH_BYTES + 5;
+
+    fn byte_at(offset: u64) -> u8 {
+        (offset % 251) as u8
+    }
+
+    impl super::super::Blob for Counting {
+        fn len(&self) -> u64 {
+            LEN
+        }
+
+        fn read_at(&self, offset: u64, out: &mut [u8]) -> Result<()> {
+            self.0.lock().push(out.len() as u64);
+            out.iter_mut().zip(offset..).for_each(|(byte, at)| *byte = byte_at(at));
+            Ok(())
+        }
+    }
+
+    fn open() -> (Arc<Counting>, Buffer<'static>) {
+        let blob = Arc::new(Counting::default());
+        (blob.clone(), Buffer::Remote(RemoteFile::new(blob, None, None).unwrap()))
+    }
+
+    fn read(buffer: &Buffer<'_>, range: Range<u64>) {
+        let bytes = buffer.reader().unwrap().read_vec(range.start, range.end - range.start);
+        assert!(bytes.unwrap().into_iter().eq(range.map(byte_at)));
+    }
+
+    #[test]
+    fn two_long_ranges_that_are_read_by_turns_are_each_fetched_once_in_little_memory() {
+        let [(blob, a), (other_blob, b)] = [open(), open()];
+        let held = Wanted::of(|wanted| [&a, &b].iter().for_each(|it| wanted.add(it, 0..LEN - 5)));
+        let held = held.fetch().unwrap();
+        for start in (0..LEN - 5).step_by(1000) {
+            [&a, &b].iter().for_each(|it| read(it, start..(start + 1000).min(LEN - 5)));
+            assert!(held.0.as_ref().unwrap().kept.lock().len() <= KEPT_BATCHES);
+        }
+        assert_eq!([&blob.0.lock()[..], &other_blob.0.lock()[..]], [[BATCH_BYTES; 20]; 2]);
+
+        // What has been let go, or was never wanted, is read by itself.
+        read(&a, 10..20);
+        read(&b, LEN - 10..LEN);
+        assert_eq!((blob.0.lock()[20], other_blob.0.lock()[20]), (10, 5));
+    }
+
+    #[test]
+    fn a_job_is_fetched_in_groups_and_its_reads_ask_for_nothing_more() {
+        let (blob, buffer) = open();
+        let item = |number: usize| number as u64 * 1000..(number as u64 + 1) * 1000;
+        let mut seen = Vec::new();
+        let work = |group: Range<usize>| {
+            for number in group.clone() {
+                let _held = Wanted::of(|wanted| wanted.add(&buffer, item(number))).fetch()?;
+                read(&buffer, item(number));
+            }
+            seen.push(group);
+            Ok(())
+        };
+        Groups::new(20, |at, wanted| wanted.add(&buffer, item(at))).try_for_each(work).unwrap();
+        assert_eq!(
+            (seen, &blob.0.lock()[..]),
+            (vec![0..8, 8..16, 16..20], &[8000, 8000, 4000][..])
+        );
+    }
+}

@@ -10,6 +10,7 @@ use super::{Layout, Provenance, RawTensor, Tensor, TensorRef};
 use crate::dtype::{ByteOrder, DType, Element};
 use crate::error::{IoContext, Result, bail};
 use crate::kernel::{Conversion, Grid, pool};
+use crate::storage::remote::Groups;
 use crate::storage::{Buffer, MemoryMut, Route, read_ahead, zeroed_vec};
 
 /// How much of a tensor is held at once when it is streamed.
@@ -92,7 +93,7 @@ impl TensorRef<'_> {
     ) -> Result<()> {
         let conversion = self.conversion(dtype, ByteOrder::Little)?;
         let (grid, block_bytes) = (self.layout.grid(), conversion.output_block_bytes());
-        let mut scratch = Vec::new();
+        let (mut scratch, _held) = (Vec::new(), self.read_ahead()?);
         grid.pieces(CHUNK_BYTES / block_bytes.max(1)).try_for_each(|piece| {
             let len = piece.blocks() * block_bytes;
             if let Route::Borrow(memory) = self.provenance.blame(self.buffer.route())?
@@ -260,7 +261,7 @@ impl RawTensor {
     /// This is how [`Store::load`](crate::Store::load) copies. It blocks on the disk, and uses
     /// several threads however small each tensor is.
     pub fn copies_of(sources: &[(TensorRef<'_>, DType)]) -> Result<Vec<Self>> {
-        copy_all(sources, &|_| Ok(()), |mut memory, layout, origin| {
+        fetch_and_copy_all(sources, &|_| Ok(()), |mut memory, layout, origin| {
             Self::new(memory.share(), layout, origin)
         })
     }
@@ -273,10 +274,29 @@ impl Tensor {
         sources: &[(TensorRef<'_>, DType)],
         advance: &(dyn Fn(u64) -> Result<()> + Sync),
     ) -> Result<Vec<Self>> {
-        copy_all(sources, advance, |memory, layout, origin| {
+        fetch_and_copy_all(sources, advance, |memory, layout, origin| {
             Self::new(Buffer::Memory(memory.freeze()), layout, origin)
         })
     }
+}
+
+/// Copies one group of tensors while the remote bytes of the next are on their way.
+fn fetch_and_copy_all<T>(
+    sources: &[(TensorRef<'_>, DType)],
+    advance: &(dyn Fn(u64) -> Result<()> + Sync),
+    finish: impl Fn(MemoryMut, Layout, Provenance) -> T,
+) -> Result<Vec<T>> {
+    let mut copies = Vec::new();
+    Groups::new(sources.len(), |at, wanted| sources[at].0.want(wanted)).try_for_each(|group| {
+        let mut more = copy_all(&sources[group], advance, &finish)?;
+        if copies.is_empty() {
+            copies = more
+        } else {
+            copies.append(&mut more)
+        }
+        Ok(())
+    })?;
+    Ok(copies)
 }
 
 fn copy_all<T>(
