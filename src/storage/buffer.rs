@@ -7,6 +7,7 @@ use super::page_cache::Pages;
 use super::remote::{self, RemoteFile};
 use super::{Blob, Memory, OpenFile, RawMemory, Tiled};
 use crate::error::Result;
+use crate::kernel::Grid;
 
 /// The bytes under a tensor. Cloning copies none of them.
 #[derive(Clone)]
@@ -105,6 +106,25 @@ impl<'a> Buffer<'a> {
             _ => return self.pages(range).map_or(Ok(()), visit),
         };
         blob.for_each_input(range, &mut |input, range| input.for_each_pages(range, visit))
+    }
+
+    /// See [`Tiled::skips_gaps_of`].
+    pub fn skips_gaps_of(&self, grid: &Grid) -> bool {
+        matches!(self, Self::Tiled(tiled) if tiled.skips_gaps_of(grid))
+    }
+
+    /// Like [`for_each_pages`](Self::for_each_pages) for the span of `grid`, less the tiles that
+    /// lie only in its gaps.
+    pub fn for_each_pages_of(
+        &self,
+        grid: &Grid,
+        visit: &mut dyn FnMut(Pages<'_>) -> Result<()>,
+    ) -> Result<()> {
+        match self {
+            Self::Tiled(tiled) if tiled.skips_gaps_of(grid) => tiled
+                .for_each_input_of(grid, &mut |input, range| input.for_each_pages(range, visit)),
+            _ => self.for_each_pages(grid.span(), visit),
+        }
     }
 
     /// The page cache's side of `range`, if a file lies directly behind it.

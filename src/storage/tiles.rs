@@ -10,6 +10,7 @@ use super::blob::VisitInput;
 use super::{Blob, Buffer};
 use crate::dtype::{DType, element_count};
 use crate::error::{Result, bail};
+use crate::kernel::Grid;
 
 /// Where a tile's elements are: row-major and little-endian, from `start`.
 #[derive(Clone)]
@@ -29,6 +30,16 @@ impl<'t> Extent<'t> {
 /// Opens tiles by number. It is asked at each use, from any thread, so it caches what is costly.
 pub(crate) trait Tiles: Send + Sync {
     fn extent(&self, tile: usize) -> Result<Extent<'_>>;
+
+    /// If opening a tile would wait for another machine: the bytes that opening it and reading
+    /// `ranges` of it will probably take, so that they can be asked for with those of other tiles.
+    fn guess(
+        &self,
+        _tile: usize,
+        _ranges: &[Range<u64>],
+    ) -> Option<(&Buffer<'static>, Vec<Range<u64>>)> {
+        None
+    }
 }
 
 /// Bytes that are consecutive both in the whole tensor and in one tile.
@@ -307,19 +318,71 @@ impl Blob for Tiled {
     }
 
     fn for_each_input(&self, range: Range<u64>, visit: VisitInput<'_>) -> Result<()> {
-        let mut visit = |Run { tile, bytes }| {
-            let Extent { buffer, start, .. } = self.tiles.extent(tile)?;
-            visit(&buffer, start + bytes.start..start + bytes.end)
-        };
-        if let Tiling::Rows(_) = self.tiling {
-            return self.tiling.runs(range).try_for_each(visit);
+        match self.tiling {
+            Tiling::Rows(_) => (self.tiling.runs(range))
+                .try_for_each(|Run { tile, bytes }| self.visit_tile(tile, &[bytes], visit)),
+            Tiling::Boxes(_) => self.visit_runs([range].into_iter(), visit),
         }
-        // Boxes take turns, and each is read in order.
-        let mut touched = BTreeMap::new();
-        for Run { tile, bytes } in self.tiling.runs(range) {
-            touched.entry(tile).or_insert(bytes.clone()).end = bytes.end;
+    }
+}
+
+impl Tiled {
+    /// Whether `grid` is to be read run by run, however short they are. The gaps of a box are other
+    /// tiles, which need not be opened, and may be on another machine.
+    pub fn skips_gaps_of(&self, grid: &Grid) -> bool {
+        const WIDE_GAP: u64 = 64;
+        let span = grid.span();
+        matches!(self.tiling, Tiling::Boxes(_))
+            && (grid.runs().block_bytes > grid.block_bytes
+                || (span.end - span.start) / WIDE_GAP >= grid.blocks() as u64)
+    }
+
+    /// Visits the stored bytes that a read of `grid` takes.
+    pub fn for_each_input_of(&self, grid: &Grid, visit: VisitInput<'_>) -> Result<()> {
+        if grid.is_dense() && !self.skips_gaps_of(grid) {
+            return self.for_each_input(grid.span(), visit);
         }
-        touched.into_iter().try_for_each(|(tile, bytes)| visit(Run { tile, bytes }))
+        let runs = grid.runs();
+        self.visit_runs(runs.offsets().map(|start| start..start + runs.block_bytes as u64), visit)
+    }
+
+    /// Boxes take turns row by row, so their runs are merged, for a band of rows at a time.
+    fn visit_runs(
+        &self,
+        ranges: impl Iterator<Item = Range<u64>>,
+        visit: VisitInput<'_>,
+    ) -> Result<()> {
+        const BAND_BYTES: u64 = 32 << 20;
+        const SMALL_GAP: u64 = 4096;
+        let mut runs = ranges.flat_map(|range| self.tiling.runs(range)).peekable();
+        while runs.peek().is_some() {
+            let (mut band, mut cost) = (BTreeMap::<_, Vec<Range<u64>>>::new(), 0);
+            while cost < BAND_BYTES
+                && let Some(Run { tile, bytes }) = runs.next()
+            {
+                cost += (bytes.end - bytes.start).max(size_of::<Run>() as u64);
+                let known = band.entry(tile).or_default();
+                match known.last_mut() {
+                    Some(last)
+                        if bytes.start <= last.end + SMALL_GAP
+                            && last.start <= bytes.end + SMALL_GAP =>
+                    {
+                        *last = last.start.min(bytes.start)..last.end.max(bytes.end);
+                    }
+                    _ => known.push(bytes),
+                }
+            }
+            band.into_iter().try_for_each(|(tile, all)| self.visit_tile(tile, &all, visit))?;
+        }
+        Ok(())
+    }
+
+    fn visit_tile(&self, tile: usize, ranges: &[Range<u64>], visit: VisitInput<'_>) -> Result<()> {
+        if let Some((buffer, guessed)) = self.tiles.guess(tile, ranges) {
+            return guessed.into_iter().try_for_each(|range| visit(buffer, range));
+        }
+        let Extent { buffer, start, .. } = self.tiles.extent(tile)?;
+        ranges.iter().try_for_each(|range| visit(&buffer, start + range.start..start + range.end))
     }
 }
 

@@ -27,7 +27,7 @@ impl Store {
 
     fn prefetch_local(&self) -> Result<()> {
         let mut prefetch = read_ahead::prefetcher();
-        let started = self.parts.iter().try_for_each(|part| whole(&part.buffer, &mut prefetch));
+        let started = self.files().iter().try_for_each(|part| whole(&part.buffer, &mut prefetch));
         started.map_err(|error| error.in_file(self.path()))
     }
 

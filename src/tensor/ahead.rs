@@ -1,7 +1,6 @@
 //! Reading ahead across many tensors, of just the bytes that they have.
 
 use std::collections::VecDeque;
-use std::ops::Range;
 use std::sync::Arc;
 
 use crate::dtype::{ByteOrder, DType};
@@ -39,7 +38,12 @@ impl Section {
 
     /// Visits the pages that it spans, in whatever files they are.
     pub fn for_each_pages(&self, mut visit: impl FnMut(Pages<'_>)) {
-        for_each_pages(&self.tensor.buffer, self.grid.span(), &mut visit);
+        for_each_pages(&self.tensor.buffer, &self.grid, &mut visit);
+    }
+
+    /// Whether reading it takes all of its span.
+    fn fills_span(&self) -> bool {
+        self.grid.is_dense() && !self.tensor.buffer.skips_gaps_of(&self.grid)
     }
 }
 
@@ -138,7 +142,7 @@ impl ReadAhead {
             return;
         }
         for (buffer, grid) in merged(sections).filter(|(_, grid)| is_bulk(grid)) {
-            for_each_pages(buffer, grid.span(), &mut |pages| {
+            for_each_pages(buffer, &grid, &mut |pages| {
                 let steps = pages.steps(STEP_BYTES as usize);
                 let long = steps.filter(|step| step.len() >= BULK_BYTES as u64 / 4);
                 long.filter(Pages::seem_cold).for_each(|step| step.read_in());
@@ -174,8 +178,8 @@ fn merged(sections: &[Section]) -> impl Iterator<Item = (&Buffer<'static>, Grid)
     const SMALL_GAP: u64 = 4096;
     let follows = |a: &Section, b: &Section| {
         a.tensor.buffer.identify(0) == b.tensor.buffer.identify(0)
-            && a.grid.is_dense()
-            && b.grid.is_dense()
+            && a.fills_span()
+            && b.fills_span()
             && b.grid
                 .span()
                 .start
@@ -185,8 +189,7 @@ fn merged(sections: &[Section]) -> impl Iterator<Item = (&Buffer<'static>, Grid)
     sections.chunk_by(follows).map(|run| {
         let (first, end) = (&run[0], run[run.len() - 1].grid.span().end);
         let start = first.grid.span().start;
-        let whole =
-            first.grid.is_dense().then(|| Grid::contiguous(start, 1, (end - start) as usize));
+        let whole = first.fills_span().then(|| Grid::contiguous(start, 1, (end - start) as usize));
         (&first.tensor.buffer, whole.unwrap_or_else(|| first.grid.clone()))
     })
 }
@@ -195,7 +198,7 @@ fn merged(sections: &[Section]) -> impl Iterator<Item = (&Buffer<'static>, Grid)
 fn seems_cached(buffer: &Buffer<'_>, grid: &Grid) -> bool {
     [grid.blocks() - 1, grid.blocks() / 2].into_iter().all(|block| {
         let (at, mut cached) = (grid.piece(block, 1).offset, None);
-        for_each_pages(buffer, at..at + 1, &mut |pages| {
+        for_each_pages(buffer, &Grid::contiguous(at, 1, 1), &mut |pages| {
             cached = Some(cached != Some(false) && !pages.hide_residency() && !pages.start_cold());
         });
         cached == Some(true)
@@ -210,8 +213,8 @@ fn as_bytes(buffer: &Buffer<'static>, grid: &Grid) -> Result<Tensor> {
 }
 
 /// Failures are left for the real read to find.
-fn for_each_pages(buffer: &Buffer<'_>, range: Range<u64>, visit: &mut dyn FnMut(Pages<'_>)) {
-    let _only_a_hint = buffer.for_each_pages(range, &mut |pages| {
+fn for_each_pages(buffer: &Buffer<'_>, grid: &Grid, visit: &mut dyn FnMut(Pages<'_>)) {
+    let _only_a_hint = buffer.for_each_pages_of(grid, &mut |pages| {
         visit(pages);
         Ok(())
     });

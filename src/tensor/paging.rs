@@ -23,7 +23,8 @@ impl TensorRef<'_> {
             return Ok(());
         }
         let grid = self.layout.grid();
-        if grid.is_dense() {
+        // A box that is sparse in the whole tensor may be dense in its tiles.
+        if grid.is_dense() || self.buffer.skips_gaps_of(&grid) {
             return self.with_pages(read_ahead::prefetch);
         }
         let runs = grid.runs();
@@ -66,6 +67,6 @@ impl TensorRef<'_> {
     }
 
     fn with_pages(&self, mut act: impl FnMut(Pages<'_>) -> Result<()>) -> Result<()> {
-        self.provenance.blame(self.buffer.for_each_pages(self.layout.span(), &mut act))
+        self.provenance.blame(self.buffer.for_each_pages_of(&self.layout.grid(), &mut act))
     }
 }

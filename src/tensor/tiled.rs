@@ -85,6 +85,8 @@ impl TensorRef<'_> {
             }
             (None, _) => return None,
         };
+        // Slicing makes no request.
+        tiled.tiles.guess(tile, &[]).is_none().then_some(())?;
         let extent = tiled.tiles.extent(tile).ok().filter(|extent| !extent.is_transient)?;
         let offset = extent.start + layout.offset();
         let (buffer, layout) = (extent.buffer.into_owned(), layout.at(offset));

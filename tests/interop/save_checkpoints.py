@@ -62,7 +62,7 @@ def training_state(model):
 def save_all(rank, root):
     dist.init_process_group(
         "gloo",
-        init_method=f"file://{root}/rendezvous",
+        init_method=(root / "rendezvous").absolute().as_uri(),
         rank=rank,
         world_size=RANKS,
         timeout=datetime.timedelta(seconds=120),

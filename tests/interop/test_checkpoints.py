@@ -308,3 +308,17 @@ def test_a_model_beside_the_checkpoint_comes_first(cli, copy):
     result = cli.run("ls", folder)
     assert b"other" in result.stdout and b".metadata" in result.stderr
     assert cli.listing(folder / ".metadata")["tensors"].keys() == TENSORS.keys()
+
+
+@pytest.mark.parametrize("flags", [[], ["--no-mmap"]])
+def test_there_may_be_more_ranks_than_descriptors(cli, tmp_path, flags):
+    expected = torch.arange(600.0).reshape(3, 200)
+    for rank in range(200):
+        safetensors.torch.save_file(
+            {"w": expected[:, rank : rank + 1].contiguous()},
+            tmp_path / f"shard-{rank + 1:05}-model-00001-of-00001.safetensors",
+            {"DCP_SHARDING_INFO": json.dumps({"w": {"saved_offsets": [0, rank]}})},
+        )
+    limited = ["sh", "-c", 'ulimit -n 64 && exec "$@"', "-", cli.path]
+    subprocess.run([*limited, "convert", tmp_path, tmp_path / "w.npy", *flags], check=True)
+    assert np.array_equal(np.load(tmp_path / "w.npy"), expected)

@@ -1,11 +1,15 @@
-//! Sharded safetensors, as `torch.distributed.checkpoint` lays them out.
+//! Checkpoints as `torch.distributed.checkpoint` lays them out.
 
 use std::fs;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
 
 use tensorfile::ops::{self, ConvertOptions, Integrity, VerifyOptions};
-use tensorfile::{DType, ErrorKind, Format, Metadata, OpenOptions, SaveOptions, Store, Tensor};
+use tensorfile::{
+    Blob, DType, ErrorKind, Folder, FolderEntry, Format, Metadata, OpenOptions, SaveOptions,
+    Source, Store, Tensor,
+};
 
 type Tile = [Range<usize>; 2];
 
@@ -140,4 +144,121 @@ fn a_shard_by_name_and_a_model_beside_shards_are_opened_as_themselves() {
     tensorfile::save(folder.path().join("model.safetensors"), model).unwrap();
     assert!(store.is_stale());
     assert_eq!(shape(folder.path()), [1, 2]);
+}
+
+/// What `tests/interop/save_checkpoints.py` saves as `training`.
+fn saved_by_torch() -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/store/fixtures/torch-2.16-four-ranks")
+}
+
+#[test]
+fn torchs_own_layout_has_whole_tensors_plain_values_and_a_tree() {
+    let store = Store::open_unmapped(saved_by_torch()).unwrap();
+    assert_eq!(store.spec("model.columns").unwrap().shape(), [6, 301]);
+    assert_eq!(store.metadata().get("step").unwrap().as_u64(), Some(7));
+    let tree = store.load_tree(None).unwrap();
+    assert_eq!(tree["optimizer"]["param_groups"][0]["betas"][1].as_float(), Some(0.99));
+    assert_eq!(tree["optimizer"]["state"]["rows"]["step"].as_float(), Some(3.0));
+    let found = ops::verify(&store, &VerifyOptions::new()).unwrap();
+    assert!(found.passes() && found.notes.is_empty(), "{found:?}");
+}
+
+/// A folder that pretends to be far away, and notes which file each call reads.
+#[derive(Clone)]
+struct Far {
+    path: PathBuf,
+    lists: bool,
+    reads: Arc<Mutex<Vec<String>>>,
+}
+
+struct FarFile(Far, String, Vec<u8>);
+
+impl Far {
+    fn open(
+        path: &Path,
+        lists: bool,
+    ) -> (tensorfile::Result<Store>, impl Fn() -> Vec<String> + use<>) {
+        let far = Self { path: path.to_owned(), lists, reads: Arc::default() };
+        let store = Store::open_unmapped(Source::folder(Arc::new(far.clone())));
+        let take_reads = move || {
+            let mut reads = std::mem::take(&mut *far.reads.lock().unwrap());
+            reads.sort();
+            reads
+        };
+        (store, take_reads)
+    }
+}
+
+impl Folder for Far {
+    fn location(&self) -> String {
+        "far".to_owned()
+    }
+
+    fn open(&self, name: &str) -> tensorfile::Result<Arc<dyn Blob>> {
+        let bytes = fs::read(self.path.join(name));
+        let bytes = bytes.map_err(|_| tensorfile::Error::new(ErrorKind::FileNotFound, name))?;
+        Ok(Arc::new(FarFile(self.clone(), name.to_owned(), bytes)))
+    }
+
+    fn list(&self, name: &str) -> tensorfile::Result<Option<Vec<FolderEntry>>> {
+        let entries = fs::read_dir(self.path.join(name)).into_iter().flatten().flatten();
+        let entry = |it: fs::DirEntry| {
+            FolderEntry::file(it.file_name().to_string_lossy(), it.metadata().unwrap().len())
+        };
+        Ok(self.lists.then(|| entries.map(entry).collect()))
+    }
+}
+
+impl Blob for FarFile {
+    fn len(&self) -> u64 {
+        self.2.len() as u64
+    }
+
+    fn read_at(&self, offset: u64, out: &mut [u8]) -> tensorfile::Result<()> {
+        self.read_ranges(&mut [(offset, out)])
+    }
+
+    fn read_ranges(&self, reads: &mut [(u64, &mut [u8])]) -> tensorfile::Result<()> {
+        let Self(far, name, bytes) = self;
+        far.reads.lock().unwrap().push(name.clone());
+        for (offset, out) in reads {
+            out.copy_from_slice(&bytes[*offset as usize..][..out.len()]);
+        }
+        Ok(())
+    }
+}
+
+#[test]
+fn a_remote_checkpoint_takes_one_read_of_each_file_for_its_values_and_one_for_its_tensors() {
+    let local = Store::open_unmapped(saved_by_torch()).unwrap();
+    for lists in [true, false] {
+        let (store, take_reads) = Far::open(&saved_by_torch(), lists);
+        let (store, reads_each_once) = (store.unwrap(), || take_reads().is_sorted_by(|a, b| a < b));
+        assert!(reads_each_once());
+        assert_eq!(store.metadata(), local.metadata());
+
+        let part = |store: &Store| cut(&store.tensor("model.columns").unwrap(), &[1..5, 140..160]);
+        assert_eq!(part(&store).to_vec::<f32>().unwrap(), part(&local).to_vec::<f32>().unwrap());
+        assert_eq!(Vec::from_iter(take_reads().iter().map(|name| &name[..3])), ["__1", "__2"]);
+
+        assert!(ops::diff(&store, &local, &Default::default()).unwrap().is_same());
+        assert!(reads_each_once());
+    }
+}
+
+#[test]
+fn remote_shards_are_found_and_a_box_reads_only_its_own() {
+    let folder = checkpoint(&GRID);
+    for lists in [true, false] {
+        let (store, take_reads) = Far::open(folder.path(), lists);
+        assert_eq!(take_reads().len(), 4);
+        let tile = [1..5, 41..43];
+        let found = cut(&store.unwrap().tensor("w").unwrap(), &tile).to_vec::<i32>().unwrap();
+        assert_eq!(found, cut(&whole(), &tile).to_vec::<i32>().unwrap());
+        let ranks = Vec::from_iter(take_reads().iter().map(|name| name[..11].to_owned()));
+        assert_eq!(ranks, ["shard-00002", "shard-00004"]);
+    }
+    fs::remove_file(shard(folder.path(), 2)).unwrap();
+    let error = Far::open(folder.path(), false).0.unwrap_err();
+    assert!(error.to_string().contains("\"shard-00003-"), "{error}");
 }

@@ -91,9 +91,9 @@ pub(crate) fn is_cold_bulk(buffer: &Buffer<'_>, grid: &Grid) -> bool {
     is_cold(buffer, grid, BULK_BYTES as u64..u64::MAX, |pages| pages.seem_cold())
 }
 
-/// Gets the pages of `range` cached by large reads. Failures are left for the real read to find.
-pub(crate) fn read_in(buffer: &Buffer<'_>, range: Range<u64>) {
-    let _only_a_hint = buffer.for_each_pages(range, &mut |pages| {
+/// Gets the pages of `grid` cached by large reads. Failures are left for the real read to find.
+pub(crate) fn read_in(buffer: &Buffer<'_>, grid: &Grid) {
+    let _only_a_hint = buffer.for_each_pages_of(grid, &mut |pages| {
         // A small tile is not worth its neighbours, nor a second mapping of its file.
         match pages.len() < BULK_BYTES as u64 / 4 && buffer.pages(0..0).is_none() {
             true => return pages.prefetch(),
@@ -109,7 +109,7 @@ pub(crate) fn read_in_with_neighbours(buffer: &Buffer<'_>, grid: &Grid) {
     // Reading in what is cached already would take as long as copying this little.
     let surely_cold = |pages: &Pages<'_>| !pages.hide_residency() && pages.seem_cold();
     if is_cold(buffer, grid, WORTH_ASKING_ABOUT..BULK_BYTES as u64, surely_cold) {
-        read_in(buffer, grid.span());
+        read_in(buffer, grid);
     }
 }
 
@@ -128,7 +128,7 @@ fn is_cold(
     let is_cold_at = |at: u64| any_pages(buffer, at..at + 1, ask);
     match buffer.pages(span.clone()) {
         Some(pages) => ask(&pages),
-        None => is_cold_at(span.end - 1) || is_cold_at(span.start.midpoint(span.end)),
+        None => is_cold_at(span.end - 1) || is_cold_at(grid.piece(grid.blocks() / 2, 1).offset),
     }
 }
 

@@ -76,6 +76,13 @@ impl Wanted {
         if !buffer.may_be_remote() {
             return;
         }
+        if let Buffer::Tiled(tiled) = buffer {
+            let _the_read_reports_it = tiled.for_each_input_of(grid, &mut |input, range| {
+                self.add(input, range);
+                Ok(())
+            });
+            return;
+        }
         if grid.blocks() <= 1 || grid.is_dense() {
             return self.add(buffer, grid.span());
         }

@@ -7,10 +7,11 @@ use std::sync::{Arc, OnceLock};
 
 use crate::dtype::{ByteOrder, DType};
 use crate::error::{Error, Quoted, Result, bail, error};
-use crate::format::Input;
 use crate::format::distributed::{Chunk, ChunkedTensor, Framing, Location, parse_saved};
+use crate::format::{Input, Placement};
 use crate::kernel::pool;
 use crate::limits::Limits;
+use crate::storage::remote::Wanted;
 use crate::storage::{Blob, Buffer, Extent, Tiles, Tiling, VisitInput, addressable, fork};
 use crate::store::{Inventory, Meter, Part, Store, check_crc32, crc32_of};
 use crate::tensor::{Layout, Provenance, Tensor};
@@ -55,13 +56,17 @@ pub(crate) struct Chunks {
     /// Further copies, each with the number of its tile.
     replicas: Vec<(usize, Chunk)>,
     /// For each tile, if they are zips.
-    opened: Vec<OnceLock<Elements>>,
+    opened: Vec<OnceLock<Box<Elements>>>,
 }
 
 /// Where the elements in a chunk's zip are.
 enum Elements {
-    /// Row-major and little-endian, from this offset of the file.
-    At(u64),
+    /// Row-major and little-endian, from `start` of the file. The checksum is the zip `member`'s.
+    Plain {
+        start: u64,
+        member: Range<u64>,
+        crc32: Option<u32>,
+    },
     Other(Box<Tensor>),
 }
 
@@ -119,8 +124,8 @@ impl Chunks {
     /// Compares each tile with its checksum, on several threads. Says whether all have one.
     pub fn verify(&self, meter: &Meter) -> Result<bool> {
         let lacks_one = OnceLock::new();
-        pool::try_for_each(self.checked_len(), self.tiles.iter(), |tile| {
-            if !self.verify_chunk(tile)? {
+        pool::try_for_each(self.checked_len(), self.tiles.iter().enumerate(), |(number, tile)| {
+            if !self.verify_chunk(tile, self.elements(number)?)? {
                 _ = lacks_one.set(());
             }
             meter.advance(checked_len(tile))
@@ -134,11 +139,10 @@ impl Chunks {
         let mut note = None;
         for copies in self.replicas.chunk_by(|a, b| a.0 == b.0) {
             let tile = &self.tiles[copies[0].0];
-            let crc32 = |chunk| crc32_of(&self.tensor(chunk)?, &Meter::silent());
-            let expected = crc32(tile)?;
+            let expected = self.crc32_of(tile)?;
             for (_, copy) in copies {
-                self.verify_chunk(copy)?;
-                match (crc32(copy)? == expected, copy.framing) {
+                self.verify_chunk(copy, None)?;
+                match (self.crc32_of(copy)? == expected, copy.framing) {
                     (true, _) => {}
                     (false, Framing::Zip) => {
                         note = note.or(Some(no_replica(&self.files, tile, copy)))
@@ -152,31 +156,36 @@ impl Chunks {
         Ok(note)
     }
 
-    fn verify_chunk(&self, chunk: &Chunk) -> Result<bool> {
-        let verified = match chunk.framing {
-            Framing::Zip => self.open_zip(chunk).and_then(|zip| zip.verify_at(0, &Meter::silent())),
-            Framing::Bare { crc32: None } => Ok(false),
-            Framing::Bare { crc32: Some(recorded) } => {
-                check_crc32(&self.tensor(chunk)?, recorded, &Meter::silent()).map(|()| true)
-            }
+    /// `elements` spares parsing a zip again.
+    fn verify_chunk(&self, chunk: &Chunk, elements: Option<&Elements>) -> Result<bool> {
+        let silent = &Meter::silent();
+        let check = |bytes, crc32: Option<u32>| {
+            let check = |crc32| check_crc32(&self.bytes(chunk, bytes)?, crc32, silent);
+            Ok(crc32.map(check).transpose()?.is_some())
+        };
+        let verified = match (chunk.framing, elements) {
+            (Framing::Bare { crc32 }, _) => check(&chunk.location.bytes, crc32),
+            (_, Some(Elements::Plain { member, crc32, .. })) => check(member, *crc32),
+            _ => self.open_zip(chunk).and_then(|zip| zip.verify_at(0, silent)),
         };
         verified.map_err(|error| self.blame(chunk, error))
     }
 
-    /// The chunk alone. A bare one is given as bytes.
-    fn tensor(&self, chunk: &Chunk) -> Result<Tensor> {
-        if let Framing::Zip = chunk.framing {
-            let tensor = self.open_zip(chunk).and_then(|zip| zip.tensor_at(0));
-            return tensor.map_err(|error| self.blame(chunk, error));
-        }
-        let Range { start, end } = chunk.location.bytes;
-        let layout = Layout::contiguous(DType::U8, &[addressable(end - start)?])?.at(start);
-        Ok(Tensor::new(self.file(chunk).buffer.clone(), layout, Provenance::default()))
+    /// The CRC-32 of a chunk's row-major elements, as they are now.
+    fn crc32_of(&self, chunk: &Chunk) -> Result<u32> {
+        let tensor = match chunk.framing {
+            Framing::Zip => self.open_zip(chunk).and_then(|zip| zip.tensor_at(0)),
+            Framing::Bare { .. } => self.bytes(chunk, &chunk.location.bytes),
+        };
+        let found = tensor.and_then(|tensor| crc32_of(&tensor, &Meter::silent()));
+        found.map_err(|error| self.blame(chunk, error))
     }
 
     /// A store of one tensor, which is what the metadata says it is.
     fn open_zip(&self, chunk: &Chunk) -> Result<Store> {
         let (file, range) = (self.file(chunk).buffer.clone(), chunk.location.bytes.clone());
+        let ends = || zip_bytes(&range, &[]).into_iter();
+        let _held = Wanted::of(|wanted| ends().for_each(|it| wanted.add(&file, it))).fetch()?;
         let window = Buffer::Assembled(Arc::new(Window { file, range }));
         let zip = open_saved(window, &self.files.limits)?;
         if let Some((_, why)) = zip.unreadable().next() {
@@ -194,20 +203,40 @@ impl Chunks {
         Ok(zip)
     }
 
-    fn elements(&self, chunk: &Chunk) -> Result<Elements> {
+    /// Where a tile's elements are, if it is a zip. That is parsed once.
+    fn elements(&self, tile: usize) -> Result<Option<&Elements>> {
+        let (chunk, Some(slot)) = (&self.tiles[tile], self.opened.get(tile)) else {
+            return Ok(None);
+        };
+        if let Some(elements) = slot.get() {
+            return Ok(Some(elements));
+        }
+        // Racing threads may each parse it. Making one wait could deadlock the thread pool.
+        let elements = self.find_elements(chunk).map_err(|error| self.blame(chunk, error))?;
+        let _no_fork = fork::Section::enter();
+        Ok(Some(slot.get_or_init(|| elements.into())))
+    }
+
+    fn find_elements(&self, chunk: &Chunk) -> Result<Elements> {
         let zip = self.open_zip(chunk)?;
-        let (tensor, placement) = (zip.tensor_at(0)?, zip.catalog().entry(0).placement);
-        let is_plain =
-            placement.is_none_or(|it| !it.needs_decoding() && it.byte_order == ByteOrder::Little);
-        Ok(match is_plain && tensor.is_contiguous() {
-            true => Elements::At(chunk.location.bytes.start + tensor.layout().offset()),
+        let (tensor, entry) = (zip.tensor_at(0)?, zip.catalog().entry(0));
+        let is_plain = |it: &Placement| !it.needs_decoding() && it.byte_order == ByteOrder::Little;
+        if !(entry.placement.is_none_or(is_plain) && tensor.is_contiguous()) {
             // Errors are to name the whole tensor, and not the zip's.
-            false => Elements::Other(Box::new(Tensor::new(
-                tensor.buffer().clone(),
-                tensor.layout().clone(),
-                Provenance::default(),
-            ))),
+            let (buffer, layout) = (tensor.buffer().clone(), tensor.layout().clone());
+            return Ok(Elements::Other(Tensor::new(buffer, layout, Provenance::default()).into()));
+        }
+        let base = chunk.location.bytes.start;
+        Ok(Elements::Plain {
+            start: base + tensor.layout().offset(),
+            member: base + entry.stored.start..base + entry.stored.end,
+            crc32: zip.catalog().checksum(0).map(|checksum| checksum.crc32),
         })
+    }
+
+    fn bytes(&self, chunk: &Chunk, Range { start, end }: &Range<u64>) -> Result<Tensor> {
+        let layout = Layout::contiguous(DType::U8, &[addressable(end - start)?])?.at(*start);
+        Ok(Tensor::new(self.file(chunk).buffer.clone(), layout, Provenance::default()))
     }
 
     fn file(&self, chunk: &Chunk) -> &DataFile {
@@ -223,21 +252,34 @@ impl Tiles for Arc<Chunks> {
     fn extent(&self, tile: usize) -> Result<Extent<'_>> {
         let chunk = &self.tiles[tile];
         let in_file = |start| Ok(Extent::new(Cow::Borrowed(&self.file(chunk).buffer), start));
-        let Some(slot) = self.opened.get(tile) else { return in_file(chunk.location.bytes.start) };
-        let elements = match slot.get() {
-            Some(elements) => elements,
-            // Racing threads may each parse it. Making one wait could deadlock the thread pool.
-            None => {
-                let elements = self.elements(chunk).map_err(|error| self.blame(chunk, error))?;
-                let _no_fork = fork::Section::enter();
-                slot.get_or_init(|| elements)
-            }
-        };
-        match elements {
-            Elements::At(start) => in_file(*start),
-            Elements::Other(tensor) => tensor.extent(),
+        match self.elements(tile)? {
+            None => in_file(chunk.location.bytes.start),
+            Some(Elements::Plain { start, .. }) => in_file(*start),
+            Some(Elements::Other(tensor)) => tensor.extent(),
         }
     }
+
+    fn guess(
+        &self,
+        tile: usize,
+        ranges: &[Range<u64>],
+    ) -> Option<(&Buffer<'static>, Vec<Range<u64>>)> {
+        let (chunk, slot) = (&self.tiles[tile], self.opened.get(tile)?);
+        let buffer = &self.file(chunk).buffer;
+        let is_far = matches!(buffer, Buffer::Remote(_)) && slot.get().is_none();
+        is_far.then(|| (buffer, zip_bytes(&chunk.location.bytes, ranges)))
+    }
+}
+
+/// The bytes of a chunk's `zip` that parsing it takes, and probably reading `ranges` of its elements.
+fn zip_bytes(zip: &Range<u64>, ranges: &[Range<u64>]) -> Vec<Range<u64>> {
+    // The elements start within the head, and the tail is searched for the directory.
+    const HEAD: u64 = 4 << 10;
+    const TAIL: u64 = rawzip::RECOMMENDED_BUFFER_SIZE as u64;
+    let at = |offset: u64| zip.start.saturating_add(offset).min(zip.end);
+    let elements = ranges.iter().map(|range| at(range.start)..at(range.end + HEAD));
+    let (head, tail) = (zip.start..at(HEAD), zip.end.saturating_sub(TAIL).max(zip.start)..zip.end);
+    [head].into_iter().chain(elements).chain([tail]).collect()
 }
 
 /// The shape that chunks fill, if none is missing at the far end.

@@ -101,7 +101,7 @@ impl TensorRef<'_> {
                 && piece.is_contiguous()
             {
                 if read_ahead::is_cold_bulk(&self.buffer, &piece) {
-                    read_ahead::read_in(&self.buffer, piece.span());
+                    read_ahead::read_in(&self.buffer, &piece);
                 }
                 return visit(&memory[piece.offset as usize..][..len]);
             }

@@ -66,7 +66,7 @@ fn read_stored(
         return copy(buffer, grid, conversion, out);
     }
     if !grid.is_contiguous() {
-        read_ahead::read_in(buffer, grid.span());
+        read_ahead::read_in(buffer, grid);
         return copy(buffer, grid, conversion, out);
     }
     // One thread copies while another waits for the disk.
@@ -77,7 +77,7 @@ fn read_stored(
         out,
     );
     pool::try_for_each(grid.span().end - grid.offset, tasks, |(piece, out)| {
-        read_ahead::read_in(buffer, piece.span());
+        read_ahead::read_in(buffer, &piece);
         copy(buffer, &piece, conversion, out)
     })
 }
@@ -168,14 +168,16 @@ fn copy(buffer: &Buffer<'_>, grid: &Grid, conversion: Conversion, out: &mut [u8]
         Route::Borrow(memory) => return kernel::read(memory, grid, conversion, out),
         Route::Read(blob) => blob,
     };
-    if let Buffer::Tiled(_) = buffer
+    let is_sorted = grid.axes().is_sorted_by_key(|axis| Reverse(axis.stride.unsigned_abs()));
+    if let Buffer::Tiled(tiled) = buffer
         && let runs = grid.runs()
-        && (runs.block_bytes >= LEAST_RUN_BYTES || runs.blocks() == 1)
+        && (runs.block_bytes >= LEAST_RUN_BYTES
+            || runs.blocks() == 1
+            || is_sorted && tiled.skips_gaps_of(grid))
         && has_whole_blocks(buffer, grid, 0)
     {
         return copy_runs(buffer, runs.blocks(), |run| runs.piece(run, 1).span(), conversion, out);
     }
-    let is_sorted = grid.axes().is_sorted_by_key(|axis| Reverse(axis.stride.unsigned_abs()));
     if !is_sorted && !grid.axes().iter().any(|axis| axis.stride == 0) {
         return copy_transposed(buffer, grid, conversion, out);
     }
