@@ -20,6 +20,11 @@ pub(crate) trait Backend: Send + Sync {
     /// Tells what `name` asks for from all else, whatever its version, with no secret or request.
     fn identity(&self, name: &str) -> String;
 
+    /// Whether a variable of this scheme's own forbids requests.
+    fn is_offline(&self) -> bool {
+        false
+    }
+
     async fn find(self: Arc<Self>, name: &str) -> Result<Found, Failure>;
 
     /// As [`Folder::list`].

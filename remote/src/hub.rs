@@ -323,6 +323,10 @@ impl Backend for Hub {
         format!("{}@{}", self.file_identity(&join(&self.prefix, name)), self.repo.revision())
     }
 
+    fn is_offline(&self) -> bool {
+        variable("HF_HUB_OFFLINE").as_deref().and_then(parse_flag) == Some(true)
+    }
+
     async fn find(self: Arc<Self>, name: &str) -> Result<Found, Failure> {
         let path = join(&self.prefix, name);
         let in_snapshot = |len| self.local(self.cached_path("snapshots", &path), &path, len);

@@ -41,7 +41,7 @@
 //!
 //! # Options
 //!
-//! [`Remote::option`] takes these as text. The first five have a variable too: the key in capitals
+//! [`Remote::option`] takes these as text. The first seven have a variable too: the key in capitals
 //! after `TENSORFILE_`, as in `TENSORFILE_TIMEOUT`.
 //!
 //! | Key | Default | Meaning |
@@ -51,6 +51,8 @@
 //! | `retries` | 6 | how often a request is made again |
 //! | `instance_credentials` | false | with no other credentials, ask the instance's or the container's metadata service; otherwise requests go unsigned |
 //! | `offline` | false | make no request |
+//! | `cache` | `tensorfile` in the user's cache folder | the folder of the [`Cache`], in which fetched bytes are kept and mapped, or `off` |
+//! | `cache_limit` | 100GB | the most that the cache keeps; a larger file is not cached |
 //! | `token` | | the bearer token for the Hub or an HTTP server |
 //! | `hf_token`, `hf_endpoint` | | for the Hub alone |
 //! | `profile` | | the AWS profile |
@@ -72,9 +74,8 @@
 //! - No error or log has a token, a password or a query. No credential follows a redirect to another
 //!   host or port, and a redirect from HTTPS to HTTP is refused.
 
-#![expect(dead_code, reason = "some of it is for the cache")]
-
 mod blob;
+mod cache;
 mod client;
 mod cloud;
 mod failure;
@@ -89,5 +90,6 @@ mod session;
 mod store;
 mod web;
 
+pub use cache::{Cache, CachedFile};
 pub use object_store;
 pub use remote::{Remote, is_url};

@@ -100,13 +100,8 @@ impl Object {
         (!marks.is_empty()).then(|| format!("{} {} {len}", origin.identity(), marks.join(" ")))
     }
 
-    /// The SHA-256 of the whole file, if the server gave it.
-    pub fn sha256(&self) -> Option<[u8; 32]> {
-        hex::FromHex::from_hex(self.0.origin.content_hash()?).ok()
-    }
-
     /// Starts to stream exactly `ranges` into `sink`, lowest first. Those that touch are joined,
-    /// and long ones are cut into pieces. Pass the task to [`Session::wait`], or detach it.
+    /// and long ones are cut into pieces. Pass the task to [`Session::wait`].
     pub fn start(&self, ranges: &[Range<u64>], sink: Arc<dyn Sink>) -> Result<Task<()>> {
         let ranges = merge(ranges.iter().cloned(), 0);
         if let Some(last) = ranges.last().filter(|last| last.end > self.len()) {
@@ -117,6 +112,12 @@ impl Object {
         let meter = Meter::new(self.session(), total);
         let pieces = split(ranges, total / self.session().options.connections as u64);
         Task::spawn(Arc::new(Transfer { file: Arc::clone(&self.0), sink, meter }).run(pieces))
+    }
+
+    /// Streams one piece into `sink`, for a caller that holds a connection and has checked the range.
+    pub async fn fetch_piece(&self, piece: Range<u64>, sink: Arc<dyn Sink>) -> Result<()> {
+        let meter = Meter::new(self.session(), piece.end - piece.start);
+        Transfer { file: Arc::clone(&self.0), sink, meter }.fetch(piece).await
     }
 
     /// Like [`start`](Self::start), and waits. After an error the sink may still be called briefly.

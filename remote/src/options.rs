@@ -9,6 +9,8 @@ use tensorfile::{Error, ErrorKind, Result};
 
 use crate::cloud::Provider;
 
+use crate::cache;
+
 pub(crate) type Progress = Arc<dyn Fn(u64, u64) -> ControlFlow<()> + Send + Sync>;
 
 /// It holds secrets, so it has no `Debug`.
@@ -19,6 +21,8 @@ pub(crate) struct Options {
     pub retries: u32,
     pub instance_credentials: bool,
     pub offline: bool,
+    pub cache: cache::Choice,
+    pub cache_limit: u64,
     /// The options that only some schemes have, with their keys in lower case.
     pub pairs: Vec<(String, String)>,
     pub progress: Option<Progress>,
@@ -32,6 +36,8 @@ impl Default for Options {
             retries: 6,
             instance_credentials: false,
             offline: false,
+            cache: cache::Choice::Usual,
+            cache_limit: cache::DEFAULT_LIMIT,
             pairs: Vec::new(),
             progress: None,
         }
@@ -42,7 +48,15 @@ impl Options {
     /// The defaults, as changed by the `TENSORFILE_*` variables.
     pub fn from_env() -> Result<Self> {
         let mut options = Self::default();
-        for key in ["connections", "timeout", "retries", "instance_credentials", "offline"] {
+        for key in [
+            "connections",
+            "timeout",
+            "retries",
+            "instance_credentials",
+            "offline",
+            "cache",
+            "cache_limit",
+        ] {
             let name = format!("TENSORFILE_{}", key.to_uppercase());
             if let Some(value) = variable(&name) {
                 options.set_as(&name, key, &value)?;
@@ -72,6 +86,11 @@ impl Options {
             "retries" => self.retries = value.parse().map_err(|_| wrong("a whole number"))?,
             "instance_credentials" => self.instance_credentials = flag()?,
             "offline" => self.offline = flag()?,
+            "cache" => self.cache = cache::Choice::parse(value),
+            "cache_limit" => {
+                let limit = parse_size::parse_size(value);
+                self.cache_limit = limit.map_err(|_| wrong("a size such as 50GB"))?;
+            }
             _ if is_known(key) => self.pairs.push((key.to_owned(), value.to_owned())),
             _ => {
                 return Err(Error::new(

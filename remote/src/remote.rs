@@ -9,6 +9,7 @@ use object_store::ObjectStore;
 use tensorfile::{Error, ErrorKind, Folder, Result, Source};
 use url::Url;
 
+use crate::cache::{Cache, CachedFolder, Choice};
 use crate::cloud::{Cloud, Provider};
 use crate::folder::{Backend, RemoteFolder, join};
 use crate::hub::{Hub, Repo};
@@ -159,6 +160,22 @@ impl Remote {
         self
     }
 
+    /// Where fetched bytes are kept and mapped. The default is [`Cache::from_env`]. With `None`, each
+    /// read goes to the server, and views copy.
+    #[must_use]
+    pub fn cache(mut self, cache: impl Into<Option<Cache>>) -> Self {
+        self.options.cache = cache.into().map_or(Choice::Off, Choice::In);
+        self
+    }
+
+    /// The most bytes that the cache keeps, but for files that are open. The default is 100 GB. A
+    /// file that is larger than this is not cached.
+    #[must_use]
+    pub fn cache_limit(mut self, bytes: u64) -> Self {
+        self.options.cache_limit = bytes;
+        self
+    }
+
     /// Calls `report` with the bytes fetched and wanted so far, by all reads of one source.
     ///
     /// Each thread that waits calls it about every 50 ms, and when its wait ends. If it breaks, that
@@ -186,7 +203,7 @@ impl Remote {
         let (backend, name) =
             self.backend().map_err(|error| error.in_file(self.to_string().as_ref()))?;
         let folder = RemoteFolder { session: Session::new(self.options.clone()), backend };
-        Ok((Arc::new(folder), name))
+        Ok((Arc::new(CachedFolder::new(folder)), name))
     }
 
     fn backend(&self) -> Result<(Arc<dyn Backend>, String)> {
@@ -210,7 +227,8 @@ impl Remote {
             Place::Given { store, path } => (Store::Given(Arc::clone(store)), path),
         };
         let (prefix, name) = split(path);
-        Ok((Arc::new(Bucket { store, prefix, timeout: self.options.timeout }), name))
+        let Options { timeout, offline, .. } = self.options;
+        Ok((Arc::new(Bucket { store, prefix, timeout, offline }), name))
     }
 }
 

@@ -105,13 +105,6 @@ impl<T: Send + 'static> Task<T> {
             }
         }
     }
-
-    /// Lets the work go on with nobody waiting for it.
-    pub fn detach(mut self) {
-        if self.is_ours() {
-            self.running = None;
-        }
-    }
 }
 
 impl<T> Task<T> {

@@ -83,6 +83,12 @@ impl Meter {
         self.session.traffic.get().wanted.fetch_add(bytes, Relaxed);
     }
 
+    /// Stops wanting `bytes`, which come some other way.
+    pub fn forgo(&self, bytes: u64) {
+        self.outstanding.fetch_sub(bytes, Relaxed);
+        self.session.traffic.get().wanted.fetch_sub(bytes, Relaxed);
+    }
+
     pub fn advance(&self, bytes: u64) {
         self.outstanding.fetch_sub(bytes, Relaxed);
         self.session.traffic.get().fetched.fetch_add(bytes, Relaxed);

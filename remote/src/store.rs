@@ -24,6 +24,7 @@ pub(crate) struct Bucket {
     pub store: Store,
     pub prefix: String,
     pub timeout: Duration,
+    pub offline: bool,
 }
 
 pub(crate) enum Store {
@@ -89,6 +90,11 @@ fn without_credentials(failure: Failure) -> Failure {
 
 impl Bucket {
     fn path(&self, name: &str) -> Result<Path, Failure> {
+        // A caller's own store does not use our client, which would refuse.
+        if self.offline {
+            let message = "it is not on this machine, and offline mode forbids requests";
+            return Err(Failure::new(Cause::Offline, message));
+        }
         Path::parse(join(&self.prefix, name))
             .map_err(|error| Failure::from_chain(Cause::Final(ErrorKind::InvalidInput), &error))
     }

@@ -16,13 +16,22 @@ use crate::text::{size, write_json};
 #[derive(Args)]
 pub struct Cache {
     /// A file, a model's folder, or a dataset or one of its parts
-    path: PathBuf,
+    #[arg(required = true)]
+    path: Option<PathBuf>,
     /// Read the files into the page cache, and wait until they are there
     #[arg(long)]
     warm: bool,
     /// Drop the files from the page cache, before any warming
     #[arg(long)]
     evict: bool,
+    /// List the files that were fetched from URLs, and take no path
+    #[cfg(feature = "remote")]
+    #[arg(long, conflicts_with_all = ["path", "warm", "evict"])]
+    list: bool,
+    /// Delete the files that were fetched from URLs, and take no path
+    #[cfg(feature = "remote")]
+    #[arg(long, conflicts_with_all = ["path", "warm", "evict", "list"])]
+    clear: bool,
     /// Print JSON
     #[arg(long)]
     json: bool,
@@ -32,7 +41,12 @@ pub struct Cache {
 
 impl Cache {
     pub fn run(self, out: &mut impl Write) -> Outcome {
-        let store = self.opening.open(&self.path)?;
+        #[cfg(feature = "remote")]
+        if self.list || self.clear {
+            let run = if self.list { fetched::list } else { fetched::clear };
+            return run(out, self.json);
+        }
+        let store = self.opening.open(&self.path.unwrap_or_default())?;
         if self.evict {
             ops::evict(&store)?;
         }
@@ -89,5 +103,45 @@ impl<'a> Report<'a> {
             bytes: found.files.total_bytes,
             tensors: store.names().zip(&found.tensors).map(cached).collect(),
         }
+    }
+}
+
+/// The cache on the disk, of files that were fetched from URLs.
+#[cfg(feature = "remote")]
+mod fetched {
+    use std::time::UNIX_EPOCH;
+
+    use serde_json::json;
+    use tensorfile_remote::{Cache, CachedFile};
+
+    use super::{Left, Outcome, Right, Status, Write, size, write_json, write_table};
+    use crate::text::Inert;
+
+    pub fn list(out: &mut impl Write, as_json: bool) -> Outcome {
+        let cache = Cache::from_env()?;
+        let (files, folder) = (cache.list()?, cache.path().to_string_lossy());
+        let total: u64 = files.iter().map(|file| file.cached).sum();
+        if as_json {
+            let describe = |file: &CachedFile| {
+                let used = file.used.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
+                let CachedFile { location, cached, len, .. } = file;
+                json!({"location": location, "cached_bytes": cached, "bytes": len, "used": used})
+            };
+            let files: Vec<_> = files.iter().map(describe).collect();
+            let report = json!({"folder": folder, "cached_bytes": total, "files": files});
+            return Status::Fine.after(write_json(out, &report));
+        }
+        let row = |file: CachedFile| [file.location, size(file.cached), size(file.len)];
+        let columns = [Left("location"), Right("cached"), Right("size")];
+        write_table(out, columns, files.into_iter().map(row))?;
+        Status::Fine.after(writeln!(out, "{} cached in {}", size(total), Inert(&folder)))
+    }
+
+    pub fn clear(out: &mut impl Write, as_json: bool) -> Outcome {
+        let freed = Cache::from_env()?.clear()?;
+        Status::Fine.after(match as_json {
+            true => write_json(out, &json!({"removed_bytes": freed})),
+            false => writeln!(out, "removed {}", size(freed)),
+        })
     }
 }

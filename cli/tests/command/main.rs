@@ -4,6 +4,8 @@ mod changing;
 mod checking;
 mod completions;
 mod datasets;
+#[cfg(feature = "remote")]
+mod fetched;
 mod folders;
 #[cfg(unix)]
 mod interrupting;

@@ -107,6 +107,16 @@ impl FolderEntry {
     pub fn folder(name: impl Into<String>) -> Self {
         Self { name: name.into(), len: None }
     }
+
+    /// Its name within the folder.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// A file's length in bytes, or `None` for a sub-folder.
+    pub fn file_len(&self) -> Option<u64> {
+        self.len
+    }
 }
 
 /// Maps `items`, which wait for requests, on threads of their own, however many cores there are. The

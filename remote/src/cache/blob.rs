@@ -1,0 +1,319 @@
+//! A remote file as a blob with a local file, and the jobs that fill that file.
+
+use std::fs::File;
+use std::ops::Range;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, Weak};
+use std::time::{Duration, Instant};
+use std::{io, mem};
+
+use tensorfile::{Blob, Error, ErrorKind, Result};
+use tokio::task::{JoinError, JoinSet, spawn_blocking};
+
+use super::sparse::{BLOCK, Claim, SparseFile, Writer, blocks_of, chunks, read_up_to};
+use super::{Cache, lock};
+use crate::object::{LARGEST_PIECE, Object, SMALLEST_PIECE, Sink, merge};
+use crate::runtime::{PerProcess, Task};
+use crate::session::{Meter, Session};
+
+/// How often a job looks at the blocks that others are fetching.
+const POLL: Duration = Duration::from_millis(3);
+
+/// With more runs than this for each connection, gaps are fetched to save requests.
+const RUNS_A_CONNECTION: usize = 32;
+const WIDEST_GAP: u64 = 256 << 10;
+
+/// The most that is fetched between two looks at the cache's size.
+const TRIM_INTERVAL: u64 = 256 << 20;
+
+pub(super) struct CachedBlob {
+    // Dropped in this order: the limit applies to this file only once it is closed.
+    prefetches: PerProcess<Mutex<Vec<Prefetch>>>,
+    shared: Arc<Shared>,
+    version: String,
+}
+
+struct Shared {
+    file: Arc<SparseFile>,
+    /// The remote file, or why it cannot be asked.
+    object: Result<Object, String>,
+    session: Arc<Session>,
+    room: Room,
+}
+
+struct Prefetch {
+    _task: Task<()>,
+    is_running: Weak<()>,
+}
+
+/// Keeps the cache within its limit as one file grows, and when it is closed.
+struct Room {
+    cache: Cache,
+    limit: u64,
+    growth: AtomicU64,
+}
+
+impl Room {
+    /// Makes room for `bytes`. Small amounts are saved up, since each look reads the whole folder.
+    fn make(&self, bytes: u64) {
+        let interval = (self.limit / 64).clamp(1, TRIM_INTERVAL);
+        let before = self.growth.fetch_add(bytes, Relaxed);
+        if before / interval != (before + bytes) / interval {
+            self.trim(self.limit.saturating_sub(bytes));
+        }
+    }
+
+    fn trim(&self, limit: u64) {
+        if let Err(cause) = self.cache.trim(limit) {
+            log::info!("{}", self.cache.error("trim", cause));
+        }
+    }
+}
+
+impl Drop for Room {
+    fn drop(&mut self) {
+        if *self.growth.get_mut() > 0 {
+            self.trim(self.limit);
+        }
+    }
+}
+
+impl CachedBlob {
+    pub fn new(
+        session: &Arc<Session>,
+        cache: &Cache,
+        file: SparseFile,
+        version: String,
+        object: Result<Object, String>,
+    ) -> Self {
+        let limit = session.options.cache_limit;
+        let room = Room { cache: cache.clone(), limit, growth: AtomicU64::new(0) };
+        let shared = Shared { file: Arc::new(file), object, session: Arc::clone(session), room };
+        Self { prefetches: PerProcess::new(), shared: Arc::new(shared), version }
+    }
+
+    /// Stores the whole blocks of the first reply, since the next open will not ask for them.
+    pub fn keep_head(&self) -> io::Result<()> {
+        let Shared { file, object: Ok(object), room, .. } = &*self.shared else { return Ok(()) };
+        let head = object.head();
+        let len = head.len() as u64;
+        let blocks = 0..if len == file.len() { len.div_ceil(BLOCK) } else { len / BLOCK };
+        for run in file.missing(blocks)? {
+            let Some(claim) = file.claim(run.clone(), false) else { continue };
+            let Range { start, end } = file.bytes_of(&run);
+            room.make(end - start);
+            Arc::new(claim).writer(run.start).write(start, &head[start as usize..end as usize])?;
+        }
+        Ok(())
+    }
+
+    /// The runs of blocks that `ranges` still need.
+    fn missing(&self, ranges: &[Range<u64>]) -> Result<Vec<Range<u64>>> {
+        let file = &self.shared.file;
+        if let Some(range) = ranges.iter().find(|range| range.end > file.len()) {
+            let message = format!("bytes {range:?} lie outside a file of {} bytes", file.len());
+            return Err(Error::new(ErrorKind::OutOfBounds, message));
+        }
+        if ranges.iter().all(|range| file.has(&blocks_of(range))) {
+            return Ok(Vec::new());
+        }
+        file.revalidate().map_err(|cause| self.shared.error(cause))?;
+        self.shared.missing(merge(ranges.iter().map(blocks_of), 0))
+    }
+
+    /// Plans the fetching of `runs`. Only the first of several jobs at once adds to the bytes that
+    /// are wanted, since the others mostly want the same.
+    fn job(&self, runs: Vec<Range<u64>>) -> Result<Job> {
+        let shared = Arc::clone(&self.shared);
+        let connections = shared.session.options.connections;
+        let runs = match runs.len() > connections * RUNS_A_CONNECTION && shared.object.is_ok() {
+            true => shared.missing(merge(runs, WIDEST_GAP / BLOCK))?,
+            false => runs,
+        };
+        let total: u64 = runs.iter().map(|run| shared.len_of(run)).sum();
+        let share = (total / connections as u64).clamp(SMALLEST_PIECE, LARGEST_PIECE);
+        let step = share.next_power_of_two() / BLOCK;
+        let cut = |run: Range<u64>| {
+            // Long runs are cut on a grid, so that the pieces of different jobs coincide.
+            let step = if run.end - run.start > step { step } else { run.end };
+            chunks(run, step)
+        };
+        let pieces = runs.into_iter().flat_map(cut).collect();
+
+        let mut prefetches = lock(self.prefetches.get());
+        prefetches.retain(|prefetch| prefetch.is_running.strong_count() > 0);
+        let meter = prefetches.is_empty().then(|| Meter::new(&shared.session, total));
+        Ok(Job { shared, pieces, total, meter })
+    }
+}
+
+impl Blob for CachedBlob {
+    fn len(&self) -> u64 {
+        self.shared.file.len()
+    }
+
+    fn read_at(&self, offset: u64, out: &mut [u8]) -> Result<()> {
+        self.read_ranges(&mut [(offset, out)])
+    }
+
+    fn read_ranges(&self, reads: &mut [(u64, &mut [u8])]) -> Result<()> {
+        let range =
+            |(offset, out): &(u64, &mut [u8])| *offset..offset.saturating_add(out.len() as _);
+        self.fetch(&reads.iter().map(range).collect::<Vec<_>>())?;
+        let read = |(offset, out): &mut (u64, &mut [u8])| {
+            let is_whole = read_up_to(self.shared.file.data(), *offset, out)? == out.len();
+            if is_whole { Ok(()) } else { Err(io::Error::other("a file was cut short while open")) }
+        };
+        reads.iter_mut().try_for_each(read).map_err(|cause| self.shared.error(cause))
+    }
+
+    fn version(&self) -> Option<String> {
+        Some(self.version.clone())
+    }
+
+    fn local_file(&self) -> Option<&File> {
+        Some(self.shared.file.data())
+    }
+
+    fn fetch(&self, ranges: &[Range<u64>]) -> Result<()> {
+        // A job's blocks are missing after it only if the file was changed meanwhile.
+        for _ in 0..8 {
+            let runs = self.missing(ranges)?;
+            if runs.is_empty() {
+                return Ok(());
+            }
+            self.shared.session.block_on(self.job(runs)?.run()).inspect_err(|error| {
+                if error.kind() == ErrorKind::Cancelled {
+                    lock(self.prefetches.get()).clear();
+                }
+            })?;
+        }
+        Err(self.shared.error(io::Error::other("another program keeps changing its files")))
+    }
+
+    fn prefetch(&self, ranges: &[Range<u64>]) {
+        // Whatever fails here fails again in `fetch`, where it is reported.
+        let Some(runs) = self.missing(ranges).ok().filter(|runs| !runs.is_empty()) else { return };
+        let Ok(job) = self.job(runs) else { return };
+        let running = Arc::new(());
+        let is_running = Arc::downgrade(&running);
+        let work = async move {
+            let _running = running;
+            job.run().await
+        };
+        if let Ok(_task) = Task::spawn(work) {
+            lock(self.prefetches.get()).push(Prefetch { _task, is_running });
+        }
+    }
+}
+
+/// The work of getting some blocks, be it by fetching them or by waiting for whoever does.
+struct Job {
+    shared: Arc<Shared>,
+    pieces: Vec<Range<u64>>,
+    total: u64,
+    meter: Option<Meter>,
+}
+
+impl Job {
+    /// A piece is claimed only when a connection is free for it, and one that is taken is put off.
+    /// So processes that want the same file share the work.
+    async fn run(mut self) -> Result<()> {
+        let (shared, total) = (Arc::clone(&self.shared), self.total);
+        shared.room.make(total);
+        // A process that is stopped keeps its locks, so they are respected only for so long.
+        let patience = shared.session.options.timeout.saturating_mul(3);
+        let (mut running, mut last_change) = (JoinSet::new(), Instant::now());
+        while !self.pieces.is_empty() {
+            let force = last_change.elapsed() > patience;
+            for piece in mem::take(&mut self.pieces) {
+                if !shared.missing([piece.clone()])?.is_empty() {
+                    let connection = shared.session.connection().await;
+                    while let Some(ended) = running.try_join_next() {
+                        ended.unwrap_or_else(panicked)?;
+                    }
+                    let Some(claim) = shared.file.claim(piece.clone(), force) else {
+                        self.pieces.push(piece);
+                        continue;
+                    };
+                    let fill = Arc::clone(&shared).fill(claim, piece.clone());
+                    running.spawn(async move {
+                        let _connection = connection;
+                        fill.await
+                    });
+                }
+                // A request counts its own bytes.
+                self.meter.iter().for_each(|meter| meter.forgo(shared.len_of(&piece)));
+                last_change = Instant::now();
+            }
+            if !self.pieces.is_empty() {
+                tokio::time::sleep(POLL).await;
+            }
+        }
+        while let Some(ended) = running.join_next().await {
+            ended.unwrap_or_else(panicked)?;
+        }
+        Ok(())
+    }
+}
+
+fn panicked<T>(_: JoinError) -> Result<T> {
+    Err(Error::new(ErrorKind::Io, "a task of the cache panicked"))
+}
+
+impl Shared {
+    /// Gets what is missing of `piece`, on one connection.
+    async fn fill(self: Arc<Self>, claim: Claim, piece: Range<u64>) -> Result<()> {
+        let claim = Arc::new(claim);
+        for run in self.missing([piece.clone()])? {
+            if self.file.was_recorded(&run).map_err(|cause| self.error(cause))? {
+                let claim = Arc::clone(&claim);
+                let recovered = spawn_blocking(move || claim.recover(run)).await;
+                recovered.or_else(panicked)?.map_err(|cause| self.error(cause))?;
+            }
+        }
+        for run in self.missing([piece])? {
+            let bytes = self.file.bytes_of(&run);
+            let object = self.object.as_ref().map_err(|why| {
+                let message = format!("bytes {bytes:?} are not in the cache, and {why}");
+                Error::from(io::Error::new(io::ErrorKind::NotConnected, message))
+            })?;
+            let sink = FileSink { writer: claim.writer(run.start), cache: self.room.cache.clone() };
+            object.fetch_piece(bytes, Arc::new(sink)).await?;
+        }
+        Ok(())
+    }
+
+    fn missing(&self, runs: impl IntoIterator<Item = Range<u64>>) -> Result<Vec<Range<u64>>> {
+        let mut missing = Vec::new();
+        for run in runs {
+            missing.extend(self.file.missing(run).map_err(|cause| self.error(cause))?);
+        }
+        Ok(missing)
+    }
+
+    fn len_of(&self, blocks: &Range<u64>) -> u64 {
+        let bytes = self.file.bytes_of(blocks);
+        bytes.end - bytes.start
+    }
+
+    fn error(&self, cause: io::Error) -> Error {
+        self.room.cache.error("use", cause)
+    }
+}
+
+struct FileSink {
+    writer: Writer,
+    cache: Cache,
+}
+
+impl Sink for FileSink {
+    fn write(&self, offset: u64, bytes: &[u8]) -> Result<()> {
+        self.writer.write(offset, bytes).map_err(|cause| self.cache.error("write to", cause))
+    }
+
+    fn complete(&self, _piece: Range<u64>) -> Result<()> {
+        self.writer.record().map_err(|cause| self.cache.error("write to", cause))
+    }
+}
