@@ -9,6 +9,7 @@ from typing import Any, Self, overload
 from . import _native  # noqa: F401  It provides the next module.
 from ._native_dataset import order_len, order_rows
 
+WINDOW = 32
 _CHUNK = 4096
 _MOST_AXES = 1 << 16
 
@@ -46,6 +47,15 @@ class Order:
         for name in ("length", "seed", "epoch"):
             natural(name, getattr(self, name) or 0)
         order_len(self)
+
+    def in_blocks(self, rows: int, window: int = WINDOW, ranks: int = 1) -> Self:
+        """Shuffles blocks of so many `rows`, and then the rows within each `window` of blocks.
+
+        It suits remote datasets, which then take a few large requests. After a `split` among
+        `ranks`, each rank has blocks of its own. The order depends on that number, so to resume on
+        another number of ranks, keep it and change only the split.
+        """
+        return self._then("in_blocks", rows=rows, window=window, ranks=ranks)
 
     def resume(self, position: int) -> Self:
         """Passes over `position` rows. Before a `split` they count for all ranks together."""

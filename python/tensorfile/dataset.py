@@ -136,6 +136,25 @@ class Dataset:
         """The absolute path of the folder or file, or of the first of several."""
         return self._reader.path()
 
+    @property
+    def is_remote(self) -> bool:
+        """Whether any of the rows are read from a URL."""
+        return self._reader.is_remote()
+
+    @property
+    def block_rows(self) -> int:
+        """A size for `Order.in_blocks`: so many rows as take up to 2 MiB."""
+        return self._reader.block_rows()
+
+    def shuffled(self, seed: int = 0, epoch: int = 0, *, ranks: int = 1) -> Order:
+        """A shuffle of the rows that suits where they are, to be split among so many `ranks`.
+
+        It is in blocks if they are remote, and is otherwise `Order(len(self), seed, epoch)`.
+        """
+        order = Order(len(self), natural("seed", seed), epoch)
+        ranks = natural("ranks", ranks, 1)
+        return order.in_blocks(self.block_rows, ranks=ranks) if self.is_remote else order
+
     def refresh(self) -> int:
         """Takes in the rows and parts committed since, and says how many rows it gained.
 
@@ -199,7 +218,8 @@ class Dataset:
         """Yields copies of the rows of `order`, `size` at a time, while the disk reads ahead.
 
         Each of several `workers` gets every so many batches. Taking from them in turn gives the
-        batches that one alone would.
+        batches that one alone would. Remote rows are fetched a window at a time, in sequence or in
+        the order that `shuffled` gives.
         """
         if order is None:
             order = Order(len(self))

@@ -11,8 +11,9 @@ from torch.utils.data import Sampler, default_collate
 from ._columns import Column, SchemaLike, cast, parse_schema
 from ._load_into import IncompatibleKeys, load_into
 from ._native import DType, Tensor, as_tensor
-from ._order import Order, natural
+from ._order import WINDOW, Order, natural
 from ._types import DTypeLike
+from .dataset import Dataset
 
 __all__ = ["IncompatibleKeys", "PadCollate", "ResumableSampler", "load_into"]
 
@@ -35,7 +36,14 @@ class ResumableSampler(Sampler[list[int]]):
         drop_last: Leave out a last batch that is not full.
         rank: By default that of `torch.distributed`, as is `ranks`. Every rank gets the same number
             of rows, so fewer rows than there are ranks may be left out of an epoch.
+        block_rows: Shuffle blocks of so many rows, as `Order.in_blocks` does. By default only a
+            remote `Dataset` is shuffled so, in blocks of its `block_rows`.
+        window: How many blocks each rank draws from at a time.
     """
+
+    # The arguments of `in_blocks`. A loaded state's hold until its epoch ends.
+    _own_blocks: dict[str, int] | None = None
+    _blocks: dict[str, int] | None = None
 
     def __init__(
         self,
@@ -46,6 +54,8 @@ class ResumableSampler(Sampler[list[int]]):
         drop_last: bool = False,
         rank: int | None = None,
         ranks: int | None = None,
+        block_rows: int | None = None,
+        window: int = WINDOW,
     ) -> None:
         is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
         if rank is None and ranks is None:
@@ -57,6 +67,11 @@ class ResumableSampler(Sampler[list[int]]):
         self.batch_size = natural("batch_size", batch_size, 1)
         self.seed = None if seed is None else natural("seed", seed)
         self.drop_last, self.rank, self.ranks = drop_last, rank, ranks
+        if block_rows is None and isinstance(dataset, Dataset) and dataset.is_remote:
+            block_rows = dataset.block_rows
+        if block_rows is not None and seed is not None:
+            rows, window = natural("block_rows", block_rows, 1), natural("window", window, 1)
+            self._own_blocks = {"rows": rows, "window": window, "ranks": ranks}
         self._is_tracking = False
         self._move_to(0, 0)
 
@@ -91,14 +106,16 @@ class ResumableSampler(Sampler[list[int]]):
         finally:
             self._is_tracking, self._start = False, self._position
 
-    def state_dict(self) -> dict[str, int | None]:
+    def state_dict(self) -> dict[str, Any]:
         """Where to resume. It is the same on every rank, and suits any batch size and ranks."""
         if self._lost_count:
             raise RuntimeError(
                 "the sampler cannot know how many batches were consumed, as the loader reads "
                 "ahead; iterate over sampler.track(loader)"
             )
-        place = {"epoch": self._epoch, "position": self._position}
+        place: dict[str, Any] = {"epoch": self._epoch, "position": self._position}
+        if self._blocks is not None:
+            place["blocks"] = {"version": 1, **self._blocks}
         return {"length": self.length, "seed": self.seed, **place}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -109,17 +126,25 @@ class ResumableSampler(Sampler[list[int]]):
                     f"the state has the {name} {state[name]}, but the sampler {own}, so the order "
                     "would not be the same"
                 )
+        blocks = state.get("blocks")
+        if blocks is not None:
+            if blocks["version"] != 1:
+                raise ValueError("a later release made this state; upgrade tensorfile")
+            blocks = {name: natural(name, blocks[name], 1) for name in ("rows", "window", "ranks")}
         self._move_to(natural("epoch", state["epoch"]), natural("position", state["position"]))
+        if self._position:
+            self._blocks = blocks
 
     def _move_to(self, epoch: int, position: int) -> None:
-        self._epoch = epoch
+        self._epoch, self._blocks = epoch, self._own_blocks
         # Rows of this epoch, over all ranks: consumed so far, and consumed when this pass began.
         self._position: int = position
         self._start = position
         self._lost_count = False
 
     def _left_after(self, position: int) -> Order:
-        order = Order(self.length, self.seed, self._epoch).resume(position)
+        order = Order(self.length, self.seed, self._epoch)
+        order = (order.in_blocks(**self._blocks) if self._blocks else order).resume(position)
         return order.whole_multiple_of(self.ranks * (self.batch_size if self.drop_last else 1))
 
     def __iter__(self) -> Iterator[list[int]]:

@@ -8,6 +8,7 @@ use super::manifest::Manifest;
 use super::recovery::{self, Leftover};
 use crate::error::{Error, ErrorKind, Result};
 use crate::limits::Limits;
+use crate::storage::FileSystem;
 use crate::store::{OpenOptions, Progress};
 
 /// What [`verify`] or [`repair`] found.
@@ -35,7 +36,7 @@ pub(crate) fn verify(path: &Path, limits: &Limits, progress: &Progress) -> Resul
     for (folder, manifest) in &folders {
         let mut options = OpenOptions::new().limits(*limits);
         options.locking = folder::column_locking(folder, options.locking);
-        let opener = ColumnOpener::new(folder, manifest.id, &options, None);
+        let opener = ColumnOpener::new(&FileSystem::Local, folder, manifest.id, &options, None);
         let known_damage = findings.damage.len();
         for file in &manifest.files {
             match LazyTensor::in_file(&opener, file, None).and_then(|array| array.verify(&meter)) {
@@ -72,7 +73,7 @@ pub(crate) fn repair(path: &Path, limits: &Limits) -> Result<Findings> {
 /// The folders of parts that have no manifest, as when their writer was killed while creating them.
 pub(crate) fn unfinished_parts(path: &Path) -> Result<Vec<PathBuf>> {
     let (root, mut parts) = (folder::root(path), Vec::new());
-    for name in folder::part_names(root)? {
+    for name in folder::part_names(&FileSystem::Local, root)? {
         let part = folder::part_folder(root, &name)?;
         if part.is_dir() && !folder::is_dataset(&part) {
             parts.push(part);
@@ -84,13 +85,13 @@ pub(crate) fn unfinished_parts(path: &Path) -> Result<Vec<PathBuf>> {
 impl Findings {
     /// The dataset's own folder, and each of its parts that has a sound manifest.
     fn read_folders(&mut self, path: &Path, limits: &Limits) -> Result<Vec<(PathBuf, Manifest)>> {
-        let root = folder::absolute(folder::root(path))?;
+        let (files, root) = (&FileSystem::Local, folder::absolute(folder::root(path))?);
         let (manifest, _) = folder::read_manifest(&root, limits)?;
-        let names = if manifest.has_parts { folder::part_names(&root)? } else { Vec::new() };
+        let names = if manifest.has_parts { folder::part_names(files, &root)? } else { Vec::new() };
         let mut folders = vec![(root.clone(), manifest.clone())];
         for name in names {
             let folder = folder::part_folder(&root, &name)?;
-            match folder::read_part(&folder, limits) {
+            match folder::read_part(files, &folder, limits) {
                 Ok(Some((part, _))) => match manifest.schema.expect_same(&part.schema) {
                     Ok(()) => folders.push((folder, part)),
                     Err(error) => self.damage.push(error.in_file(&*folder)),

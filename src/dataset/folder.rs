@@ -15,7 +15,8 @@ use crate::format::json::decode_text;
 use crate::format::{Catalog, Format};
 use crate::limits::{Limits, within};
 use crate::storage::{
-    Access, Blob, DiskFile, Locking, OpenFile, Origin, Replacement, Rules, disk, folder_of, lock,
+    Access, Blob, DiskFile, FileSystem, Locking, OpenFile, Origin, Replacement, Rules, disk,
+    folder_of, lock,
 };
 
 const MANIFEST: &str = "dataset.json";
@@ -36,6 +37,20 @@ pub fn is_dataset(path: impl AsRef<Path>) -> bool {
             None if is_blank(&head) => has(&|name| is_column_file(name) || is_part(name)),
             None => has(&|name| is_part(name) && folder.join(name).join(LOCK).is_file()),
         })
+}
+
+/// Like [`is_dataset`], for a path that may be remote. There only the manifest tells.
+pub(crate) fn is_dataset_in(files: &FileSystem, path: &Path) -> Result<bool> {
+    if files.is_local() {
+        return Ok(is_dataset(path));
+    }
+    match open_to_read(files, &root_in(files, path).join(MANIFEST)) {
+        Err(error) if error.kind() == ErrorKind::FileNotFound => Ok(false),
+        opened => {
+            let head = head_of(&*opened?.0, 1 << 16)?;
+            Ok(leading_text(&head, "format").is_some_and(|format| format == FORMAT))
+        }
+    }
 }
 
 /// The text under `key` in the JSON object that `head` starts. What follows it may be missing.
@@ -63,7 +78,17 @@ fn leading_text(head: &[u8], key: &str) -> Option<String> {
 
 /// The folder that `path` means.
 pub(super) fn root(path: &Path) -> &Path {
-    if path.ends_with(MANIFEST) && !path.is_dir() { folder_of(path) } else { path }
+    root_in(&FileSystem::Local, path)
+}
+
+pub(super) fn root_in<'p>(files: &FileSystem, path: &'p Path) -> &'p Path {
+    let is_folder = || if files.is_local() { path.is_dir() } else { files.is_root(path) };
+    if path.ends_with(MANIFEST) && !is_folder() { folder_of(path) } else { path }
+}
+
+/// A path that stays good if the working directory changes.
+pub(super) fn absolute_in(files: &FileSystem, path: &Path) -> Result<PathBuf> {
+    if files.is_local() { absolute(path) } else { Ok(path.to_owned()) }
 }
 
 pub(super) fn absolute(path: &Path) -> Result<PathBuf> {
@@ -79,14 +104,32 @@ pub(super) fn open_file(path: &Path, locking: Locking) -> Result<OpenFile> {
     OpenFile::open(path, Access::Read, locking)
 }
 
+/// Opens a small file, with no lock.
+pub(super) fn open_to_read(files: &FileSystem, path: &Path) -> Result<(Arc<dyn Blob>, Origin)> {
+    if let FileSystem::Remote(folder) = files {
+        let file = folder.open(path, None)?;
+        return Ok((file.clone(), file.origin().clone()));
+    }
+    let file = Arc::new(open_file(path, Locking::Skip)?);
+    Ok((file.clone(), file.origin().clone()))
+}
+
 pub(super) fn read_manifest(folder: &Path, limits: &Limits) -> Result<(Manifest, Origin)> {
+    read_manifest_in(&FileSystem::Local, folder, limits)
+}
+
+pub(super) fn read_manifest_in(
+    files: &FileSystem,
+    folder: &Path,
+    limits: &Limits,
+) -> Result<(Manifest, Origin)> {
     let path = folder.join(MANIFEST);
-    let file = open_file(&path, Locking::Skip)?;
+    let (file, origin) = open_to_read(files, &path)?;
     let read = || {
         within!(limits.header_bytes, file.len(), "bytes of manifest")?;
         Manifest::parse(&file.read_vec(0, file.len())?, limits)
     };
-    Ok((read().map_err(|error| error.in_file(&*path))?, file.origin().clone()))
+    Ok((read().map_err(|error| error.in_file(&*path))?, origin))
 }
 
 /// How to lock the columns under `folder`. A shared lock keeps update mode out of a column's file,
@@ -165,10 +208,20 @@ fn create_with_ancestors(folder: &Path) -> Result<()> {
 
 /// Fails if the dataset in `folder` is no longer the one that has `id`.
 pub(super) fn expect_id(folder: &Path, id: u128, limits: &Limits) -> Result<()> {
-    if manifest_head(folder, 128).and_then(|head| leading_text(&head, "id")) == Some(id_text(id)) {
+    expect_id_in(&FileSystem::Local, folder, id, limits)
+}
+
+pub(super) fn expect_id_in(
+    files: &FileSystem,
+    folder: &Path,
+    id: u128,
+    limits: &Limits,
+) -> Result<()> {
+    let head = files.is_local().then(|| manifest_head(folder, 128)).flatten();
+    if head.and_then(|head| leading_text(&head, "id")) == Some(id_text(id)) {
         return Ok(());
     }
-    match read_manifest(folder, limits) {
+    match read_manifest_in(files, folder, limits) {
         Ok((manifest, _)) if manifest.id == id => Ok(()),
         Err(error) if error.kind() != ErrorKind::FileNotFound => Err(error),
         _ => Err(replaced(folder)),
@@ -180,8 +233,11 @@ pub(super) fn replaced(path: &Path) -> Error {
 }
 
 fn manifest_head(folder: &Path, most_bytes: u64) -> Option<Vec<u8>> {
-    let file = open_file(&folder.join(MANIFEST), Locking::Skip).ok()?;
-    file.read_vec(0, file.len().min(most_bytes)).ok()
+    head_of(&open_file(&folder.join(MANIFEST), Locking::Skip).ok()?, most_bytes).ok()
+}
+
+fn head_of(file: &dyn Blob, most_bytes: u64) -> Result<Vec<u8>> {
+    file.read_vec(0, file.len().min(most_bytes))
 }
 
 /// What whoever changes a folder's files must hold.
@@ -275,21 +331,38 @@ pub(super) fn part_folder(root: &Path, part: &str) -> Result<PathBuf> {
 }
 
 /// The names of the parts, in the order in which they are joined.
-pub(super) fn part_names(root: &Path) -> Result<Vec<String>> {
+pub(super) fn part_names(files: &FileSystem, root: &Path) -> Result<Vec<String>> {
+    let Some(listed) = list_in(files, root)? else {
+        let error = error!(
+            Unsupported,
+            "the dataset is in parts, and the server cannot list them; open each part's folder, \
+             such as {:?}, and join them, or serve it from a bucket",
+            part_folder(root, "0")?
+        );
+        return Err(error.in_file(root));
+    };
     let part = |name: OsString| Some(name.to_str()?.strip_prefix(PART_PREFIX)?.to_owned());
-    let mut names: Vec<String> = list(root)?.into_iter().filter_map(part).collect();
-    names.retain(|name| part_folder(root, name).is_ok_and(|folder| !folder.is_file()));
+    let mut names: Vec<String> = listed.into_iter().filter_map(part).collect();
+    // The listing answers this, with no request.
+    let is_file = |folder: &Path| files.is_file(folder).is_ok_and(|is_file| is_file);
+    names.retain(|name| part_folder(root, name).is_ok_and(|folder| !is_file(&folder)));
     names.sort_by_cached_key(|name| (natural_order(name), name.clone()));
     Ok(names)
 }
 
 /// A part's manifest, or `None` if the part is still being created.
-pub(super) fn read_part(folder: &Path, limits: &Limits) -> Result<Option<(Manifest, Origin)>> {
+pub(super) fn read_part(
+    files: &FileSystem,
+    folder: &Path,
+    limits: &Limits,
+) -> Result<Option<(Manifest, Origin)>> {
     // The manifest is the first file to be made, so any other says that it should be there.
-    if !has_manifest(folder) && list(folder)?.iter().all(|name| !is_column_file(name)) {
+    if !files.exists(&folder.join(MANIFEST))?
+        && list_in(files, folder)?.is_some_and(|names| !names.iter().any(is_column_file))
+    {
         return Ok(None);
     }
-    let (manifest, origin) = read_manifest(folder, limits)?;
+    let (manifest, origin) = read_manifest_in(files, folder, limits)?;
     if manifest.has_parts {
         return Err(error!(Malformed, "a part cannot have parts of its own").in_file(folder));
     }
@@ -303,6 +376,15 @@ fn is_column_file(name: &OsString) -> bool {
 pub(super) fn list(folder: &Path) -> Result<Vec<OsString>> {
     let names = fs::read_dir(folder).and_then(|list| list.map(|e| Ok(e?.file_name())).collect());
     names.while_trying("list the folder").map_err(|error| error.in_file(folder))
+}
+
+/// `None` if the folder is remote, and cannot be listed.
+pub(super) fn list_in(files: &FileSystem, folder: &Path) -> Result<Option<Vec<OsString>>> {
+    if files.is_local() {
+        return list(folder).map(Some);
+    }
+    let name = |path: PathBuf| Some(path.file_name()?.to_owned());
+    Ok(files.list(folder)?.map(|paths| paths.into_iter().filter_map(name).collect()))
 }
 
 /// Sorts runs of digits by their value, so that `2` comes before `10`.

@@ -10,7 +10,7 @@ use serde_json::Value;
 use super::folder;
 use super::lazy::LazyTensor;
 use super::schema::{Item, Schema};
-use super::source::{ColumnChunk, RowGroup, RowSource, SourceKind};
+use super::source::{ColumnChunk, RowGroup, RowSource, SourceKind, files_at_once};
 use super::table::{Selection, Table};
 use crate::dtype::DType;
 use crate::error::{Error, Quoted, Result, bail, error};
@@ -19,8 +19,9 @@ use crate::format::json::expect_room_to_parse;
 use crate::format::shard_index::stays_inside;
 use crate::limits::{AllocBudget, Limits, expect_room, within};
 use crate::model::locate;
-use crate::storage::{Blob, Extent, Locking, MapPermit, Origin, Tiles, Tiling, folder_of};
-use crate::store::{Fallback, OpenOptions, Store, StoreBuilder};
+use crate::storage::remote::is_safe;
+use crate::storage::{Extent, FileSystem, MapPermit, Origin, Tiles, Tiling, folder_of};
+use crate::store::{Fallback, OpenOptions, Source, Store, StoreBuilder};
 use crate::tensor::{Layout, Provenance, Tensor};
 
 /// Lists the files of `save_to_disk`.
@@ -32,35 +33,37 @@ const INFO: &str = "dataset_info.json";
 
 /// Whether `path` is such a folder, its `state.json`, or a split of a cache, as `folder/train`.
 /// A folder that also holds a model stands for the model.
-pub(crate) fn is_arrow_folder(path: &Path) -> bool {
-    let has_arrow = |folder: &Path| arrow_files(folder).is_ok_and(|names| !names.is_empty());
-    let is_cache = |folder: &Path| folder.join(INFO).is_file() && has_arrow(folder);
-    if path.is_dir() {
-        let is_saved =
-            || path.join(STATE).is_file() && (path.join(INFO).is_file() || has_arrow(path));
-        return (path.join(DICT).is_file() || is_saved() || is_cache(path))
-            && locate::resolve(path, None).is_err();
+pub(super) fn is_arrow_folder(files: &FileSystem, path: &Path) -> Result<bool> {
+    let has_arrow = |folder: &Path| arrow_files(files, folder).is_ok_and(|it| !it.is_empty());
+    let has = |folder: &Path, name| files.is_file(&folder.join(name));
+    let is_cache = |folder: &Path| Ok::<_, Error>(has(folder, INFO)? && has_arrow(folder));
+    if files.is_dir(path)? {
+        let is_ours = has(path, STATE)? && (has(path, INFO)? || has_arrow(path))
+            || has(path, DICT)?
+            || is_cache(path)?;
+        return Ok(is_ours && locate::resolve_in(files, path, None).is_err());
     }
     let folder = folder_of(path);
-    match path.ends_with(STATE) {
-        true => has_arrow(folder),
+    Ok(match path.ends_with(STATE) {
+        true => has_arrow(folder) || !files.is_local(),
         false => {
             path.extension().is_none()
-                && locate::file_or_index(path).is_none()
-                && !folder.join(STATE).exists()
-                && is_cache(folder)
+                && locate::file_or_index_in(files, path)?.is_none()
+                && !files.exists(&folder.join(STATE))?
+                && is_cache(folder)?
         }
-    }
+    })
 }
 
 pub(super) fn open(
+    files: &FileSystem,
     path: &Path,
     options: &OpenOptions,
     permit: Option<MapPermit>,
 ) -> Result<RowSource> {
-    let path = folder::absolute(path)?;
-    let opened = Listing::read(&path, &options.limits)
-        .and_then(|listing| listing.open(path.clone(), options, permit));
+    let path = folder::absolute_in(files, path)?;
+    let opened = Listing::read(files, &path, &options.limits)
+        .and_then(|listing| listing.open(files, path.clone(), options, permit));
     opened.map_err(|error| error.in_file(&*path))
 }
 
@@ -77,26 +80,28 @@ struct Listing {
 }
 
 impl Listing {
-    fn read(path: &Path, limits: &Limits) -> Result<Self> {
-        let (folder, name) = match path.is_dir() {
+    fn read(files: &FileSystem, path: &Path, limits: &Limits) -> Result<Self> {
+        let (folder, name) = match files.is_dir(path)? {
             true => (path, None),
             false => (folder_of(path), path.file_name().and_then(|name| name.to_str())),
         };
-        if folder.join(STATE).is_file() {
-            return Self::of_saved(folder, limits);
+        if files.is_file(&folder.join(STATE))? {
+            return Self::of_saved(files, folder, limits);
         }
-        if folder.join(DICT).is_file() {
-            let (dict, _) = read_json(&folder.join(DICT), limits)?;
+        if files.is_file(&folder.join(DICT))? {
+            let (dict, _) = read_json(files, &folder.join(DICT), limits)?;
             let splits = dict["splits"].as_array().into_iter().flatten().filter_map(Value::as_str);
             return Err(name_a_split(folder, &splits.collect::<Vec<_>>()));
         }
-        Self::of_cache(folder, name, limits)
+        Self::of_cache(files, folder, name, limits)
     }
 
-    fn of_saved(folder: &Path, limits: &Limits) -> Result<Self> {
-        let (state, origin) = read_json(&folder.join(STATE), limits)?;
+    fn of_saved(files: &FileSystem, folder: &Path, limits: &Limits) -> Result<Self> {
+        let (state, origin) = read_json(files, &folder.join(STATE), limits)?;
         let name = |file: &Value| match file["filename"].as_str() {
-            Some(name) if stays_inside(name) => Ok(name.to_owned()),
+            Some(name) if stays_inside(name) && (files.is_local() || is_safe(name)) => {
+                Ok(name.to_owned())
+            }
             Some(name) => bail!(Malformed, "{STATE} names {}, outside the folder", Quoted(name)),
             None => bail!(Malformed, "{STATE} lists a file with no name"),
         };
@@ -106,8 +111,13 @@ impl Listing {
         Ok(Self { folder: folder.to_owned(), origin, data, indices, rows: None })
     }
 
-    fn of_cache(folder: &Path, split: Option<&str>, limits: &Limits) -> Result<Self> {
-        let (info, origin) = read_json(&folder.join(INFO), limits)?;
+    fn of_cache(
+        files: &FileSystem,
+        folder: &Path,
+        split: Option<&str>,
+        limits: &Limits,
+    ) -> Result<Self> {
+        let (info, origin) = read_json(files, &folder.join(INFO), limits)?;
         let splits = info["splits"].as_object().into_iter().flat_map(|splits| splits.keys());
         let splits: Vec<&str> = splits.map(String::as_str).collect();
         let split = match (split, &splits[..]) {
@@ -116,7 +126,7 @@ impl Listing {
             (None, [only]) => only,
             (None, _) => return Err(name_a_split(folder, &splits)),
         };
-        let mut data = arrow_files(folder)?;
+        let mut data = arrow_files(files, folder)?;
         data.retain(|name| split_of(name) == Some(split));
         let rows = info["splits"][split]["num_examples"].as_u64();
         Ok(Self { folder: folder.to_owned(), origin, data, indices: Vec::new(), rows })
@@ -124,6 +134,7 @@ impl Listing {
 
     fn open(
         self,
+        file_system: &FileSystem,
         path: PathBuf,
         options: &OpenOptions,
         permit: Option<MapPermit>,
@@ -131,8 +142,9 @@ impl Listing {
         // Each file's bytes as a tensor, which gives the files one fingerprint and one version.
         let mut files = StoreBuilder::new(Format::Arrow, &Limits::default(), Fallback::Requested);
         let (mut origins, mut budget) = (Vec::new(), AllocBudget::default());
-        let mut open_file = |name: &String| {
-            let store = open_arrow(&self.folder.join(name), options, permit)?;
+        let open =
+            |name: &String| open_arrow(file_system, &self.folder.join(name), options, permit);
+        let mut add = |name: &String, store: Store| {
             budget.claim((store.catalog().members() + 1) * 4 * AllocBudget::ITEM)?;
             let buffer = store.parts()[0].buffer.clone();
             let len = crate::storage::addressable(buffer.reader()?.len())?;
@@ -141,8 +153,13 @@ impl Listing {
             origins.extend(store.inventory().all_origins().cloned());
             Ok::<_, crate::Error>(store)
         };
-        let sources = self.data.iter().map(|name| RowSource::from_store(&open_file(name)?));
-        let mut source = join(sources.collect::<Result<_>>()?)?;
+        let mut sources = Vec::new();
+        for names in self.data.chunks(files_at_once(file_system)) {
+            for (name, store) in names.iter().zip(file_system.map(names, open)?) {
+                sources.push(RowSource::from_store(&add(name, store)?)?);
+            }
+        }
+        let mut source = join(sources)?;
         let found: u64 =
             source.groups.iter().map(|group| group.rows as u64).fold(0, u64::saturating_add);
         if let Some(recorded) = self.rows.filter(|&recorded| recorded != found) {
@@ -151,7 +168,7 @@ impl Listing {
         if !self.indices.is_empty() {
             let mut rows = Vec::new();
             for name in &self.indices {
-                rows.push(open_file(name)?.tensor("indices")?.to_vec::<u64>()?);
+                rows.push(add(name, open(name)?)?.tensor("indices")?.to_vec::<u64>()?);
             }
             source.groups = vec![take(&source, rows.into_iter().flatten())?];
         }
@@ -161,18 +178,24 @@ impl Listing {
             origin: Some(self.origin),
             id,
             kind: SourceKind::Arrow { path, files },
+            files: file_system.clone(),
             ..source
         })
     }
 }
 
-fn open_arrow(path: &Path, options: &OpenOptions, permit: Option<MapPermit>) -> Result<Store> {
+fn open_arrow(
+    files: &FileSystem,
+    path: &Path,
+    options: &OpenOptions,
+    permit: Option<MapPermit>,
+) -> Result<Store> {
     // Opening a pipe would wait for ever.
-    if !path.is_file() {
+    if files.is_local() && !path.is_file() {
         let error = error!(FileNotFound, "the file is missing; was a download interrupted?");
         return Err(error.in_file(path));
     }
-    let mut store = options.open_with(path.into(), permit)?;
+    let mut store = options.open_with(Source::at(files, path), permit)?;
     store.close_scarce(options.locking);
     match store.format() {
         Format::Arrow => Ok(store),
@@ -273,20 +296,23 @@ fn split_of(file: &str) -> Option<&str> {
 }
 
 /// In the order of their names.
-fn arrow_files(folder: &Path) -> Result<Vec<String>> {
-    let names = folder::list(folder)?.into_iter().filter_map(|name| name.into_string().ok());
+fn arrow_files(files: &FileSystem, folder: &Path) -> Result<Vec<String>> {
+    let names = folder::list_in(files, folder)?
+        .into_iter()
+        .flatten()
+        .filter_map(|name| name.into_string().ok());
     let mut names: Vec<_> = names.filter(|name| name.ends_with(".arrow")).collect();
     names.sort();
     Ok(names)
 }
 
-fn read_json(path: &Path, limits: &Limits) -> Result<(Value, Origin)> {
-    let file = folder::open_file(path, Locking::Skip)?;
+fn read_json(files: &FileSystem, path: &Path, limits: &Limits) -> Result<(Value, Origin)> {
+    let (file, origin) = folder::open_to_read(files, path)?;
     let read = || {
         within!(limits.header_bytes, file.len(), "bytes of JSON")?;
         let text = file.read_vec(0, file.len())?;
         expect_room_to_parse(&text)?;
         serde_json::from_slice(&text).map_err(|why| error!(Malformed, "it is not JSON: {why}"))
     };
-    Ok((read().map_err(|error| error.in_file(path))?, file.origin().clone()))
+    Ok((read().map_err(|error| error.in_file(path))?, origin))
 }

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
+use super::remote::ReadAhead;
 use super::{Batch, Dataset, Order};
 use crate::error::{Result, bail};
 
@@ -16,9 +17,12 @@ impl Dataset {
     /// Copies out the rows of `order`, `size` at a time. The last batch may be smaller.
     ///
     /// The disk reads the next few batches while the caller works on this one. No thread is kept.
+    /// Remote rows are fetched a window at a time, if the order is in sequence or
+    /// [in blocks](Order::shuffled_in_blocks).
     pub fn batches(&self, order: Order, size: usize) -> Result<Batches> {
         expect_size(size)?;
-        Ok(Batches { dataset: self.clone(), order, size, skipped: 0, planned: VecDeque::new() })
+        let (planned, ahead) = Default::default();
+        Ok(Batches { dataset: self.clone(), order, size, skipped: 0, planned, ahead })
     }
 
     /// Gives all the rows in order, `size` at a time, and releases their pages once it has moved
@@ -28,7 +32,8 @@ impl Dataset {
     pub fn scan(&self, size: usize) -> Result<Scan> {
         expect_size(size)?;
         let passed = vec![None; self.table.columns.len()];
-        Ok(Scan { dataset: self.clone(), size, unreleased: 0..0, passed, passed_bytes: 0 })
+        let ahead = ReadAhead::default();
+        Ok(Scan { dataset: self.clone(), size, unreleased: 0..0, passed, passed_bytes: 0, ahead })
     }
 }
 
@@ -50,6 +55,7 @@ pub struct Batches {
     skipped: usize,
     /// Each batch's rows, and whether their values have been asked for.
     planned: VecDeque<(Vec<usize>, bool)>,
+    ahead: ReadAhead,
 }
 
 impl Batches {
@@ -59,7 +65,7 @@ impl Batches {
         if worker >= workers {
             bail!(OutOfBounds, "there is no worker {worker} among {workers}");
         }
-        if !self.planned.is_empty() {
+        if !self.planned.is_empty() || self.ahead.has_begun() {
             bail!(InvalidInput, "batches must be split before any is taken");
         }
         let period = self.size.saturating_add(self.skipped);
@@ -67,17 +73,30 @@ impl Batches {
         self.skipped = period.saturating_mul(workers) - self.size;
         Ok(self)
     }
+
+    fn take_rows(&mut self) -> Vec<usize> {
+        let rows = self.order.by_ref().take(self.size).collect();
+        self.order = self.order.clone().resume(self.skipped);
+        rows
+    }
+
+    fn next_remote(&mut self) -> Result<Batch> {
+        let fetched = self.ahead.fetch(&self.dataset.table, &self.order, self.size);
+        let rows = self.take_rows();
+        fetched.and_then(|_kept_meanwhile| self.dataset.gather(&rows))
+    }
 }
 
 impl Iterator for Batches {
     type Item = Result<Batch>;
 
     fn next(&mut self) -> Option<Result<Batch>> {
+        if self.dataset.is_remote() {
+            return (self.order.len() > 0).then(|| self.next_remote());
+        }
         // Any error in reading ahead comes up again when its batch is read.
-        let table = &self.dataset.table;
         while self.planned.len() <= BATCHES_AHEAD && self.order.len() > 0 {
-            let rows: Vec<usize> = self.order.by_ref().take(self.size).collect();
-            self.order = self.order.clone().resume(self.skipped);
+            let (rows, table) = (self.take_rows(), &self.dataset.table);
             let _only_a_hint = table.check_rows(&rows).and_then(|()| table.prefetch_indexes(&rows));
             self.planned.push_back((rows, false));
         }
@@ -109,11 +128,14 @@ pub struct Scan {
     /// By column, a range that covers their items.
     passed: Vec<Option<Range<usize>>>,
     passed_bytes: usize,
+    ahead: ReadAhead,
 }
 
 impl Scan {
     fn read(&mut self, indices: Vec<usize>) -> Result<Batch> {
         let table = &self.dataset.table;
+        let rest = Order::sequential(table.len).resume(indices[0]);
+        let _fetched = self.ahead.fetch(table, &rest, indices.len())?;
         let columns = table.map_columns(|column| {
             let (values, ranges) = (&table.columns[column].values, table.items(column, &indices)?);
             for items in &ranges {

@@ -11,9 +11,9 @@ use super::folder;
 use super::manifest::ColumnFile;
 use super::recovery;
 use crate::dtype::ByteOrder;
-use crate::error::{Result, error};
+use crate::error::{ErrorKind, Result, error};
 use crate::storage::fork::Mutex;
-use crate::storage::{Buffer, Extent, MapPermit, MemoryMut, descriptor_limit};
+use crate::storage::{Blob, Buffer, Extent, FileSystem, MapPermit, MemoryMut, descriptor_limit};
 use crate::store::{Meter, OpenOptions, crc32_of};
 use crate::tensor::{Provenance, Tensor};
 
@@ -25,8 +25,12 @@ static MAPPINGS: Cap = Cap::new(|| MOST_MAPPINGS);
 /// Files that are not mapped, and those whose mapping needs a descriptor to keep its lock.
 static DESCRIPTORS: Cap = Cap::new(|| (descriptor_limit() / 4).min(MOST_MAPPINGS as u64) as usize);
 
+/// Each may hold a few descriptors, and the bytes that opening it brought.
+static REMOTE_FILES: Cap = Cap::new(|| (descriptor_limit() / 8).min(512) as usize);
+
 /// The folder that some files are in, and how to open them.
 pub(super) struct ColumnOpener {
+    files: FileSystem,
     folder: PathBuf,
     id: u128,
     options: OpenOptions,
@@ -35,12 +39,14 @@ pub(super) struct ColumnOpener {
 
 impl ColumnOpener {
     pub fn new(
+        files: &FileSystem,
         folder: &Path,
         id: u128,
         options: &OpenOptions,
         permit: Option<MapPermit>,
     ) -> Arc<Self> {
-        Arc::new(Self { folder: folder.to_owned(), id, options: options.clone(), permit })
+        let (files, folder, options) = (files.clone(), folder.to_owned(), options.clone());
+        Arc::new(Self { files, folder, id, options, permit })
     }
 }
 
@@ -134,6 +140,18 @@ impl LazyTensor {
         }
     }
 
+    /// Whether opening it takes a request.
+    pub fn is_remote_file(&self) -> bool {
+        matches!(self, Self::File(lazy) if !lazy.opener.files.is_local())
+    }
+
+    pub fn is_open(&self) -> bool {
+        match self {
+            Self::Ready(_) => true,
+            Self::File(lazy) => lazy.open.try_read().is_ok_and(|open| open.is_some()),
+        }
+    }
+
     pub fn open(&self) -> Result<Tensor> {
         match self {
             Self::Ready(tensor) => Ok(Tensor::clone(tensor)),
@@ -152,6 +170,7 @@ impl LazyTensor {
                 let extent = lazy.open_anew(shorter.as_ref().map(|(extent, _)| &*extent.buffer))?;
                 let cap = match &*extent.buffer {
                     Buffer::Memory(memory) if !memory.holds_descriptor() => &MAPPINGS,
+                    Buffer::Remote(_) => &REMOTE_FILES,
                     _ => &DESCRIPTORS,
                 };
                 drop(shorter);
@@ -191,16 +210,24 @@ impl LazyFile {
     }
 
     fn open_anew(&self, shorter: Option<&Buffer<'_>>) -> Result<Extent<'static>> {
-        let ColumnOpener { folder, id, options, permit } = &*self.opener;
-        let file = folder::open_file(&self.path(), options.locking);
+        let ColumnOpener { files, folder, id, options, permit } = &*self.opener;
         // Asked after opening, so that the answer holds for the file that we got.
-        folder::expect_id(folder, *id, &options.limits)?;
-        let file = Arc::new(file?);
-
+        let expect_id = || folder::expect_id_in(files, folder, *id, &options.limits);
         // Only committed bytes are mapped: the header and the tail may change.
         let start = self.file.header()?.len() as u64;
         let committed = start..start + self.file.data_len();
-        recovery::expect_len(&file, committed.end)?;
+        if let FileSystem::Remote(remote) = files {
+            let file = match remote.open(&self.path(), *permit) {
+                Err(error) if error.kind() != ErrorKind::FileNotFound => return Err(error),
+                file => expect_id().and(file)?,
+            };
+            recovery::expect_len(file.len(), committed.end)
+                .map_err(|e| e.in_file(&*self.path()))?;
+            return Ok(Extent::new(Cow::Owned(Buffer::Remote(file)), start));
+        }
+        let file = folder::open_file(&self.path(), options.locking);
+        let file = Arc::new(expect_id().and(file)?);
+        recovery::expect_len(file.len(), committed.end).map_err(|e| e.in_file(file.path()))?;
         let map = |permit: MapPermit| match shorter {
             Some(Buffer::Memory(earlier)) => permit.map_grown(&file, committed, earlier),
             _ => permit.map(&file, committed),
@@ -250,7 +277,8 @@ impl Cap {
         Self { most, kept: Mutex::new(VecDeque::new()) }
     }
 
-    /// Puts `extent`, which has `len` bytes, in `slot`. Past the cap it comes back as transient.
+    /// Puts `extent`, which has `len` bytes, in `slot`. Past the cap it comes back as transient,
+    /// unless it is remote: opening that again for each row would cost too much.
     fn keep(&self, slot: &Arc<Slot>, extent: Extent<'static>, len: u64) -> Extent<'static> {
         /// How many of the oldest files are looked at, for one that nobody is using.
         const CANDIDATES: usize = 16;
@@ -275,7 +303,7 @@ impl Cap {
                 return raced.clone();
             }
             let is_counted = holds(&open, &holders);
-            if is_counted || kept.len() < most {
+            if is_counted || kept.len() < most || matches!(*extent.buffer, Buffer::Remote(_)) {
                 kept.extend((!is_counted).then(|| Kept { slot: Arc::downgrade(slot), holders }));
                 closed.push(open.replace((extent.clone(), len)));
                 return extent;

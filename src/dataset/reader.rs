@@ -6,14 +6,15 @@ use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
+use super::remote::{Need, runs_of};
 use super::source::{RowSource, SourceKind};
 use super::table::{Selection, Table, Windows};
-use super::{Batch, Reference, Row, Schema};
+use super::{Batch, Blocks, Order, Reference, Row, Schema};
 use crate::dtype::{DType, Element};
 use crate::error::{Error, Result, bail};
 use crate::format::Format;
 use crate::storage::{MapPermit, zeroed_vec};
-use crate::store::{OpenOptions, Store};
+use crate::store::{OpenOptions, Source, Store};
 
 /// Rows to read: from a dataset's folder, from any store whose tensors share their first axis,
 /// from Megatron's files, from Arrow files, or from several of these joined end to end.
@@ -62,6 +63,8 @@ impl Dataset {
     /// Opens a dataset's folder, one of Hugging Face `datasets`, anything that [`Store::open`]
     /// opens, or a [`Reference`]. Reads manifests or headers, and no rows. Parts are mapped when
     /// they are first read. Warns of Arrow columns that are [`unreadable`](Self::unreadable).
+    ///
+    /// A [`Source`] opens any of these in a caller's [`Folder`](crate::Folder), such as a bucket.
     ///
     /// # Safety
     ///
@@ -138,6 +141,16 @@ impl Dataset {
         Reference::to(&self.sources, &self.selection)
     }
 
+    /// The dataset in a folder of ours or of Hugging Face's, if `source` is such a folder.
+    pub(crate) fn in_folder(
+        source: &Source<'_>,
+        options: &OpenOptions,
+        permit: Option<MapPermit>,
+    ) -> Result<Option<Self>> {
+        let found = RowSource::in_folder(source, options, permit)?;
+        found.map(|found| Self::new([found].into(), Selection::default())).transpose()
+    }
+
     pub(crate) fn open_with(
         what: &Reference,
         options: &OpenOptions,
@@ -159,8 +172,11 @@ impl Dataset {
     }
 
     pub(super) fn has_arrow(&self) -> bool {
-        self.sources.iter().any(|source| {
-            matches!(source.kind, SourceKind::Store(Format::Arrow) | SourceKind::Arrow { .. })
+        self.sources.iter().any(|source| match &source.kind {
+            SourceKind::Folder { .. } => false,
+            SourceKind::Store(format) => *format == Format::Arrow,
+            SourceKind::RemoteStore { store, .. } => store.format() == Format::Arrow,
+            SourceKind::Arrow { .. } => true,
         })
     }
 
@@ -228,9 +244,33 @@ impl Dataset {
         self.len() == 0
     }
 
-    /// The absolute path of the folder or file, or of the first of several.
+    /// The absolute path of the folder or file, or of the first of several. That of a remote one
+    /// starts with its folder's [location](crate::Folder::location).
     pub fn path(&self) -> Option<&Path> {
         self.sources[0].path()
+    }
+
+    /// Whether any of the rows are read through a [`Blob`](crate::Blob), so that reading one may
+    /// wait for a network.
+    pub fn is_remote(&self) -> bool {
+        self.table.is_remote()
+    }
+
+    /// Sizes for [`Order::shuffled_in_blocks`]: blocks of up to 2 MiB, and 32 of them in a window.
+    /// They are the same for any copy of the same rows and columns.
+    pub fn blocks(&self) -> Blocks {
+        self.table.blocks()
+    }
+
+    /// A shuffle of the rows that suits where they are, to be [split](Order::split) among so many
+    /// `ranks`. It is in [`blocks`](Self::blocks) if they are remote, and is otherwise
+    /// [`Order::shuffled`].
+    pub fn shuffled(&self, seed: u64, epoch: u64, ranks: usize) -> Result<Order> {
+        let blocks = self.blocks().for_ranks(ranks)?;
+        Ok(match self.is_remote() {
+            true => Order::shuffled_in_blocks(self.len(), seed, epoch, blocks),
+            false => Order::shuffled(self.len(), seed, epoch),
+        })
     }
 
     /// The runs of rows that the dataset is made of, in order.
@@ -247,11 +287,14 @@ impl Dataset {
 ///
 /// These block on the disk for bytes that are not cached. Those that take many rows ask for all
 /// their pages at once, and for no others, and copy on several threads when there is much to copy.
+/// Remote rows are asked for all at once too, and a [block](Self::blocks) whole once several places
+/// in it have been read.
 impl Dataset {
-    /// One row. In a mapped dataset its tensors alias the files, and nothing is copied.
+    /// One row. In a mapped, local dataset its tensors alias the files, and nothing is copied.
     pub fn row(&self, row: usize) -> Result<Row> {
         let table = &self.table;
         table.check_rows(&[row])?;
+        let _fetched = table.fetch(Need::AllColumns, &[row])?;
         let values = table.map_columns(|position| {
             let items =
                 table.columns[position].values.alias_or_copy(&table.items(position, &[row])?)?;
@@ -262,6 +305,13 @@ impl Dataset {
 
     /// Copies the given rows, in the order given.
     pub fn batch(&self, rows: &[usize]) -> Result<Batch> {
+        self.table.check_rows(rows)?;
+        let _fetched = self.table.fetch(Need::AllColumns, rows)?;
+        self.gather(rows)
+    }
+
+    /// Like [`batch`](Self::batch), for rows that have been asked for.
+    pub(super) fn gather(&self, rows: &[usize]) -> Result<Batch> {
         self.table.check_rows(rows)?;
         let columns = self.table.map_columns(|column| self.table.gather(column, rows))?;
         Ok(Batch { schema: self.schema().clone(), indices: rows.to_vec(), columns })
@@ -278,7 +328,9 @@ impl Dataset {
     ) -> Result<()> {
         let gather = |bytes: &mut [u8]| {
             let out = (bytes, Some(size_of::<T>()));
-            self.with_column(column, rows, |at| self.table.gather_into(at, rows, T::DTYPE, out))
+            self.with_column(column, Need::Column, rows, |at| {
+                self.table.gather_into(at, rows, T::DTYPE, out)
+            })
         };
         if let Some(bytes) = T::plain_bytes_mut(out) {
             return gather(bytes);
@@ -300,7 +352,9 @@ impl Dataset {
         dtype: DType,
         out: &mut [u8],
     ) -> Result<()> {
-        self.with_column(column, rows, |at| self.table.gather_into(at, rows, dtype, (out, None)))
+        self.with_column(column, Need::Column, rows, |at| {
+            self.table.gather_into(at, rows, dtype, (out, None))
+        })
     }
 
     /// Whether the memory that holds a column has any of `addresses`, so that a buffer there must not
@@ -312,7 +366,7 @@ impl Dataset {
 
     /// How many items each of the given rows has in a ragged column. Reads only offsets.
     pub fn lengths(&self, column: &str, rows: &[usize]) -> Result<Vec<usize>> {
-        self.with_column(column, rows, |position| {
+        self.with_column(column, Need::Lengths, rows, |position| {
             if !self.schema().columns()[position].is_ragged() {
                 bail!(ShapeMismatch, "the column is not ragged");
             }
@@ -323,17 +377,23 @@ impl Dataset {
     /// Starts reading the given rows from the disk. Waits only for ragged columns' offsets.
     pub fn prefetch(&self, rows: &[usize]) -> Result<()> {
         self.table.check_rows(rows)?;
+        if self.is_remote() {
+            return self.table.start_fetching(&runs_of(rows)).map(drop);
+        }
         self.table.map_columns(|column| self.table.prefetch(column, rows)).map(drop)
     }
 
     fn with_column<T>(
         &self,
         column: &str,
+        need: fn(usize) -> Need,
         rows: &[usize],
         read: impl FnOnce(usize) -> Result<T>,
     ) -> Result<T> {
         self.table.check_rows(rows)?;
-        read(self.position(column)?).map_err(|error| error.in_tensor(column))
+        let position = self.position(column)?;
+        let fetched = self.table.fetch(need(position), rows);
+        fetched.and_then(|_kept_meanwhile| read(position)).map_err(|error| error.in_tensor(column))
     }
 }
 

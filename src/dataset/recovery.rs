@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::folder;
 use super::manifest::{ColumnFile, Manifest};
-use crate::error::{Result, bail, error};
+use crate::error::{Result, bail};
 use crate::storage::{Access, Blob, DiskFile, Locking, OpenFile, Temporary, disk, lock};
 
 /// Something harmless to our readers that an interrupted writer left in a file.
@@ -40,14 +40,12 @@ impl fmt::Display for LeftoverKind {
 }
 
 /// Fails if a file is too short for the bytes that are committed to it.
-pub(super) fn expect_len(file: &OpenFile, needed: u64) -> Result<()> {
-    let found = file.len();
+pub(super) fn expect_len(found: u64, needed: u64) -> Result<()> {
     if found < needed {
-        let error = error!(
+        bail!(
             Truncated,
             "the file is cut short: its committed rows need {needed} bytes, and it has {found}"
         );
-        return Err(error.in_file(file.path()));
     }
     Ok(())
 }
@@ -75,7 +73,7 @@ fn survey_file(path: &Path, file: &ColumnFile, locking: Locking) -> Result<Vec<L
     let (opened, start) = (folder::open_file(path, locking)?, rewritable_start(file)?);
     let end = committed_len(file)?;
     if !file.is_blank() {
-        expect_len(&opened, end)?;
+        expect_len(opened.len(), end).map_err(|error| error.in_file(opened.path()))?;
     }
     let found = opened.read_vec(0, opened.len().min(start.len() as u64))?;
     let header = (found != start).then_some(LeftoverKind::Header);

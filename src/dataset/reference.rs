@@ -1,6 +1,7 @@
 //! Naming a dataset's exact rows, so that another process can open the same ones.
 
 use std::fmt;
+use std::panic::AssertUnwindSafe;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -14,20 +15,59 @@ use super::table::{Selection, Windows};
 use crate::error::{Quoted, Result, bail, error};
 use crate::format::Format;
 use crate::format::json::expect_room_to_parse;
-use crate::storage::{Locking, MapPermit};
-use crate::store::{OpenOptions, Store};
+use crate::storage::remote::side_by_side;
+use crate::storage::{Locking, MapPermit, Origin};
+use crate::store::{OpenOptions, Source, SourceMaker, Store};
 
 const VERSION: u64 = 1;
 
-/// What [`Dataset::open`](super::Dataset::open) opens: any path, or the very rows that a dataset
+/// What [`Dataset::open`](super::Dataset::open) opens: any path or [`Source`], or the very rows that a dataset
 /// had when it gave its [`reference`](super::Dataset::reference).
 ///
 /// Opening the latter fails with [`Conflict`](crate::ErrorKind::Conflict) if the dataset has been
 /// replaced. Rows committed since are left out until a refresh.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Reference {
-    sources: Vec<(PathBuf, Option<Pin>)>,
+    sources: Vec<Entry>,
     pub(super) selection: Selection,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+struct Entry {
+    path: PathBuf,
+    /// If so, the path is a folder's location and a name in it. It is never opened as a path.
+    is_remote: bool,
+    pin: Option<Pin>,
+    /// What to open in place of the path. It is not among the reference's bytes.
+    given: Option<Given>,
+}
+
+struct Given(AssertUnwindSafe<SourceMaker>);
+
+impl Given {
+    fn new(source: Source<'_>) -> Self {
+        Self(AssertUnwindSafe(source.into_maker()))
+    }
+}
+
+impl Clone for Given {
+    fn clone(&self) -> Self {
+        Self(AssertUnwindSafe(self.0.clone()))
+    }
+}
+
+impl PartialEq for Given {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl Eq for Given {}
+
+impl fmt::Debug for Given {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a source")
+    }
 }
 
 /// How a source stood.
@@ -42,7 +82,17 @@ struct Pin {
 
 impl<P: AsRef<Path>> From<P> for Reference {
     fn from(path: P) -> Self {
-        Self { sources: vec![(path.as_ref().to_owned(), None)], selection: Selection::default() }
+        let entry = Entry { path: path.as_ref().into(), is_remote: false, pin: None, given: None };
+        Self { sources: vec![entry], selection: Selection::default() }
+    }
+}
+
+impl From<Source<'_>> for Reference {
+    fn from(source: Source<'_>) -> Self {
+        let (files, path) = source.location().ok().flatten().unwrap_or_default();
+        let (is_remote, given) = (!files.is_local(), Some(Given::new(source)));
+        let entry = Entry { path, is_remote, pin: None, given };
+        Self { sources: vec![entry], selection: Selection::default() }
     }
 }
 
@@ -54,7 +104,7 @@ impl Reference {
     /// Bytes to send to another process: for each source its path, about a hundred more, and a few
     /// for each of its parts. Parts with consecutive numbers and equal lengths count as one.
     pub fn to_bytes(&self) -> Vec<u8> {
-        let encode = |(path, pin): &(PathBuf, Option<Pin>)| -> EncodedSource {
+        let encode = |Entry { path, pin, .. }: &Entry| -> EncodedSource {
             let pin = pin.clone().map(|pin| (pin.id, pin.digest, pin.lengths.to_string()));
             match path.to_str() {
                 Some(text) => (text.to_owned(), Vec::new(), pin),
@@ -63,14 +113,19 @@ impl Reference {
         };
         let sources: Vec<_> = self.sources.iter().map(encode).collect();
         let windows = self.selection.windows.map(|Windows { length, stride }| (length, stride));
-        json!([VERSION, sources, self.selection.columns, windows]).to_string().into_bytes()
+        let are_remote: Vec<bool> = self.sources.iter().map(|entry| entry.is_remote).collect();
+        let mut fields =
+            vec![json!(VERSION), json!(sources), json!(self.selection.columns), json!(windows)];
+        // A release that knows no remote datasets refuses a fifth field.
+        fields.extend(are_remote.contains(&true).then(|| json!(are_remote)));
+        Value::Array(fields).to_string().into_bytes()
     }
 
     /// Reads what [`to_bytes`](Self::to_bytes) gave. Touches no file.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
         let malformed = |why| error!(Malformed, "this is not a reference to a dataset: {why}");
         expect_room_to_parse(bytes)?;
-        let encoded: Value = serde_json::from_slice(bytes).map_err(malformed)?;
+        let mut encoded: Value = serde_json::from_slice(bytes).map_err(malformed)?;
         if let Some(version) = encoded[0].as_u64().filter(|&version| version != VERSION) {
             bail!(
                 Unsupported,
@@ -78,26 +133,46 @@ impl Reference {
                  {VERSION}; upgrade tensorfile"
             );
         }
+        let fields = encoded.as_array_mut().filter(|fields| fields.len() == 5);
+        let are_remote = fields.and_then(Vec::pop).map(serde_json::from_value::<Vec<bool>>);
         let (_, sources, columns, windows): Encoded =
             serde_json::from_value(encoded).map_err(malformed)?;
         if sources.is_empty() {
             bail!(Malformed, "the reference names no dataset");
         }
-        let decode = |(text, bytes, pin): EncodedSource| {
+        let are_remote = are_remote.transpose().map_err(malformed)?;
+        let are_remote = are_remote.unwrap_or_else(|| vec![false; sources.len()]);
+        if are_remote.len() != sources.len() {
+            bail!(Malformed, "the reference does not say which of its datasets are remote");
+        }
+        let decode = |((text, bytes, pin), is_remote): (EncodedSource, bool)| {
             let path = if bytes.is_empty() { text.into() } else { path_from_bytes(bytes)? };
             let pin = pin.map(|(id, digest, lengths)| {
                 Lengths::parse(&lengths).map(|lengths| Pin { id, digest, lengths })
             });
-            Ok((path, pin.transpose()?))
+            Ok(Entry { path, is_remote, pin: pin.transpose()?, given: None })
         };
         let windows = windows.map(|(length, stride)| Windows { length, stride });
-        let sources = sources.into_iter().map(decode).collect::<Result<_>>()?;
+        let sources = sources.into_iter().zip(are_remote).map(decode).collect::<Result<_>>()?;
         Ok(Self { sources, selection: Selection { columns, windows } })
+    }
+
+    /// Gives each remote dataset that this names the source that `source_at` makes for its
+    /// [path](super::Dataset::path). Without one it does not open: a reference holds no credentials,
+    /// and makes no request unasked. Local paths are left as they are.
+    pub fn with_sources(
+        mut self,
+        mut source_at: impl FnMut(&str) -> Result<Source<'static>>,
+    ) -> Result<Self> {
+        for entry in self.sources.iter_mut().filter(|entry| entry.is_remote) {
+            entry.given = Some(Given::new(source_at(&entry.path.to_string_lossy())?));
+        }
+        Ok(self)
     }
 
     /// Whether this is a path, and not the rows of a dataset that was open before.
     pub(super) fn is_path(&self) -> bool {
-        self.sources.iter().all(|(_, pin)| pin.is_none())
+        self.sources.iter().all(|entry| entry.pin.is_none())
     }
 
     pub(super) fn to(sources: &[RowSource], selection: &Selection) -> Result<Self> {
@@ -107,7 +182,12 @@ impl Reference {
                 "this dataset was made from a store that a path alone does not open; pass the \
                  store itself to the other process"
             ),
-            (Some(path), _) => Ok((path.to_owned(), Some(Pin::portable(source, path)))),
+            (Some(path), _) => Ok(Entry {
+                path: path.to_owned(),
+                is_remote: !source.files.is_local(),
+                pin: Some(Pin::portable(source, path)),
+                given: None,
+            }),
         };
         let sources = sources.iter().map(pinned).collect::<Result<_>>()?;
         Ok(Self { sources, selection: selection.clone() })
@@ -118,14 +198,25 @@ impl Reference {
         options: &OpenOptions,
         permit: Option<MapPermit>,
     ) -> Result<Vec<RowSource>> {
-        let open = |(path, pin): &(PathBuf, Option<Pin>)| {
-            let source = RowSource::open(path, options, permit)?;
+        let open = |Entry { path, is_remote, pin, given }: &Entry| {
+            let source = match given {
+                Some(Given(make)) => make.0()?,
+                None if *is_remote => {
+                    let why = "it is remote; give it a source with `Reference::with_sources`";
+                    return Err(error!(InvalidInput, "{why}").in_file(&**path));
+                }
+                None => path.into(),
+            };
+            let source = RowSource::open(source, options, permit)?;
             match pin {
                 Some(pin) => pin.rewind(source, options).map_err(|error| error.in_file(&**path)),
                 None => Ok(source),
             }
         };
-        self.sources.iter().map(open).collect()
+        match self.sources.iter().all(|entry| entry.is_remote) {
+            true => side_by_side(&self.sources, open),
+            false => self.sources.iter().map(open).collect(),
+        }
     }
 }
 
@@ -142,7 +233,11 @@ impl Pin {
 
     fn portable(source: &RowSource, path: &Path) -> Self {
         let pin = Self::of(source);
-        match store_of(source, path, &OpenOptions::new()).and_then(|store| store.version().ok()) {
+        // The version that a server gave holds on every machine.
+        let needs_samples =
+            |store: &Arc<Store>| !store.inventory().all_origins().all(Origin::has_remote_version);
+        let store = store_of(source, path, &OpenOptions::new()).filter(needs_samples);
+        match store.and_then(|store| store.version().ok()) {
             Some(version) => Self { id: format!("{}@{version}", pin.id), ..pin },
             None => pin,
         }
@@ -161,9 +256,8 @@ impl Pin {
             return Err(folder::replaced(&path));
         }
         if let SourceKind::Folder { .. } = source.kind {
-            for group in &mut source.groups {
-                *group = group.prefix(self.lengths.rows(name(group)).min(group.rows))?;
-            }
+            let shorten = |it: &RowGroup| it.prefix(self.lengths.rows(name(it)).min(it.rows));
+            source.groups = source.files.map(&source.groups, shorten)?;
         }
         if Self::of(&source) != *self {
             bail!(
@@ -180,7 +274,9 @@ impl Pin {
 fn store_of(source: &RowSource, path: &Path, options: &OpenOptions) -> Option<Arc<Store>> {
     match &source.kind {
         SourceKind::Folder { .. } => return None,
-        SourceKind::Arrow { files, .. } => return Some(files.clone()),
+        SourceKind::Arrow { files: store, .. } | SourceKind::RemoteStore { store, .. } => {
+            return Some(store.clone());
+        }
         SourceKind::Store(_) => {}
     }
     let mut options = options.clone();

@@ -12,8 +12,9 @@ use crate::dtype::DType;
 use crate::error::{Error, ErrorKind, Quoted, Result, bail, error};
 use crate::format::{Format, KIND_PREFIX, OFFSETS_SUFFIX, Value};
 use crate::limits::AllocBudget;
-use crate::storage::{MapPermit, Origin};
-use crate::store::{OpenOptions, Store};
+use crate::model::locate;
+use crate::storage::{FileSystem, MapPermit, Origin};
+use crate::store::{OpenOptions, Source, Store};
 use crate::tensor::Tensor;
 
 /// One folder or store.
@@ -26,6 +27,9 @@ pub(super) struct RowSource {
     /// A folder's own identity, or a store's fingerprint.
     pub id: u128,
     pub kind: SourceKind,
+    /// What its [`path`](Self::path) is in.
+    pub files: FileSystem,
+    pub is_remote: bool,
     /// The columns that it has, but that are not in the schema.
     pub unreadable: Arc<[(String, Reason)]>,
 }
@@ -48,6 +52,11 @@ pub(super) enum SourceKind {
         permit: Option<MapPermit>,
     },
     Store(Format),
+    /// A store that was opened at `path` in a caller's folder.
+    RemoteStore {
+        path: PathBuf,
+        store: Arc<Store>,
+    },
     /// A folder of Hugging Face `datasets`. `files` has the bytes of each of its Arrow files.
     Arrow {
         path: PathBuf,
@@ -78,12 +87,51 @@ pub(super) struct ColumnChunk {
 }
 
 impl RowSource {
-    pub fn open(path: &Path, options: &OpenOptions, permit: Option<MapPermit>) -> Result<Self> {
-        match folder::is_dataset(path) {
-            true => Self::from_folder(folder::absolute(folder::root(path))?, options, permit, &[]),
-            false if huggingface::is_arrow_folder(path) => huggingface::open(path, options, permit),
-            false => Self::from_store(&options.open_with(path.into(), permit)?),
+    pub fn open(
+        source: Source<'_>,
+        options: &OpenOptions,
+        permit: Option<MapPermit>,
+    ) -> Result<Self> {
+        let remote = source.location()?.filter(|(files, _)| !files.is_local());
+        // Each look for a folder's files is a request, which a file's name makes unlikely to pay.
+        let names_a_file = remote.as_ref().is_some_and(|(_, it)| locate::names_a_file(it));
+        if !names_a_file && let Some(found) = Self::in_folder(&source, options, permit)? {
+            return Ok(found);
         }
+        let opened = options.open_with(source, permit);
+        let Some((files, path)) = remote else { return Self::from_store(&opened?) };
+        let store = match opened {
+            Err(error) if names_a_file && error.may_mean_a_dataset() => {
+                return Self::in_folder(&Source::at(&files, &path), options, permit)?.ok_or(error);
+            }
+            opened => Arc::new(opened?),
+        };
+        let source = Self::from_store(&store)?;
+        Ok(match source.origin.is_none() || store.format() == Format::Headerless {
+            true => source,
+            false => Self { kind: SourceKind::RemoteStore { path, store }, files, ..source },
+        })
+    }
+
+    /// `None` unless `source` is a folder of ours or of Hugging Face's.
+    pub fn in_folder(
+        source: &Source<'_>,
+        options: &OpenOptions,
+        permit: Option<MapPermit>,
+    ) -> Result<Option<Self>> {
+        let Some((files, path)) = source.location()? else { return Ok(None) };
+        let found = if folder::is_dataset_in(&files, &path)? {
+            let root = folder::absolute_in(&files, folder::root_in(&files, &path))?;
+            Self::from_folder(&files, root, options, permit, &[])?
+        } else if huggingface::is_arrow_folder(&files, &path)? {
+            huggingface::open(&files, &path, options, permit)?
+        } else {
+            return Ok(None);
+        };
+        if let FileSystem::Remote(folder) = files {
+            folder.close_probed();
+        }
+        Ok(Some(found))
     }
 
     /// The same source with the rows that have been committed since.
@@ -91,8 +139,13 @@ impl RowSource {
         let SourceKind::Folder { path, options, permit } = &self.kind else {
             return Ok(self.clone());
         };
-        folder::expect_id(path, self.id, &options.limits)?;
-        let now = Self::from_folder(path.clone(), options, *permit, &self.groups)?;
+        let (files, known) = match &self.files {
+            FileSystem::Local => (FileSystem::Local, &self.groups[..]),
+            // An open file stays at its version, which the server may no longer have.
+            FileSystem::Remote(folder) => (FileSystem::Remote(folder.anew().into()), &[][..]),
+        };
+        folder::expect_id_in(&files, path, self.id, &options.limits)?;
+        let now = Self::from_folder(&files, path.clone(), options, *permit, known)?;
         let rows: HashMap<_, _> = now.groups.iter().map(|s| (s.key(), s.rows)).collect();
         let is_kept = |old: &RowGroup| rows.get(&old.key()).copied().unwrap_or(0) >= old.rows;
         if now.id != self.id || now.schema != self.schema || !self.groups.iter().all(is_kept) {
@@ -103,21 +156,26 @@ impl RowSource {
 
     pub fn path(&self) -> Option<&Path> {
         match &self.kind {
-            SourceKind::Folder { path, .. } | SourceKind::Arrow { path, .. } => Some(path),
+            SourceKind::Folder { path, .. }
+            | SourceKind::RemoteStore { path, .. }
+            | SourceKind::Arrow { path, .. } => Some(path),
             SourceKind::Store(_) => self.origin.as_ref()?.absolute_path(),
         }
     }
 
     /// Row groups among `known` keep their open files.
     fn from_folder(
+        files: &FileSystem,
         path: PathBuf,
         options: &OpenOptions,
         permit: Option<MapPermit>,
         known: &[RowGroup],
     ) -> Result<Self> {
-        let (root, origin) = folder::read_manifest(&path, &options.limits)?;
+        let (root, origin) = folder::read_manifest_in(files, &path, &options.limits)?;
         let mut options = options.clone();
-        options.locking = folder::column_locking(&path, options.locking);
+        if files.is_local() {
+            options.locking = folder::column_locking(&path, options.locking);
+        }
         let options = &options;
         let known: HashMap<_, _> = known.iter().map(|group| (group.key(), group)).collect();
         let group = |folder: &Path, part: Option<&str>, manifest: &Manifest, origin| {
@@ -128,7 +186,7 @@ impl RowSource {
                     let earlier =
                         known.filter(|it| it.rows < *rows).map_or(&[][..], |it| &it.columns);
                     columns(
-                        &ColumnOpener::new(folder, *id, options, permit),
+                        &ColumnOpener::new(files, folder, *id, options, permit),
                         manifest,
                         &root.schema,
                         earlier,
@@ -142,9 +200,15 @@ impl RowSource {
         let mut groups = Vec::new();
         if root.has_parts {
             let mut budget = AllocBudget::default();
-            for name in folder::part_names(&path)? {
-                let folder = folder::part_folder(&path, &name)?;
-                if let Some((manifest, origin)) = folder::read_part(&folder, &options.limits)? {
+            let read = |name: &String| {
+                let folder = folder::part_folder(&path, name)?;
+                let part = folder::read_part(files, &folder, &options.limits)?;
+                Ok(part.map(|(manifest, origin)| (name.clone(), folder, manifest, origin)))
+            };
+            for names in folder::part_names(files, &path)?.chunks(files_at_once(files)) {
+                for (name, folder, manifest, origin) in
+                    files.map(names, read)?.into_iter().flatten()
+                {
                     // The part counts as a few items, and so does each of its files.
                     let state_len = manifest.state.as_ref().map_or(0, String::len);
                     budget.claim((manifest.files.len() + 1) * 4 * AllocBudget::ITEM + state_len)?;
@@ -156,14 +220,15 @@ impl RowSource {
         } else {
             let only: Result<RowGroup> = group(&path, None, &root, origin.clone());
             groups.push(only?);
-            // A fault in a plain folder shows at once. Checksums wait until a column is used.
-            if !options.verify {
+            // A fault in a plain, local folder shows at once. Checksums wait until a column is used.
+            if !options.verify && files.is_local() {
                 groups[0].open_files(&root.schema)?;
             }
         }
         let kind = SourceKind::Folder { path, options: options.clone(), permit };
         let (origin, unreadable) = (Some(origin), [].into());
-        Ok(Self { schema: root.schema, groups, origin, id: root.id, kind, unreadable })
+        let (id, files, is_remote) = (root.id, files.clone(), !files.is_local());
+        Ok(Self { schema: root.schema, groups, origin, id, kind, files, is_remote, unreadable })
     }
 
     pub fn from_store(store: &Store) -> Result<Self> {
@@ -192,6 +257,8 @@ impl RowSource {
             origin: origin.filter(|_| !store.is_derived() && !store.is_distributed()),
             id,
             kind: SourceKind::Store(store.format()),
+            files: FileSystem::Local,
+            is_remote: inventory.all_origins().any(Origin::is_remote),
             unreadable: store
                 .unreadable()
                 .map(|(name, why)| (name.to_owned(), Reason(why.kind(), why.message().to_owned())))
@@ -251,6 +318,11 @@ impl ColumnChunk {
             _ => self.values.items(),
         }
     }
+}
+
+/// How many files to open before any is counted against the limits.
+pub(super) fn files_at_once(files: &FileSystem) -> usize {
+    if files.is_local() { 1 } else { 256 }
 }
 
 /// A folder's columns, in the order that `schema` has them.

@@ -6,10 +6,12 @@ use std::sync::Arc;
 use crc32fast::Hasher;
 
 use super::lazy::LazyTensor;
+use super::remote::Recent;
 use super::schema::{Column, Item, Schema};
 use super::source::{ColumnChunk, RowSource};
 use crate::dtype::DType;
 use crate::error::{Quoted, Result, bail, error};
+use crate::storage::remote::Wanted;
 use crate::storage::{Buffer, Extent, Tiles, Tiling, zeroed_vec};
 use crate::tensor::Tensor;
 
@@ -52,6 +54,15 @@ impl Starts {
     pub fn locate(&self, place: usize) -> (usize, usize) {
         let group = self.0.partition_point(|&start| start <= place) - 1;
         (group, place - self.0[group])
+    }
+
+    /// Cuts `range` where row groups meet, and gives each piece with its group.
+    pub fn pieces(&self, mut range: Range<usize>) -> impl Iterator<Item = (usize, Range<usize>)> {
+        std::iter::from_fn(move || {
+            let (group, _) = (!range.is_empty()).then(|| self.locate(range.start))?;
+            let end = self.of(group).end.min(range.end);
+            Some((group, std::mem::replace(&mut range.start, end)..end))
+        })
     }
 
     #[inline]
@@ -109,10 +120,23 @@ impl Joined {
         if all.is_empty() { all } else { all.start + place..all.start + place + count }
     }
 
-    /// All the items. If they are in one file, this opens it.
+    pub fn byte_len(&self) -> usize {
+        self.tensor.byte_len()
+    }
+
+    /// Adds the remote bytes of these items.
+    pub fn want(&self, items: impl Iterator<Item = Range<usize>>, to: &mut Wanted) -> Result<()> {
+        let Extent { buffer, start, .. } = self.tensor.extent()?;
+        let item_bytes = (self.byte_len() / self.starts.total().max(1)) as u64;
+        let byte = |item: usize| start + item as u64 * item_bytes;
+        items.for_each(|items| to.add(&buffer, byte(items.start)..byte(items.end)));
+        Ok(())
+    }
+
+    /// All the items. If they are in one local file, this opens it.
     pub fn whole(&self) -> Result<Tensor> {
         if let [Some(only)] = &self.parts[..] {
-            only.extent()?;
+            (!only.is_remote_file()).then(|| only.extent()).transpose()?;
         }
         self.tensor.slice(0, ..)
     }
@@ -178,6 +202,11 @@ impl JoinedColumn {
         })
     }
 
+    /// The values, and then the [`indexes`](Self::indexes).
+    pub fn tensors(&self) -> impl Iterator<Item = &Joined> {
+        [&self.values].into_iter().chain(self.indexes().map(|(index, _)| index))
+    }
+
     /// The tensors that say where rows lie, each with how many of its numbers a row needs.
     pub fn indexes(&self) -> impl Iterator<Item = (&Joined, usize)> {
         let megatron = self.megatron.iter().flatten().map(|index| (index, 1));
@@ -191,6 +220,8 @@ pub(super) struct Table {
     pub columns: Vec<JoinedColumn>,
     pub row_starts: Starts,
     pub windows: Option<Windows>,
+    /// Present if any of the rows are remote.
+    pub recent: Option<Recent>,
 }
 
 impl Table {
@@ -233,7 +264,12 @@ impl Table {
             schema =
                 Schema::new([Column::fixed(column.name(), item.dtype, &item.stacked(length))])?;
         }
-        Ok(Self { schema, len, columns, row_starts, windows: selection.windows })
+        let recent = sources.iter().any(|source| source.is_remote).then(Recent::default);
+        Ok(Self { schema, len, columns, row_starts, windows: selection.windows, recent })
+    }
+
+    pub fn is_remote(&self) -> bool {
+        self.recent.is_some()
     }
 
     pub fn check_rows(&self, rows: &[usize]) -> Result<()> {
@@ -299,7 +335,7 @@ impl Table {
     }
 
     /// The items of a window, or of a row of a fixed column.
-    fn fixed_items(&self, row: usize) -> Range<usize> {
+    pub fn fixed_items(&self, row: usize) -> Range<usize> {
         let Windows { length, stride } = self.windows.unwrap_or(Windows { length: 1, stride: 1 });
         row * stride..row * stride + length
     }

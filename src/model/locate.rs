@@ -41,13 +41,17 @@ pub(crate) fn resolve_in(
     }
 }
 
+/// Whether the name is that of a file of tensors, or of an index.
+pub(crate) fn names_a_file(path: &Path) -> bool {
+    Format::named_by(path).is_some() || is_index_name(path)
+}
+
 /// Where nothing can be listed, a remote name that is missing is taken for what it looks like.
 pub(crate) fn is_folder(files: &FileSystem, path: &Path) -> Result<bool> {
-    let names_a_file = || Format::named_by(path).is_some() || is_index_name(path);
     Ok(files.is_dir(path)?
         && (files.is_local()
             || files.is_root(path)
-            || !names_a_file()
+            || !names_a_file(path)
             || files.list(path)?.is_some()))
 }
 
@@ -98,7 +102,7 @@ pub(crate) fn file_or_index(path: &Path) -> Option<PathBuf> {
     file_or_index_in(&FileSystem::Local, path).ok()?
 }
 
-fn file_or_index_in(files: &FileSystem, path: &Path) -> Result<Option<PathBuf>> {
+pub(crate) fn file_or_index_in(files: &FileSystem, path: &Path) -> Result<Option<PathBuf>> {
     if files.exists(path)? {
         return Ok(Some(path.to_owned()));
     }

@@ -1,7 +1,8 @@
 //! One way to open whatever a user may name.
 
-use crate::dataset::{Dataset, is_arrow_folder, is_dataset};
+use crate::dataset::Dataset;
 use crate::error::Result;
+use crate::format::Format;
 use crate::storage::MapPermit;
 use crate::store::{OpenOptions, Source, Store};
 
@@ -27,8 +28,25 @@ fn open_with(
     options: &OpenOptions,
     permit: Option<MapPermit>,
 ) -> Result<Store> {
-    match source.path().filter(|path| is_dataset(path) || is_arrow_folder(path)) {
-        Some(path) => Dataset::open_with(&path.into(), options, permit)?.to_store(),
-        None => options.open_with(source, permit),
+    let Some((files, path)) = source.location()?.filter(|(files, _)| !files.is_local()) else {
+        return match Dataset::in_folder(&source, options, permit)? {
+            Some(dataset) => dataset.to_store(),
+            None => options.open_with(source, permit),
+        };
+    };
+    // Each look for a dataset's files is a request, so they come last. A lone column, or a lone Arrow
+    // file, passes for its folder's model.
+    let opened = options.open_with(source, permit);
+    let may_be_dataset = match &opened {
+        Ok(store) => {
+            store.inventory().folder().is_some()
+                && matches!(store.format(), Format::Npy | Format::Arrow)
+        }
+        Err(error) => error.may_mean_a_dataset(),
+    };
+    let dataset = || Dataset::in_folder(&Source::at(&files, &path), options, permit);
+    match may_be_dataset.then(dataset).transpose()?.flatten() {
+        Some(dataset) => dataset.to_store(),
+        None => opened,
     }
 }

@@ -89,6 +89,7 @@ impl<'a> Buffer<'a> {
         match self {
             Self::Memory(memory) => Some(Arc::downgrade(memory.owner.mapping()?) as _),
             Self::File(file) => Some(Arc::downgrade(file) as _),
+            Self::Remote(file) => Some(Arc::downgrade(file) as _),
             _ => None,
         }
     }

@@ -51,6 +51,7 @@ pub use renaming::Renaming;
 pub use save::{Draft, SaveOptions, Snapshot, Writer, save, save_to};
 pub use scope::Scope;
 pub use source::Source;
+pub(crate) use source::SourceMaker;
 pub use update::StoreMut;
 pub use version::StoreVersion;
 

@@ -1,16 +1,17 @@
 //! The choices made when a store is opened.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use super::open::Opener;
 use super::{Fallback, Source, Store, StoreMut};
-use crate::dataset::is_dataset;
+use crate::dataset::{is_dataset, is_dataset_in};
 use crate::dtype::{ByteOrder, DType};
 use crate::error::{Error, ErrorKind, Result, bail};
 use crate::format::Format;
 use crate::limits::Limits;
-use crate::storage::{Access, Locking, MapPermit};
+use crate::model::locate::names_a_file;
+use crate::storage::{Access, FileSystem, Locking, MapPermit};
 
 /// Opens stores with other than the usual settings.
 ///
@@ -208,10 +209,11 @@ impl OpenOptions {
         permit: Option<MapPermit>,
     ) -> Result<Store> {
         let path = source.path().map(Path::to_owned);
+        let location = source.location().ok().flatten().filter(|_| path.is_none());
         let opened = Opener::new(self, access, permit).open(source);
         let store = match &path {
             Some(path) => point_to_dataset(path, opened)?,
-            None => opened?,
+            None => opened.map_err(|error| point_to_remote_dataset(location, error))?,
         };
         if let Some(why) = store.fallback().filter(|&why| why != Fallback::Requested) {
             let name = path.as_deref().unwrap_or("the store".as_ref()).display();
@@ -242,25 +244,41 @@ impl OpenOptions {
     }
 }
 
+const ADVICE: &str = "it is a dataset; open it with `Dataset::open`";
+
 /// Tells someone who took a dataset for a model how to open it.
 fn point_to_dataset(path: &Path, opened: Result<Store>) -> Result<Store> {
-    use ErrorKind::{FileNotFound, InvalidInput, Malformed, UnknownFormat};
-
-    const ADVICE: &str = "it is a dataset; open it with `Dataset::open`";
     match &opened {
         // The file of a lone column passes for the folder's model.
         Ok(store) if store.format() == Format::Npy && path.is_dir() && is_dataset(path) => {
             log::warn!(target: "tensorfile", "{path:?} was opened as one array, but {ADVICE}");
         }
-        Err(error)
-            if matches!(error.kind(), FileNotFound | InvalidInput | Malformed | UnknownFormat)
-                && is_dataset(path) =>
-        {
+        Err(error) if error.may_mean_a_dataset() && is_dataset(path) => {
             return Err(Error::new(error.kind(), ADVICE).in_file(path));
         }
         _ => {}
     }
     opened
+}
+
+fn point_to_remote_dataset(location: Option<(FileSystem, PathBuf)>, error: Error) -> Error {
+    let is_dataset = |(files, path): &(FileSystem, PathBuf)| {
+        error.may_mean_a_dataset()
+            && !names_a_file(path)
+            && is_dataset_in(files, path).unwrap_or(false)
+    };
+    match location.filter(is_dataset) {
+        Some((_, path)) => Error::new(error.kind(), ADVICE).in_file(&*path),
+        None => error,
+    }
+}
+
+impl Error {
+    /// Whether opening a dataset's folder as a model could fail so.
+    pub(crate) fn may_mean_a_dataset(&self) -> bool {
+        use ErrorKind::{FileNotFound, InvalidInput, Malformed, UnknownFormat};
+        matches!(self.kind(), FileNotFound | InvalidInput | Malformed | UnknownFormat)
+    }
 }
 
 /// Describes a file that is bare elements. Its one tensor is called `data`.

@@ -7,7 +7,7 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use crate::error::Result;
+use crate::error::{IoContext, Result, bail};
 use crate::storage::remote::{Blob, Folder, RemoteFolder};
 use crate::storage::{FileSystem, Memory};
 
@@ -99,7 +99,29 @@ impl Source<'_> {
             }
         }
     }
+
+    pub(crate) fn into_maker(self) -> SourceMaker {
+        let place: Box<dyn Fn() -> Result<Place<'static>> + Send + Sync> = match self.place {
+            Place::Path(path) => Box::new(move || Ok(Place::Path(path.clone()))),
+            Place::File(file) => {
+                Box::new(move || file.try_clone().while_trying("open the file").map(Place::File))
+            }
+            Place::Bytes(bytes) => Box::new(move || Ok(Place::Bytes(bytes.clone()))),
+            Place::Reader(_) => Box::new(|| {
+                bail!(Unsupported, "a stream can be read only once; open it as a store first")
+            }),
+            Place::Blob(blob) => Box::new(move || Ok(Place::Blob(blob.clone()))),
+            Place::Folder(folder, name) => {
+                Box::new(move || Ok(Place::Folder(folder.clone(), name.clone())))
+            }
+        };
+        let name = self.name;
+        Arc::new(move || Ok(Source { place: place()?, name: name.clone() }))
+    }
 }
+
+/// Makes the same source again each time, on any thread.
+pub(crate) type SourceMaker = Arc<dyn Fn() -> Result<Source<'static>> + Send + Sync>;
 
 impl<P: AsRef<Path>> From<P> for Source<'_> {
     fn from(path: P) -> Self {

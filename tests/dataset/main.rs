@@ -1,6 +1,7 @@
 //! Datasets, through the public interface.
 
 mod append;
+mod blocks;
 mod format;
 mod processes;
 mod read;

@@ -4,9 +4,13 @@
 #![allow(unsafe_code)]
 
 mod bucket;
+mod datasets;
 mod folders;
 mod reading;
 mod requests;
+#[allow(dead_code)]
+#[path = "../dataset/sample.rs"]
+mod sample;
 #[allow(dead_code)]
 #[path = "../limits/samples.rs"]
 mod samples;

@@ -30,7 +30,7 @@ impl Field {
         let field = |column: &Column| {
             // The schema does not say what NumPy calls an opaque type, but a store's tensors do.
             let opaque = column.dtype().kind() == DTypeKind::Opaque;
-            let nothing = opaque.then(|| dataset.batch(&[]).ok()).flatten();
+            let nothing = opaque.then(|| py.detach(|| dataset.batch(&[]).ok())).flatten();
             let labelled =
                 nothing.and_then(|batch| batch.tensor(column.name()).ok().map(PyDType::of));
             Self {
@@ -184,7 +184,7 @@ impl<'a> Gather<'a> {
         }
         let (dataset, name) = (self.dataset, self.field.column.name());
         let bytes = out.len().max(rows.len().saturating_mul(PAGE_BYTES));
-        gil::released_if_large(py, bytes, || dataset.gather_bytes_into(name, rows, dtype, out))
+        released_if_slow(py, dataset, bytes, || dataset.gather_bytes_into(name, rows, dtype, out))
     }
 
     fn start_of(&self, index: usize) -> usize {
@@ -199,7 +199,17 @@ pub(super) fn lengths(
     rows: &[usize],
 ) -> PyResult<Vec<usize>> {
     let bytes = rows.len().saturating_mul(PAGE_BYTES);
-    gil::released_if_large(py, bytes, || dataset.lengths(column, rows))
+    released_if_slow(py, dataset, bytes, || dataset.lengths(column, rows))
+}
+
+/// Runs `work` without the GIL, unless it reads few `bytes` and they are on this machine.
+fn released_if_slow<T: Send>(
+    py: Python<'_>,
+    dataset: &Dataset,
+    bytes: usize,
+    work: impl FnOnce() -> tensorfile::Result<T> + Send,
+) -> PyResult<T> {
+    gil::released_if_large(py, if dataset.is_remote() { usize::MAX } else { bytes }, work)
 }
 
 /// Copies `rows` straight into new arrays.
@@ -209,6 +219,10 @@ pub(super) fn copy_batch<'py>(
     fields: &[Field],
     rows: &[usize],
 ) -> PyResult<Bound<'py, PyDict>> {
+    if dataset.is_remote() {
+        // The library asks for all the columns at once.
+        return wrap_batch(py, fields, &gil::released(py, || dataset.batch(rows))?, true);
+    }
     by_name(py, fields, |field| {
         let gather = Gather::new(py, dataset, field, rows)?;
         let items = gather.to_array(py, None)?;
@@ -225,6 +239,10 @@ pub(super) fn copy_row<'py>(
     fields: &[Field],
     row: usize,
 ) -> PyResult<Bound<'py, PyDict>> {
+    if dataset.is_remote() {
+        let batch = copy_batch(py, dataset, fields, &[row])?;
+        return by_name(py, fields, |field| batch.as_any().get_item(&field.name)?.get_item(0));
+    }
     by_name(py, fields, |field| {
         let rows = [row];
         let gather = Gather::new(py, dataset, field, &rows)?;

@@ -1,7 +1,7 @@
 //! Orders of rows. Python keeps how one is made, which pickles, and it is made anew for each use.
 
 use pyo3::prelude::*;
-use tensorfile::dataset::Order;
+use tensorfile::dataset::{Blocks, Order};
 
 use crate::error::{OrRaise, raise};
 use crate::gil;
@@ -29,12 +29,19 @@ impl FromPyObject<'_, '_> for OrderArg {
             Some(seed) => Order::shuffled(length, seed, epoch),
             None => Order::sequential(length),
         };
-        for step in steps.bind(object.py()).try_iter()? {
+        for (number, step) in steps.bind(object.py()).try_iter()?.enumerate() {
             let (step, PerAxis(numbers)): (String, _) = step?.extract()?;
             order = match (&*step, &numbers[..]) {
                 ("resume", &[position]) => order.resume(position),
                 ("split", &[rank, ranks]) => order.split(rank, ranks).or_raise()?,
                 ("whole_multiple_of", &[count]) => order.whole_multiple_of(count),
+                ("in_blocks", &[rows, window, ranks]) => {
+                    let (Some(seed), 0) = (seed, number) else {
+                        raise!(PyValueError, "in_blocks needs a seed, and must be the first step");
+                    };
+                    let blocks = Blocks::new(rows, window).and_then(|it| it.for_ranks(ranks));
+                    Order::shuffled_in_blocks(length, seed, epoch, blocks.or_raise()?)
+                }
                 _ => raise!(PyValueError, "an order has no step {step}{numbers:?}"),
             };
         }

@@ -107,7 +107,7 @@ impl Reader {
         function: &Bound<'py, PyAny>,
         arguments: impl IntoPyObject<'py, Target = PyTuple>,
     ) -> PyResult<Self> {
-        if self.dataset.reference().is_err() {
+        if function.py().detach(|| self.dataset.reference().is_err()) {
             self.recipe = Some((function, arguments).into_py_any(function.py())?);
         }
         Ok(self)
@@ -292,11 +292,20 @@ impl Reader {
         self.dataset.path().map(|path| path.as_os_str())
     }
 
+    fn is_remote(&self) -> bool {
+        self.dataset.is_remote()
+    }
+
+    fn block_rows(&self) -> usize {
+        self.dataset.blocks().rows()
+    }
+
     fn __reduce__(&self, py: Python<'_>) -> PyResult<Py<PyAny>> {
         if let Some(recipe) = &self.recipe {
             return Ok(recipe.clone_ref(py));
         }
-        let reference = PyBytes::new(py, &self.dataset.reference().or_raise()?.to_bytes());
+        let reference =
+            PyBytes::new(py, &gil::released(py, || self.dataset.reference())?.to_bytes());
         let reopen = exported(py, "reopen")?;
         (reopen, (reference, self.options)).into_py_any(py)
     }

@@ -73,7 +73,11 @@ fn read_stream(file: &mut Reader<'_>) -> Result<(Columns, u64)> {
     let mut columns = Columns::new(Schema::parse(first.header, file.input.limits)?);
     at = first.body.end;
     // A writer may leave out the mark that ends a stream.
-    while at < file.input.source.len() {
+    for count in 1.. {
+        if at >= file.input.source.len() {
+            break;
+        }
+        file.read_through_if_dense(at, count);
         let (header, body_start) = file.header_at(at)?;
         if header.is_empty() {
             return Ok((columns, body_start));
@@ -100,8 +104,14 @@ fn read_file(file: &mut Reader<'_>) -> Result<Columns> {
     let footer = Table::root(&footer)?;
     let Some(schema) = footer.table(1)? else { bail!(Malformed, "the Arrow file has no schema") };
     let (mut columns, mut room) = (Columns::new(Schema::parse(schema, file.input.limits)?), len);
-    for block in footer.structs::<24>(3)? {
-        let start = little_endian(&block[..8]);
+    let blocks = footer.structs::<24>(3)?;
+    let starts = || blocks.iter().map(|block| little_endian(&block[..8]));
+    if let Some(cache) = file.input.source.as_header_cache() {
+        let window = |start: u64| start..start.saturating_add(2 * Reader::WINDOW_BYTES as u64);
+        cache.expect(starts().map(window));
+    }
+    for (count, start) in (1..).zip(starts()) {
+        file.read_through_if_dense(start, count);
         let (header, body_start) = file.header_at(start)?;
         let message = Message::parse(&header, body_start, file)?;
         let Some(left) = room.checked_sub(message.body.end - start) else {
@@ -149,6 +159,18 @@ struct Reader<'a> {
 
 impl Reader<'_> {
     const WINDOW_BYTES: usize = 2048;
+
+    /// Each header of a remote file takes a request. If `start` is that of batch number `count`,
+    /// and those before were small, it is quicker to read what lies between the next ones too.
+    fn read_through_if_dense(&self, start: u64, count: u64) {
+        const SMALL_MESSAGE: u64 = 256 << 10;
+        if let Some(cache) = self.input.source.as_header_cache()
+            && count > 2
+            && start / (count - 1) < SMALL_MESSAGE
+        {
+            cache.expect(std::iter::once(start..start.saturating_mul(4)));
+        }
+    }
 
     /// The header of the message at `start`, which is empty at the end of a stream, and where the
     /// body starts.

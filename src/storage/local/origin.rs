@@ -136,6 +136,15 @@ impl Origin {
         }
     }
 
+    pub fn is_remote(&self) -> bool {
+        self.remote.is_some()
+    }
+
+    /// Whether the file is remote, and its blob named its version.
+    pub fn has_remote_version(&self) -> bool {
+        self.remote.is_some_and(|(_, version)| version.is_some())
+    }
+
     pub(in crate::storage) fn is_remote_version(&self, len: u64, version: Option<&str>) -> bool {
         let version = version.map(|text| stable_hash(text.bytes()));
         self.len == len && self.remote.is_some_and(|(_, own)| own == version)

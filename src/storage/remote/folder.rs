@@ -28,6 +28,11 @@ impl RemoteFolder {
         Self { root: root.into(), folder, probed: Mutex::default(), listings: Mutex::default() }
     }
 
+    /// The same folder, with nothing remembered of what it held.
+    pub fn anew(&self) -> Self {
+        Self::new(self.folder.clone())
+    }
+
     pub fn root(&self) -> &Path {
         &self.root
     }
