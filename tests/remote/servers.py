@@ -407,7 +407,9 @@ class Seaweed:
 
     def put(self, path: str, data: bytes) -> None:
         """Stores an object at `BUCKET/KEY`."""
-        request = urllib.request.Request(f"{self.filer}/buckets/{quote(path)}", data, method="PUT")
+        # All buckets share one set of volumes, since a new server takes 20 s to make a second.
+        url = f"{self.filer}/buckets/{quote(path)}?collection=all"
+        request = urllib.request.Request(url, data, method="PUT")
         request.add_header("Content-Type", "application/octet-stream")
         urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request).close()
 
@@ -450,9 +452,7 @@ def seaweed(scratch: Path) -> Iterator[Seaweed]:
         socket.create_connection((HOST, ports["s3.port"])).close()
         server.put("public/ready", bytes(1 << 16))
 
-    # Otherwise each bucket starts with seven volumes, which is slow.
-    command = ["env", "WEED_MASTER_VOLUME_GROWTH_COPY_1=1", find_seaweed(), "server"]
-    command += [f"-{name}={value}" for name, value in flags.items()]
+    command = [find_seaweed(), "server", *(f"-{name}={value}" for name, value in flags.items())]
     with running(command, scratch / "out", probe):
         yield server
 
