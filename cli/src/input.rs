@@ -13,6 +13,8 @@ use tensorfile::{
 
 use crate::outcome::{Failure, Outcome, warn};
 use crate::parse::{self, Limit, Shape};
+use crate::progress::fetching_bar;
+use crate::url::Url;
 
 /// The flags of every command that opens a file.
 #[derive(Args)]
@@ -84,32 +86,73 @@ pub struct Opening {
     /// Their byte order, little or big [default: little]
     #[arg(long, value_name = "ORDER", requires = "raw_dtype", value_parser = parse::byte_order)]
     raw_byte_order: Option<ByteOrder>,
+    #[command(flatten)]
+    fetching: Fetching,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "URLs")]
+struct Fetching {
+    /// Send no request, and read only what the cache holds
+    #[arg(long)]
+    offline: bool,
+    /// Keep nothing that is fetched on the disk
+    #[arg(long, conflicts_with = "offline")]
+    no_cache: bool,
+    /// Let a cloud's instance metadata service give credentials
+    #[arg(long)]
+    instance_credentials: bool,
+    /// Set an option such as endpoint, region or timeout; may be repeated
+    #[arg(long, value_name = "KEY=VALUE", value_parser = parse::pair)]
+    storage_option: Vec<(String, String)>,
+}
+
+impl Fetching {
+    fn source(&self, url: Url) -> tensorfile::Result<Source<'static>> {
+        let flags = [
+            self.offline.then_some(("offline", "true")),
+            self.no_cache.then_some(("cache", "false")),
+            self.instance_credentials.then_some(("instance_credentials", "true")),
+        ];
+        let flags = flags.into_iter().flatten().map(|(key, value)| (key.into(), value.into()));
+        url.with_options(self.storage_option.iter().cloned().chain(flags)).source(fetching_bar())
+    }
 }
 
 impl Opening {
-    /// Opens a file, a model, a dataset or standard input.
-    pub fn open(&self, path: &Path) -> Outcome<Store> {
-        Ok(self.open_with(path, &self.options())?)
+    /// What `path` names: a local path, a URL or standard input.
+    pub fn source(&self, path: &Path) -> tensorfile::Result<Source<'static>> {
+        match Url::parse(path) {
+            Some(url) => self.fetching.source(url),
+            None if is_stdin(path) => self.stdin(),
+            None => Ok(path.into()),
+        }
     }
 
-    pub fn open_with(&self, path: &Path, options: &OpenOptions) -> tensorfile::Result<Store> {
-        let store = self.attempt(path, options)?;
-        if store.fallback() == Some(Fallback::InterruptedEdit) {
+    /// Opens a file, a model or a dataset.
+    pub fn open(&self, path: &Path) -> Outcome<Store> {
+        Ok(self.open_with(self.source(path)?, &self.options())?)
+    }
+
+    pub fn open_with(
+        &self,
+        source: Source<'_>,
+        options: &OpenOptions,
+    ) -> tensorfile::Result<Store> {
+        let store = self.attempt(source, options)?;
+        if let (Some(Fallback::InterruptedEdit), Some(path)) = (store.fallback(), store.path()) {
             warn(format_args!("an edit of {} was interrupted; run `repair`", path.display()));
         }
         Ok(store)
     }
 
-    /// Like [`open`](Self::open), but warns of nothing.
-    pub fn attempt(&self, path: &Path, options: &OpenOptions) -> tensorfile::Result<Store> {
-        match (is_stdin(path), self.no_mmap) {
-            (true, true) => options.open_unmapped(self.stdin()?),
-            (false, true) => ops::open_unmapped(path, options),
+    /// Like [`open_with`](Self::open_with), but warns of nothing.
+    pub fn attempt(&self, source: Source<'_>, options: &OpenOptions) -> tensorfile::Result<Store> {
+        match self.no_mmap {
+            true => ops::open_unmapped(source, options),
             // SAFETY: a command cannot know what other programs do. The manual asks the user to
             // keep them from changing the file, or else to pass `--no-mmap`.
-            (true, false) => unsafe { options.open(self.stdin()?) },
-            // SAFETY: as above.
-            (false, false) => unsafe { ops::open(path, options) },
+            false => unsafe { ops::open(source, options) },
         }
     }
 
@@ -142,8 +185,9 @@ pub fn is_stdin(path: &Path) -> bool {
     path.as_os_str() == "-"
 }
 
-/// For what is changed or written, which a stream cannot be.
+/// For what is changed or written, which a stream or a URL cannot be.
 pub fn require_path(path: &Path) -> Outcome<&Path> {
+    Url::refuse_writing(path)?;
     match is_stdin(path) {
         true => Err(Failure::new("`-` is standard input, which can only be read; name a file")),
         false => Ok(path),

@@ -11,6 +11,7 @@ mod progress;
 mod renaming;
 mod table;
 mod text;
+mod url;
 mod writing;
 
 use std::ffi::OsString;
@@ -22,6 +23,7 @@ use crate::commands::Command;
 pub use crate::outcome::Logger;
 use crate::outcome::{Outcome, Status};
 pub use crate::parse::size as parse_size;
+pub use crate::url::Url;
 
 /// Lists, shows, converts, edits and checks tensor files: safetensors, npy, npz, GGUF, PyTorch
 /// checkpoints and dataset files.
@@ -56,8 +58,9 @@ pub fn run(args: impl IntoIterator<Item = OsString>) -> u8 {
 }
 
 fn execute(command: Command) -> Outcome {
-    let mut out = BufWriter::with_capacity(64 << 10, io::stdout().lock());
+    let mut out = BufWriter::with_capacity(64 << 10, progress::Output(io::stdout().lock()));
     let outcome = command.run(&mut out);
+    progress::wipe_fetching_bar();
     interrupt::resume();
     outcome?.after(out.flush())
 }

@@ -89,6 +89,7 @@ impl log::Log for Logger {
 }
 
 fn say(level: &str, message: impl Display) {
+    crate::progress::wipe_fetching_bar();
     // `eprintln!` would panic if standard error were closed.
     let _nowhere_to_say_so = writeln!(io::stderr(), "{level}: {}", Inert(&message.to_string()));
 }

@@ -10,6 +10,7 @@ use tensorfile::{DType, DTypeKind, Element, Error, ErrorKind, OpenOptions, Tenso
 use crate::error::{OrRaise, raise};
 use crate::gil::{Exclusive, Keep, lock};
 use crate::imports::from_attributes;
+use crate::location::LocalPath;
 use crate::tensor::{Hold, PyTensor, copy_of, to_numpy};
 use crate::{gil, metadata};
 
@@ -81,7 +82,7 @@ impl Edit {
     #[new]
     fn new(
         py: Python<'_>,
-        path: PathBuf,
+        path: LocalPath,
         in_place: bool,
         wait: f64,
         asked: Choices,

@@ -2,8 +2,10 @@
 
 use std::io;
 
+use pyo3::PyTypeInfo;
 use pyo3::exceptions::{
-    PyIndexError, PyKeyError, PyMemoryError, PyOSError, PyTypeError, PyValueError,
+    PyConnectionError, PyIndexError, PyKeyError, PyMemoryError, PyOSError, PyTypeError,
+    PyValueError,
 };
 use pyo3::prelude::*;
 use tensorfile::{Error, ErrorKind};
@@ -47,7 +49,16 @@ pub(crate) fn exception(error: Error) -> PyErr {
         ErrorKind::Locked => os_error(&error, "EWOULDBLOCK"),
         ErrorKind::Conflict => os_error(&error, "ESTALE"),
         ErrorKind::Cancelled => os_error(&error, "EINTR"),
-        ErrorKind::Io => os_error(&error, "EIO"),
+        // A server's failures have no code of the system's.
+        ErrorKind::Io => match cause {
+            Some(io::ErrorKind::PermissionDenied) => os_error(&error, "EACCES"),
+            Some(io::ErrorKind::TimedOut) => os_error(&error, "ETIMEDOUT"),
+            Some(io::ErrorKind::ConnectionAborted) => os_error(&error, "ECONNABORTED"),
+            Some(io::ErrorKind::NotConnected) if !has_code => {
+                os_error_as::<PyConnectionError>(&error, "ENOTCONN")
+            }
+            _ => os_error(&error, "EIO"),
+        },
         _ if has_code => os_error(&error, "EIO"),
         ErrorKind::ReadOnly => UnsupportedOperation::new_err(message),
         ErrorKind::UnknownName => PyKeyError::new_err(message),
@@ -72,6 +83,10 @@ pub(crate) fn own(class: &str, message: String) -> PyErr {
 
 /// `OSError` picks its own subclass by the number: the system's, or else the one called `fallback`.
 fn os_error(error: &Error, fallback: &str) -> PyErr {
+    os_error_as::<PyOSError>(error, fallback)
+}
+
+fn os_error_as<Class: PyTypeInfo>(error: &Error, fallback: &str) -> PyErr {
     // Python prints the file name itself.
     let line = error.to_string();
     let prefix = error.path().map(|path| format!("{}: ", path.display())).unwrap_or_default();
@@ -85,7 +100,7 @@ fn os_error(error: &Error, fallback: &str) -> PyErr {
                 None => py.import("errno")?.getattr(fallback)?.extract()?,
             };
             let path = error.path().map(std::path::Path::as_os_str);
-            py.get_type::<PyOSError>().call1((errno, message, path, winerror))
+            py.get_type::<Class>().call1((errno, message, path, winerror))
         };
         build().map_or_else(|failure| failure, PyErr::from_value)
     })

@@ -15,6 +15,7 @@ use tensorfile::{Error, ErrorKind, Progress};
 
 use crate::error::{OrRaise, exception};
 use crate::imports::hooks;
+use crate::network::{self, Call};
 use crate::warnings::Warnings;
 
 /// How often a waiting thread looks for signals and reports progress.
@@ -26,21 +27,41 @@ pub(crate) const CHUNK_BYTES: usize = 128 << 20;
 /// Work on fewer bytes than this is over sooner than a contended GIL could be won back.
 const BRIEF_BYTES: usize = 64 << 10;
 
-/// Runs `work` without the GIL. Signals wait until it is done, so it should take a moment at most.
+/// The library shares a read of fewer bytes with no other thread.
+const UNSHARED_BYTES: usize = 1 << 20;
+
+/// Runs `work` without the GIL. Signals cancel its waits for the network, and otherwise wait until
+/// it is done, so the rest should take a moment at most.
 pub(crate) fn released<T: Send>(
     py: Python<'_>,
     work: impl FnOnce() -> tensorfile::Result<T> + Send,
 ) -> PyResult<T> {
+    if network::is_in_use() {
+        return interruptible(py, None, |_| work());
+    }
     conclude(py, py.detach(|| contained(work)))
 }
 
-/// Like [`released`], but keeps the GIL for work on few `bytes`.
+/// Like [`released`], but keeps the GIL for work on few `bytes`, unless they may be remote.
 pub(crate) fn released_if_large<T: Send>(
     py: Python<'_>,
     bytes: usize,
     work: impl FnOnce() -> tensorfile::Result<T> + Send,
 ) -> PyResult<T> {
-    if bytes < BRIEF_BYTES { conclude(py, contained(work)) } else { released(py, work) }
+    match network::is_in_use() {
+        false if bytes < BRIEF_BYTES => conclude(py, contained(work)),
+        true if bytes < UNSHARED_BYTES => fetching(py, work),
+        _ => released(py, work),
+    }
+}
+
+/// Like [`released`] and cheaper, for `work` that waits for the network only on its own thread.
+pub(crate) fn fetching<T: Send>(
+    py: Python<'_>,
+    work: impl FnOnce() -> tensorfile::Result<T> + Send,
+) -> PyResult<T> {
+    let (outcome, raised) = py.detach(|| network::answering_signals(|| contained(work)));
+    raised.map_or_else(|| conclude(py, outcome), Err)
 }
 
 /// Runs `open` without the GIL and again while it finds a lock in its way, for `wait` seconds.
@@ -115,6 +136,7 @@ pub(crate) fn watched<T: Send>(
         reported: Mutex::default(),
         raised: Mutex::default(),
         inline_on: OnceLock::new(),
+        call: Mutex::new(Some(Call::begin())),
         cancelled,
         wake,
     });
@@ -124,7 +146,10 @@ pub(crate) fn watched<T: Send>(
     });
     let (watch, mut work) = (&*watch, Some(work));
     let (result, warnings) = py.detach(move || {
-        let mut run = || contained(|| work.take().expect("it runs once")(progress.clone()));
+        let mut run = || {
+            let work = || work.take().expect("it runs once")(progress.clone());
+            network::until(watch.cancelled.clone(), || contained(work))
+        };
         let on_thread = thread::scope(|scope| {
             let run_and_wake = || (run(), watch.wake.send(None)).0;
             let worker = thread::Builder::new().spawn_scoped(scope, run_and_wake).ok()?;
@@ -140,6 +165,7 @@ pub(crate) fn watched<T: Send>(
             run()
         })
     });
+    lock(&watch.call).take();
     let result = result.map_err(bug)?;
     if result.is_ok() {
         watch.poll();
@@ -166,6 +192,8 @@ struct Watch {
     raised: Mutex<Option<PyErr>>,
     /// The caller's thread, if it does the work itself.
     inline_on: OnceLock<thread::ThreadId>,
+    /// Until the work ends. The library may keep its `Progress` for longer.
+    call: Mutex<Option<Call>>,
     cancelled: Arc<AtomicBool>,
     /// `None` says that the work has ended.
     wake: mpsc::Sender<Option<mpsc::Sender<()>>>,
@@ -203,6 +231,7 @@ impl Watch {
         if let Err(error) = polled {
             *lock(&self.raised) = Some(error);
             self.cancelled.store(true, Relaxed);
+            lock(&self.call).iter_mut().for_each(Call::cancel);
         }
     }
 }

@@ -2,8 +2,8 @@
 //!
 //! What is called often, or needs a pointer, is here. The rest is in the Python package.
 //!
-//! Each module uses only those before it in this order: `error`, `imports`, `warnings`, `gil`,
-//! `limits`, `dtype`, `memory`, `buffer`, `dlpack`, `opened`, `tensor`, `metadata`, `tree`, `store`,
+//! Each module uses only those before it in this order: `error`, `imports`, `warnings`, `network`, `gil`,
+//! `location`, `limits`, `dtype`, `memory`, `buffer`, `dlpack`, `opened`, `tensor`, `metadata`, `tree`, `store`,
 //! and then the calls.
 //!
 //! # The user's promise
@@ -22,8 +22,10 @@ mod error;
 mod gil;
 mod imports;
 mod limits;
+mod location;
 mod memory;
 mod metadata;
+mod network;
 mod opened;
 mod ops;
 mod raw_data;
@@ -46,6 +48,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(imports::set_hooks, module)?)?;
     module.add_function(wrap_pyfunction!(threads, module)?)?;
     module.add_function(wrap_pyfunction!(set_threads, module)?)?;
+    location::register(module)?;
     tensor::register(module)?;
     raw_data::register(module)?;
     store::register(module)?;

@@ -1,17 +1,17 @@
 //! Whole jobs over files, and the command. `tensorfile._ops` gives the results their classes.
 
 use std::ffi::OsString;
-use std::path::{Path, PathBuf};
 
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 use tensorfile::ops::{self, ConvertOptions, DiffOptions, Integrity, Statistics, VerifyOptions};
-use tensorfile::{OpenOptions, Store};
+use tensorfile::{OpenOptions, Source, Store};
 
 use crate::dtype::DTypeArg;
 use crate::error::OrRaise;
 use crate::error::raise;
 use crate::imports::from_attributes;
+use crate::location::{LocalPath, Location};
 use crate::memory::ReadGuard;
 use crate::tensor::PyTensor;
 use crate::{gil, limits, metadata};
@@ -33,9 +33,9 @@ fn opening(limits: &limits::Changes) -> PyResult<OpenOptions> {
 }
 
 /// Opens a file, a model or a dataset.
-fn open(path: &Path, options: &OpenOptions) -> tensorfile::Result<Store> {
+fn open(source: Source<'_>, options: &OpenOptions) -> tensorfile::Result<Store> {
     // SAFETY: as in `opening`.
-    unsafe { ops::open(path, options) }
+    unsafe { ops::open(source, options) }
 }
 
 from_attributes! {
@@ -77,8 +77,8 @@ impl Renaming {
 #[pyfunction]
 fn convert(
     py: Python<'_>,
-    source: PathBuf,
-    target: PathBuf,
+    source: Location,
+    target: LocalPath,
     asked: Conversion,
     limits: limits::Changes,
     progress: Option<&Bound<'_, PyAny>>,
@@ -98,7 +98,7 @@ fn convert(
     let opening = opening(&limits)?.dequantize(asked.dequantize);
     let opening = asked.variant.into_iter().fold(opening, OpenOptions::variant);
     gil::committing(py, progress, |progress| {
-        ops::convert_path(source, target, &opening, open, &options.progress(progress))
+        ops::convert_source(source.source()?, target, &opening, open, &options.progress(progress))
     })
 }
 
@@ -111,14 +111,14 @@ type Verified = (bool, Vec<Check>, Vec<String>, Vec<String>);
 #[pyfunction]
 fn verify(
     py: Python<'_>,
-    path: PathBuf,
+    source: Location,
     finite: bool,
     limits: limits::Changes,
     progress: Option<&Bound<'_, PyAny>>,
 ) -> PyResult<Verified> {
     let (opening, options) = (opening(&limits)?, VerifyOptions::new().finite(finite));
     let found = gil::interruptible(py, progress, |progress| {
-        ops::verify_path(path, &opening, open, &options.progress(progress))
+        ops::verify_source(source.source()?, &opening, open, &options.progress(progress))
     })?;
     let checks = found.tensors.iter().map(|check| {
         let why = match &check.integrity {
@@ -149,7 +149,7 @@ type Compared = (String, &'static str, bool, Option<(u64, f64, f64, f64, Option<
 #[pyfunction]
 fn diff(
     py: Python<'_>,
-    paths: (PathBuf, PathBuf),
+    sources: (Location, Location),
     asked: Comparison,
     limits: limits::Changes,
     progress: Option<&Bound<'_, PyAny>>,
@@ -159,7 +159,7 @@ fn diff(
     let options = options.ignore_dtype(asked.ignore_dtype).metadata(asked.metadata);
     let opening = opening(&limits)?;
     let found = gil::interruptible(py, progress, |progress| {
-        let (a, b) = (open(&paths.0, &opening)?, open(&paths.1, &opening)?);
+        let (a, b) = (open(sources.0.source()?, &opening)?, open(sources.1.source()?, &opening)?);
         ops::diff(&a, &b, &options.progress(progress))
     })?;
     let compared = found.tensors.iter().map(|tensor| {
@@ -197,7 +197,7 @@ fn statistics<'py>(
 /// Finishes or discards interrupted edits, cuts a dataset's uncommitted rows, and removes what killed
 /// writers left in the same folder. Returns a line for each thing that it did.
 #[pyfunction]
-fn repair(py: Python<'_>, path: PathBuf) -> PyResult<Vec<String>> {
+fn repair(py: Python<'_>, path: LocalPath) -> PyResult<Vec<String>> {
     let done = gil::interruptible(py, None, |progress| ops::repair_with(path, &progress))?;
     Ok(done.iter().map(ToString::to_string).collect())
 }

@@ -1,6 +1,6 @@
 //! Writing new files.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
@@ -13,6 +13,7 @@ use crate::dtype::DTypeArg;
 use crate::error::{OrRaise, raise};
 use crate::gil::{self, Exclusive};
 use crate::imports::from_attributes;
+use crate::location::LocalPath;
 use crate::memory::ReadGuard;
 use crate::tensor::PyTensor;
 use crate::{metadata, tree};
@@ -73,13 +74,13 @@ impl Settings {
 /// If `flat`, only the tensors' names are recorded, and nothing of the tree's shape.
 #[pyfunction]
 fn save(
-    path: PathBuf,
+    path: LocalPath,
     tree: &Bound<'_, PyAny>,
     settings: Settings,
     flat: bool,
     progress: Option<&Bound<'_, PyAny>>,
 ) -> PyResult<()> {
-    let (py, options) = (tree.py(), settings.for_library(tree.py(), &path)?);
+    let (py, options) = (tree.py(), settings.for_library(tree.py(), &path.0)?);
     with_tree(tree, |tree| {
         gil::committing(py, progress, |progress| match flat {
             true => options.progress(progress).save(path, tree.named_tensors()?),
@@ -125,12 +126,17 @@ struct Writer {
 #[pymethods]
 impl Writer {
     #[new]
-    fn new(py: Python<'_>, path: PathBuf, specs: Vec<Spec>, settings: Settings) -> PyResult<Self> {
+    fn new(
+        py: Python<'_>,
+        path: LocalPath,
+        specs: Vec<Spec>,
+        settings: Settings,
+    ) -> PyResult<Self> {
         let specs = specs.into_iter().map(spec).collect::<PyResult<Vec<_>>>()?;
         let cancelled = Arc::new(AtomicBool::new(false));
         let flag = cancelled.clone();
         let progress = Progress::new(move |_, _| gil::until_cancelled(&flag));
-        let options = settings.for_library(py, &path)?.progress(progress);
+        let options = settings.for_library(py, &path.0)?.progress(progress);
         let writer = gil::released(py, || options.writer(path, specs))?;
         Ok(Self { writer: Exclusive::new(writer), cancelled })
     }

@@ -3,7 +3,6 @@
 //! The thread owns a snapshot, which refers to no Python object. `tensorfile._background` decides
 //! which saves must wait for which, and turns their outcomes into futures.
 
-use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::thread;
@@ -14,6 +13,7 @@ use tensorfile::{Progress, Snapshot};
 
 use crate::error::OrRaise;
 use crate::gil::{self, Outcome, lock};
+use crate::location::LocalPath;
 use crate::save::{Settings, with_tree};
 
 /// One save, from its snapshot to its outcome. A forked child must not use its parent's.
@@ -41,8 +41,8 @@ struct Job {
 impl BackgroundSave {
     /// Checks the arguments and takes the snapshot.
     #[new]
-    fn new(path: PathBuf, tree: &Bound<'_, PyAny>, settings: Settings) -> PyResult<Self> {
-        let (py, options) = (tree.py(), settings.for_library(tree.py(), &path)?);
+    fn new(path: LocalPath, tree: &Bound<'_, PyAny>, settings: Settings) -> PyResult<Self> {
+        let (py, options) = (tree.py(), settings.for_library(tree.py(), &path.0)?);
         let snapshot = with_tree(tree, |tree| {
             gil::interruptible(py, None, |progress| options.progress(progress).snapshot(path, tree))
         })?;

@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyList, PyString};
+use pyo3::types::{PyBytes, PyDict, PyList};
 use tensorfile::dataset::is_dataset;
 use tensorfile::tree::Tree;
 use tensorfile::{
@@ -20,6 +20,7 @@ use crate::dtype::{self, DTypeArg, PyDType};
 use crate::error::{OrRaise, raise};
 use crate::gil::lock;
 use crate::imports::from_attributes;
+use crate::location::{LocalPath, Location};
 use crate::opened::Opened;
 use crate::save::{Spec, spec};
 use crate::tensor::PyTensor;
@@ -98,7 +99,7 @@ impl Options {
 
     fn open(&self, options: &OpenOptions, place: &Place) -> tensorfile::Result<Opened> {
         let source = match place {
-            Place::Path(path) => Source::from(path),
+            Place::Named(location) => location.source()?,
             Place::New(path, specs) => {
                 let store = if self.mmap {
                     // SAFETY: as in `for_library`.
@@ -130,7 +131,7 @@ impl Options {
 }
 
 enum Place {
-    Path(PathBuf),
+    Named(Location),
     New(PathBuf, Vec<TensorSpec>),
     Bytes(LentBytes),
 }
@@ -165,7 +166,7 @@ impl PyStore {
 
 #[pymethods]
 impl PyStore {
-    /// `source` is a path as `str`, or a file's contents as `bytes`. With `specs`, it is created.
+    /// `source` is a path as `str`, a URL, or a file's contents as `bytes`. With `specs`, it is created.
     #[new]
     #[pyo3(signature = (source, options, specs = None))]
     fn new(
@@ -173,14 +174,15 @@ impl PyStore {
         options: Options,
         specs: Option<Vec<Spec>>,
     ) -> PyResult<Self> {
-        let place = match (specs, source.is_instance_of::<PyString>()) {
+        let place = match (specs, source.is_instance_of::<PyBytes>()) {
             (Some(specs), _) => {
-                Place::New(source.extract()?, specs.into_iter().map(spec).collect::<PyResult<_>>()?)
+                let LocalPath(path) = source.extract()?;
+                Place::New(path, specs.into_iter().map(spec).collect::<PyResult<_>>()?)
             }
-            (None, true) => Place::Path(source.extract()?),
-            (None, false) => Place::Bytes(LentBytes::of(source)?),
+            (None, false) => Place::Named(source.extract()?),
+            (None, true) => Place::Bytes(LentBytes::of(source)?),
         };
-        if let Place::Path(path) | Place::New(path, _) = &place
+        if let Place::Named(Location::Path(path)) | Place::New(path, _) = &place
             && is_dataset(path)
         {
             raise!(PyValueError, "{path:?} is a dataset; open it with tensorfile.Dataset");
@@ -366,13 +368,15 @@ impl PyStore {
         gil::released(py, || either!(opened, store => store.whole_rows(name))).map(PyWholeRows)
     }
 
-    fn _refresh(&self, py: Python<'_>, path: PathBuf, options: Options) -> PyResult<bool> {
+    fn _refresh(&self, py: Python<'_>, source: Location, options: Options) -> PyResult<bool> {
         let (opened, for_library) = (self.opened()?, options.for_library()?);
         let earlier = opened.read_only()?;
-        let store = gil::until_unlocked(py, options.wait, || match options.mmap {
+        let store = gil::until_unlocked(py, options.wait, || match (options.mmap, &source) {
             // SAFETY: as in `for_library`.
-            true => unsafe { for_library.reopen(earlier) },
-            false => for_library.open_unmapped(&path),
+            (true, Location::Path(_)) => unsafe { for_library.reopen(earlier) },
+            // SAFETY: as above.
+            (true, Location::Url(..)) => unsafe { for_library.open(source.source()?) },
+            (false, _) => for_library.open_unmapped(source.source()?),
         })?;
         let has_changed = !store.has_layout_of(earlier);
         self.replace(Opened::Read(store));

@@ -217,7 +217,7 @@ def edit(
         raise ValueError("no_clobber and max_shard_size need an output")
     size = byte_count(max_shard_size)
     choices = Choices(variant, keep_ties, size, no_clobber, weights_only, drop_unread)
-    target = None if output is None else absolute(os.fsdecode(output))
+    target = None if output is None else absolute(_native.local_path(os.fsdecode(output)))
     transaction = Edit(
         _native.Edit(os.fspath(path), in_place, wait_seconds(wait), choices), target, progress
     )

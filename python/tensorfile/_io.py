@@ -11,7 +11,7 @@ from ._frameworks import as_framework, loaded_dtype
 from ._imports import importing
 from ._native import DType, Tensor
 from ._store import Options, Store, as_source, limit_changes, natural_shape, wait_seconds
-from ._types import Device, DTypeLike, Framework, Limits, Progress, StrPath, Tree
+from ._types import Device, DTypeLike, Framework, Limits, Progress, StorageOptions, StrPath, Tree
 from ._warnings import LossWarning, warn
 
 Format: TypeAlias = Literal["safetensors", "npy", "npz", "gguf"]
@@ -30,6 +30,7 @@ def load(
     wait: bool | float = False,
     variant: str | None = None,
     limits: Limits | None = None,
+    storage_options: StorageOptions | None = None,
 ) -> Tree:
     """The tree that `save` was given, or for any other file a dict of its tensors.
 
@@ -47,7 +48,7 @@ def load(
         lock: Keep this library's writers out while the file is read. Without it, a change in
             place meanwhile raises `OSError`, and arrays that are mapped see later changes.
         wait: As in `open`. It implies `lock`.
-        variant, limits: As in `open`.
+        variant, limits, storage_options: As in `open`.
     """
     as_array = as_framework(framework)
     if framework == "jax" and device is not None:
@@ -73,7 +74,7 @@ def load(
         detect_changes=not is_on_host,
         dequantize=dequantize,
     )
-    with Store(as_source(path), options) as store:
+    with Store(as_source(path, storage_options), options) as store:
         for why in store.unreadable.values():
             warn(f"left out: {why}", LossWarning)
         if device is not None and not is_on_host:

@@ -1,7 +1,8 @@
 """Whole jobs. All of them stream, so a model may be larger than memory.
 
 A path is a file, a shard index, a model's folder or a dataset's. A dataset has a tensor for each
-column, and for a ragged column `x` also `x.offsets`.
+column, and for a ragged column `x` also `x.offsets`. What is only read may be a URL, with
+`storage_options` as in `open`.
 """
 
 import os
@@ -12,9 +13,10 @@ from typing import NamedTuple
 from . import _native
 from ._io import byte_count
 from ._native import DType
+from ._remote import locate
 from ._renaming import Prefixes, Renaming, Replacements, renaming
 from ._store import limit_changes, wait_seconds
-from ._types import DTypeLike, Limits, Progress, StrPath
+from ._types import DTypeLike, Limits, Progress, StorageOptions, StrPath
 
 
 class Conversion(NamedTuple):
@@ -53,6 +55,7 @@ def convert(
     wait: bool | float = False,
     limits: Limits | None = None,
     progress: Progress | None = None,
+    storage_options: StorageOptions | None = None,
 ) -> None:
     """Saves a model or a dataset in the format that `target`'s extension names.
 
@@ -82,7 +85,7 @@ def convert(
         wait_seconds(wait),
         dequantize,
     )
-    paths = os.fspath(source), os.fspath(target)
+    paths = locate(source, storage_options), os.fspath(target)
     _native.convert(*paths, asked, limit_changes(limits), progress)
 
 
@@ -121,13 +124,14 @@ def verify(
     finite: bool = False,
     limits: Limits | None = None,
     progress: Progress | None = None,
+    storage_options: StorageOptions | None = None,
 ) -> Verification:
     """Checks a model or a dataset against its checksums, and shards against their index.
 
     With `finite`, it also counts NaN and infinite values, and passes only if there are none.
     """
     ok, checks, faults, notes = _native.verify(
-        os.fspath(path), finite, limit_changes(limits), progress
+        locate(path, storage_options), finite, limit_changes(limits), progress
     )
     tensors = {
         name: TensorCheck(integrity, error, *(counts or (None, None)))
@@ -189,13 +193,14 @@ def diff(
     rename_regex: Replacements = None,
     limits: Limits | None = None,
     progress: Progress | None = None,
+    storage_options: StorageOptions | None = None,
 ) -> Diff:
     """Compares two models or datasets, of any formats, with `numpy.allclose`'s tolerances.
 
     `strip_prefix` and `rename_regex` rename the tensors of `a` first, as in `Edit.rename_all`.
     """
     asked = Comparison(atol, rtol, ignore_dtype, metadata, renaming(strip_prefix, rename_regex))
-    paths = os.fspath(a), os.fspath(b)
+    paths = locate(a, storage_options), locate(b, storage_options)
     same, compared, keys = _native.diff(paths, asked, limit_changes(limits), progress)
     tensors = {
         name: TensorDiff(verdict, passes, *(deviation or (None, None, None)))

@@ -23,6 +23,7 @@ from ray.data.extensions import (
 
 from ._appender import Appender
 from ._columns import Column, SchemaLike, cast, parse_schema, to_schema
+from ._native import local_path
 from ._types import StrPath
 from .dataset import Dataset
 
@@ -152,7 +153,7 @@ class DatasetSink(Datasink[None]):
         append: bool = False,
         min_rows_per_part: int | None = None,
     ) -> None:
-        self._path = os.path.join(os.getcwd(), path)
+        self._path = os.path.join(os.getcwd(), local_path(path))
         self._columns = parse_schema(schema)
         self._append = append
         self._min_rows = min_rows_per_part

@@ -14,7 +14,8 @@ from ._files import Readable
 from ._frameworks import as_framework, loaded_dtype
 from ._native import DType, Tensor
 from ._order import axes, natural
-from ._types import ByteOrder, DTypeLike, Framework, Limits, StrPath
+from ._remote import Url, locate, reopening
+from ._types import ByteOrder, DTypeLike, Framework, Limits, StorageOptions, StrPath
 
 Spec: TypeAlias = tuple[str, DType, tuple[int, ...]]
 
@@ -43,16 +44,16 @@ class Store(_native.Store, Mapping[str, Tensor]):
     """An open file, or a model's worth of files, as a mapping of names to tensors. See `open`."""
 
     def __init__(
-        self, source: str | bytes, options: Options, specs: list[Spec] | None = None
+        self, source: str | Url | bytes, options: Options, specs: list[Spec] | None = None
     ) -> None:
         self._options = options
         self._metadata_copy: dict[str, Any] | None = None
-        self._path = absolute(source) if isinstance(source, str) else None
+        self._source = None if isinstance(source, bytes) else absolute_location(source)
 
     @property
     def path(self) -> str | None:
-        """The absolute path that was opened, if it was a path."""
-        return self._path
+        """The absolute path that was opened, or the URL without its password and query."""
+        return self._source.name if isinstance(self._source, Url) else self._source
 
     @property
     def mode(self) -> str:
@@ -134,10 +135,10 @@ class Store(_native.Store, Mapping[str, Tensor]):
 
         Tensors and arrays that were taken before stay as they are.
         """
-        if self.path is None:
+        if self._source is None:
             raise ValueError("only a store that was opened by its path can be refreshed")
         options = self._options._replace(live=not self._options.lock)
-        has_changed = self._refresh(self.path, options)
+        has_changed = self._refresh(self._source, options)
         self._metadata_copy = None
         return has_changed
 
@@ -177,7 +178,7 @@ class Store(_native.Store, Mapping[str, Tensor]):
     def __reduce__(self) -> tuple[Any, ...]:
         if self.mode != "r" or self.path is None:
             raise TypeError("only a store opened from a path in mode 'r' can be pickled")
-        return _reopen, (self.path, tuple(self._options), self._version())
+        return _reopen, (self._source, tuple(self._options), self._version())
 
 
 Store.__module__ = "tensorfile"
@@ -188,14 +189,18 @@ def absolute(path: str) -> str:
     return path if os.path.isabs(path) else os.path.join(os.getcwd(), path)
 
 
-def _reopen(path: str, options: tuple[Any, ...], version: str | int) -> Store:
+def absolute_location(source: str | Url) -> str | Url:
+    return source if isinstance(source, Url) else absolute(source)
+
+
+def _reopen(source: str | Url, options: tuple[Any, ...], version: str | int) -> Store:
     """The first release gave a fingerprint for `version`, and a bool for `wait`."""
     stored = Options(*options)
-    store = Store(path, stored._replace(wait=wait_seconds(stored.wait)))
-    if not store._has_version(version):
-        raise OSError(
-            errno.ESTALE, "the file was replaced or changed after this store was opened", path
-        )
+    with reopening(source):
+        store = Store(source, stored._replace(wait=wait_seconds(stored.wait)))
+        if not store._has_version(version):
+            why = "the file was replaced or changed after this store was opened"
+            raise OSError(errno.ESTALE, why, store.path)
     return store
 
 
@@ -217,11 +222,13 @@ def open(
     limits: Limits | None = None,
     live: bool = False,
     sparse: bool = False,
+    storage_options: StorageOptions | None = None,
 ) -> Store:
     """Opens a file of any format, a shard index or a model's folder. It reads only headers.
 
     Args:
-        path: Or a file's contents as `bytes`, or a binary file object, which is read to its end.
+        path: Or a URL as `str`, a file's contents as `bytes`, or a binary file object, which is
+            read to its end.
         mode: "r" reads. In "r+" writes reach the file, and in "c" they stay in memory.
         lock: Whether to lock the file against writers, as by default only "r+" does.
         wait: Wait for a lock that someone else holds, forever or for so many seconds, before
@@ -239,6 +246,7 @@ def open(
         live: Share the file with a live writer. In "r", writers will neither move nor cut its bytes.
             In "r+", others that are live may write their own rows. See also `Store.whole_rows`.
         sparse: In "r+", reserve no disk blocks; see `create`.
+        storage_options: For a URL: credentials, an endpoint, timeouts, the cache and so on.
     """
     if mode not in ("r", "r+", "c"):
         raise ValueError(f"mode must be 'r', 'r+' or 'c', not {mode!r}; `save` makes new files")
@@ -265,7 +273,10 @@ def open(
         live=live,
         sparse=sparse,
     )
-    return Store(as_source(path), options)
+    source = as_source(path, storage_options)
+    if mode == "r+" and isinstance(source, Url):
+        _native.local_path(source.text)
+    return Store(source, options)
 
 
 def create(
@@ -312,9 +323,9 @@ def limit_changes(limits: Limits | None) -> dict[str, int]:
     return {name: natural(name, value) for name, value in (limits or {}).items()}
 
 
-def as_source(path: Any) -> str | bytes:
+def as_source(path: Any, storage_options: StorageOptions | None) -> str | Url | bytes:
     if isinstance(path, bytes | bytearray | memoryview):
         return bytes(path)
     if hasattr(path, "read"):
         return bytes(path.read())
-    return os.fsdecode(path)
+    return locate(path, storage_options)

@@ -17,6 +17,8 @@ ByteOrder: TypeAlias = Literal["little", "big", "native"]
 Framework: TypeAlias = Literal["numpy", "torch", "jax", "tensorfile"]
 Limits: TypeAlias = Mapping[str, int]
 """New values for some of the bounds on what a file may cost, as in `{"header_bytes": 1 << 20}`."""
+StorageOptions: TypeAlias = Mapping[str, "str | int | float | bool | os.PathLike[str] | None"]
+"""Settings for a URL, as in `{"endpoint": "http://localhost:8333", "timeout": 60}`."""
 Progress: TypeAlias = Callable[[int, int], object]
 """Called now and then with the bytes done and the bytes in all. If it raises, the work stops and
 nothing is changed."""

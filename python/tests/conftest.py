@@ -13,6 +13,11 @@ def warnings_not_yet_given():
     _warnings._given.clear()
 
 
+@pytest.fixture(autouse=True)
+def cache_of_its_own(monkeypatch, tmp_path_factory):
+    monkeypatch.setenv("TENSORFILE_CACHE", str(tmp_path_factory.getbasetemp() / "fetched"))
+
+
 @pytest.fixture
 def python(tmp_path):
     """Runs code in a new interpreter, in the test's folder, and gives what it printed."""

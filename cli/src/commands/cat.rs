@@ -9,7 +9,7 @@ use crate::outcome::{Failure, Outcome, Status};
 
 #[derive(Args)]
 pub struct Cat {
-    /// A file, a model's folder, a dataset, or - for standard input
+    /// A file, a model's folder, a dataset, a URL, or - for standard input
     path: PathBuf,
     #[command(flatten)]
     choice: Choice,

@@ -1,8 +1,8 @@
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use clap::Args;
-use tensorfile::DType;
 use tensorfile::ops::{self, ConvertOptions};
+use tensorfile::{DType, Source};
 
 use crate::input::{Opening, require_path};
 use crate::outcome::{Outcome, Status};
@@ -12,7 +12,7 @@ use crate::writing::Writing;
 
 #[derive(Args)]
 pub struct Convert {
-    /// A file, a model's or a pipeline's folder, a dataset, or - for standard input
+    /// A file, a model's or a pipeline's folder, a dataset, a URL, or - for standard input
     src: PathBuf,
     /// A .safetensors, .npy, .npz or .gguf file, or a folder for a safetensors model
     dst: PathBuf,
@@ -61,8 +61,9 @@ impl Convert {
         if let Some(bytes) = self.writing.max_shard_size {
             options = options.max_shard_size(bytes);
         }
-        let open = |path: &Path, options: &_| self.opening.open_with(path, options);
-        ops::convert_path(&self.src, &self.dst, &self.opening.options(), open, &options)?;
+        let open = |source: Source<'_>, options: &_| self.opening.open_with(source, options);
+        let source = self.opening.source(&self.src)?;
+        ops::convert_source(source, &self.dst, &self.opening.options(), open, &options)?;
         Ok(Status::Fine)
     }
 }

@@ -16,7 +16,7 @@ use crate::text::{counted, grouped, rounded, write_json};
 
 #[derive(Args)]
 pub struct Diff {
-    /// A file, a model's folder, a dataset, or - for standard input
+    /// A file, a model's folder, a dataset, a URL, or - for standard input
     a: PathBuf,
     /// Another; relative differences are relative to this one
     b: PathBuf,

@@ -16,7 +16,7 @@ use crate::text::{Inert, abbreviated, counted, size, write_json};
 
 #[derive(Args)]
 pub struct Ls {
-    /// A file, a model's or a pipeline's folder, a dataset, or - for standard input
+    /// A file, a model's or a pipeline's folder, a dataset, a URL, or - for standard input
     path: PathBuf,
     /// Print JSON, with the metadata in full
     #[arg(long)]
@@ -29,11 +29,11 @@ impl Ls {
     pub fn run(self, out: &mut impl Write) -> Outcome {
         // SAFETY: only headers are read.
         let options = unsafe { self.opening.options().for_listing() };
-        let components = ops::components(&self.path, &options)?;
+        let components = ops::components(self.opening.source(&self.path)?, &options)?;
         if !components.is_empty() {
             return self.list_pipeline(out, &components);
         }
-        let store = self.opening.open_with(&self.path, &options)?;
+        let store = self.opening.open_with(self.opening.source(&self.path)?, &options)?;
         let tensors = ops::list(&store)?;
         Status::Fine.after(match self.json {
             true => write_json(out, &Listing::new(&store, &tensors)),
@@ -42,7 +42,7 @@ impl Ls {
     }
 
     fn list_pipeline(&self, out: &mut impl Write, components: &[Component]) -> Outcome {
-        let open = |each: &Component| self.opening.open_with(&each.path, &each.options);
+        let open = |each: &Component| self.opening.open_with(each.source(), &each.options);
         let stores = components.iter().map(open).collect::<Result<Vec<_>, _>>()?;
         let tensors = stores.iter().map(ops::list).collect::<Result<Vec<_>, _>>()?;
         let listed = components.iter().map(|each| &*each.name).zip(stores.iter().zip(&tensors));

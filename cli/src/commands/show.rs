@@ -14,7 +14,7 @@ use crate::text::{Inert, grouped, rounded, size};
 
 #[derive(Args)]
 pub struct Show {
-    /// A file, a model's folder, a dataset, or - for standard input
+    /// A file, a model's folder, a dataset, a URL, or - for standard input
     path: PathBuf,
     #[command(flatten)]
     choice: Choice,

@@ -3,6 +3,7 @@ use std::path::PathBuf;
 
 use clap::Args;
 use serde::Serialize;
+use tensorfile::Source;
 use tensorfile::ops::{self, Integrity, TensorCheck, Verification, VerifyOptions};
 
 use crate::input::Opening;
@@ -12,7 +13,7 @@ use crate::text::{Inert, counted, grouped, write_json};
 
 #[derive(Args)]
 pub struct Verify {
-    /// A file, a model's folder, a dataset, or - for standard input
+    /// A file, a model's folder, a dataset, a URL, or - for standard input
     path: PathBuf,
     /// Also look for NaN and infinite values
     #[arg(long)]
@@ -27,8 +28,9 @@ pub struct Verify {
 impl Verify {
     pub fn run(self, out: &mut impl Write) -> Outcome {
         let options = VerifyOptions::new().finite(self.finite).progress(bar("verifying"));
-        let open = |path: &_, options: &_| self.opening.attempt(path, options);
-        let found = ops::verify_path(&self.path, &self.opening.options(), open, &options)?;
+        let open = |source: Source<'_>, options: &_| self.opening.attempt(source, options);
+        let source = self.opening.source(&self.path)?;
+        let found = ops::verify_source(source, &self.opening.options(), open, &options)?;
         drop(options);
         let status = if found.passes() { Status::Fine } else { Status::Found };
         status.after(match self.json {

@@ -1,6 +1,5 @@
 //! Appending rows.
 
-use std::path::PathBuf;
 use std::sync::Mutex;
 
 use pyo3::exceptions::{PyTypeError, PyValueError};
@@ -14,6 +13,7 @@ use crate::dtype::{DTypeArg, PyDType};
 use crate::error::{OrRaise, raise};
 use crate::gil;
 use crate::gil::lock;
+use crate::location::LocalPath;
 use crate::memory::ReadGuard;
 use crate::tensor::PyTensor;
 
@@ -107,7 +107,7 @@ impl Writer {
     #[staticmethod]
     fn create(
         py: Python<'_>,
-        path: PathBuf,
+        path: LocalPath,
         part: Option<&str>,
         columns: Vec<Described<DTypeArg>>,
     ) -> PyResult<Self> {
@@ -119,7 +119,7 @@ impl Writer {
     }
 
     #[staticmethod]
-    fn open(py: Python<'_>, path: PathBuf, part: Option<&str>) -> PyResult<Self> {
+    fn open(py: Python<'_>, path: LocalPath, part: Option<&str>) -> PyResult<Self> {
         Self::new(py, || match part {
             Some(part) => Appender::open_part(path, part),
             None => Appender::open(path),
@@ -129,7 +129,7 @@ impl Writer {
     #[staticmethod]
     fn resume_part(
         py: Python<'_>,
-        path: PathBuf,
+        path: LocalPath,
         part: &str,
         columns: Vec<Described<DTypeArg>>,
     ) -> PyResult<Self> {

@@ -267,7 +267,9 @@ impl PyTensor {
         let tensor = self.host()?;
         gil::released(py, || {
             // NumPy sees a stored tensor in another mapping.
-            if let Ok(Some(private)) = tensor.map_private(Isolation::Shared) {
+            if tensor.is_in_memory()
+                && let Ok(Some(private)) = tensor.map_private(Isolation::Shared)
+            {
                 private.as_tensor().advise(advice)?;
             }
             tensor.advise(advice)

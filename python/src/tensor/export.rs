@@ -18,8 +18,8 @@ use crate::buffer::{self, Bytes};
 use crate::dlpack;
 use crate::dtype::{PyDType, no_array_type};
 use crate::error::{self, raise};
-use crate::gil;
 use crate::memory::address;
+use crate::{gil, network};
 
 /// A NumPy array over the elements of `tensor`, which are read first if they are not in memory.
 /// `writable` is a promise that they may be written, as those of a writable raw tensor may.
@@ -157,6 +157,10 @@ impl PyTensor {
             return Ok(Cow::Borrowed(exported));
         }
         Ok(Cow::Owned(match &self.memory {
+            _ if self.may_be_remote() => match map_fetched(py, tensor, Isolation::Shared)? {
+                Some(private) => private,
+                None => read(py, tensor)?,
+            },
             _ if tensor.as_ptr().is_none() => read(py, tensor)?,
             Memory::Stored(member) if member.is_writable() => {
                 gil::released(py, || member.prepare_to_write().map(|()| tensor.clone()))?
@@ -181,6 +185,11 @@ impl PyTensor {
             }
         };
         to_numpy(py, tensor, self.is_writable())
+    }
+
+    /// Whether mapping the elements may have to wait for the network.
+    fn may_be_remote(&self) -> bool {
+        network::is_in_use() && !self.tensor.is_in_memory() && !self.is_writable()
     }
 
     pub(super) fn dlpack_device(&self) -> [i32; 2] {
@@ -226,12 +235,18 @@ impl PyTensor {
             (None, Memory::Stored(_)) => {
                 let isolation =
                     copy.map_or(Isolation::ExclusiveUnlessSmall, |_| Isolation::Exclusive);
-                match self.tensor.map_private(isolation) {
-                    Ok(Some(private)) => {
-                        let tensor = private.into_tensor();
-                        return Ok(Export { tensor, is_private: true, is_copy: false });
-                    }
-                    _ => "its file cannot be mapped again",
+                let private = match self.may_be_remote() {
+                    true => map_fetched(py, &self.tensor, isolation)?,
+                    false => self
+                        .tensor
+                        .map_private(isolation)
+                        .ok()
+                        .flatten()
+                        .map(RawTensor::into_tensor),
+                };
+                match private.filter(is_aligned) {
+                    Some(tensor) => return Ok(Export { tensor, is_private: true, is_copy: false }),
+                    None => "its file cannot be mapped again",
                 }
             }
         };
@@ -271,6 +286,19 @@ impl PyTensor {
         }
         Ok(interface)
     }
+}
+
+/// Fetches a remote tensor, and maps it from the cache. `None` if it is better to read a copy, as
+/// for a strided one, whose gaps need not be fetched.
+fn map_fetched(py: Python<'_>, tensor: &Tensor, isolation: Isolation) -> PyResult<Option<Tensor>> {
+    if !tensor.is_contiguous() {
+        return Ok(None);
+    }
+    gil::fetching(py, || match tensor.map_private(isolation) {
+        // The system refused a mapping.
+        Err(error) if error.raw_os_error().is_some() => Ok(None),
+        mapped => Ok(mapped?.map(RawTensor::into_tensor)),
+    })
 }
 
 fn is_aligned(tensor: &Tensor) -> bool {

@@ -60,7 +60,7 @@ class safe_open:
         if not self._is_torch and self._device != "cpu":
             raise SafetensorError(f"device {device} is not supported for framework numpy")
         with as_file_not_found(), as_safetensor_error():
-            self._store = open(os.fspath(filename), mmap=backend == "mmap")
+            self._store = open(_path(filename), mmap=backend == "mmap")
 
     def __enter__(self) -> Self:
         return self
@@ -112,6 +112,12 @@ class safe_open:
         on_host = tensor.torch()
         with also_as(SafetensorError, RuntimeError, TypeError):
             return on_host.to(self._device)
+
+
+def _path(filename: StrPath) -> StrPath:
+    """Refuses a file object, and leaves a `Path` one, so that it is never taken for a URL."""
+    path = os.fspath(filename)
+    return filename if isinstance(path, str) else path
 
 
 class _safe_open_handle(safe_open):
