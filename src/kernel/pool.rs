@@ -18,7 +18,8 @@ static THREADS: AtomicUsize = AtomicUsize::new(0);
 
 /// Sets how many threads, the caller's included, work on each large copy, conversion or checksum.
 ///
-/// This applies to the whole process, from the next job on. With 1 no thread is ever started. With
+/// This applies to the whole process, from the next job on. With 1 no thread is ever started, but
+/// to wait for several [remote files](crate::Folder) at once. With
 /// 0 the default returns: the environment variable `TENSORFILE_THREADS` if it holds a positive
 /// number, or else one thread for each available core, up to 16. Counts above 256 mean 256.
 ///

@@ -95,6 +95,7 @@ impl TensorRef<'_> {
             Buffer::Memory(memory) => {
                 memory.check_range(0, layout.span().end).map(|()| None).ok()?
             }
+            Buffer::Remote(file) if file.is_mapped() => None,
             _ => self.provenance.detached,
         };
         Some(Self::new(buffer, layout, Provenance { detached, ..self.provenance.clone() }))

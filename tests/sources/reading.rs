@@ -82,6 +82,25 @@ fn files_beyond_the_first_window_read_as_local_ones_do() -> Outcome {
 }
 
 #[test]
+fn a_slice_within_one_tile_aliases_the_local_file() -> Outcome {
+    let folder = tempfile::tempdir()?;
+    let arrow = SAMPLES.iter().find(|sample| sample.name.starts_with("Arrow")).unwrap();
+    (arrow.write)(&folder.path().join("m.arrow"), 3)?;
+    let remote = Bucket::new(folder.path(), Mode::Cached).store("m.arrow")?;
+    // SAFETY: the file is this test's own.
+    let local = unsafe { Store::open(folder.path().join("m.arrow"))? };
+    let reasons = |store: &Store| {
+        let reason = |(_, tensor): (_, Tensor)| {
+            tensor.slice(0, ..1)?.view_bytes().map(|it| it.copy_reason())
+        };
+        store.tensors()?.into_iter().map(reason).collect::<tensorfile::Result<Vec<_>>>()
+    };
+    assert!(reasons(&local)?.contains(&None));
+    assert_eq!(reasons(&remote)?, reasons(&local)?);
+    Ok(())
+}
+
+#[test]
 fn no_way_to_the_elements_finds_a_hole() -> Outcome {
     type Way = fn(&Tensor) -> tensorfile::Result<Vec<u8>>;
     let ways: [Way; 14] = [

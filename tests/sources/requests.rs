@@ -44,6 +44,40 @@ fn listing_reads_headers_in_few_requests() -> Outcome {
     Ok(())
 }
 
+#[test]
+#[cfg(feature = "deflate")]
+fn compressed_arrays_are_listed_and_read_without_a_request_for_each() -> Outcome {
+    use std::io::Write;
+
+    let (folder, mut zip) = (tempfile::tempdir()?, rawzip::ZipArchiveWriter::new(Vec::new()));
+    for (name, tensor) in tensors(12, 100) {
+        let mut npy = Vec::new();
+        SaveOptions::new().format(tensorfile::Format::Npy).save_to(&mut npy, [("data", tensor)])?;
+        let name = format!("{name}.npy");
+        let member = zip.new_file(&*name).compression_method(rawzip::CompressionMethod::DEFLATE);
+        let (mut member, config) = member.start()?;
+        let level = flate2::Compression::none();
+        let mut writer = config.wrap(flate2::write::DeflateEncoder::new(&mut member, level));
+        writer.write_all(&npy)?;
+        let (encoder, descriptor) = writer.finish()?;
+        encoder.finish()?;
+        member.finish(descriptor)?;
+    }
+    let path = folder.path().join("m.npz");
+    fs::write(&path, zip.finish()?)?;
+    for mode in MODES {
+        let bucket = Bucket::new(folder.path(), mode);
+        let (store, counts) = (bucket.store("m.npz")?, bucket.counts());
+        assert!(counts.round_trips == 3 && counts.bytes < 2 * WINDOW + 20_000, "{counts:?}");
+        store.tensor("w5")?.view::<f32>()?;
+        assert_eq!(bucket.counts().round_trips, 1);
+        store.load(None)?;
+        assert_eq!(bucket.counts().round_trips, 1);
+        assert_same(&bucket, "m.npz", &path, &OpenOptions::new());
+    }
+    Ok(())
+}
+
 /// How a checkpoint's zip is laid out, given the number of each member.
 #[derive(Clone, Copy)]
 struct Style {
