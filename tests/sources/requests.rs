@@ -9,6 +9,7 @@ use tensorfile::{
 
 use crate::bucket::{Bucket, MODES, Mode};
 use crate::reading::assert_same;
+use crate::samples::SAMPLES;
 use crate::{Outcome, fails, rows, tensors};
 
 const WINDOW: usize = 256 << 10;
@@ -225,6 +226,22 @@ fn a_read_asks_once_for_just_its_own_bytes() -> Outcome {
         read(&tensor)?;
         let counts = bucket.counts();
         assert_eq!((counts.round_trips, counts.bytes), (1, bytes), "{mode:?}");
+    }
+    Ok(())
+}
+
+#[test]
+fn a_computed_tensor_asks_for_its_operands_at_once() -> Outcome {
+    let folder = tempfile::tempdir()?;
+    let is_computed = |name: &str| name.contains("varints") || name.contains("sparse");
+    for sample in SAMPLES.iter().filter(|sample| is_computed(sample.name)) {
+        (sample.write)(&folder.path().join("m"), 200_000)?;
+        for mode in MODES {
+            let bucket = Bucket::new(folder.path(), mode);
+            let (store, _) = (bucket.store("m")?, bucket.counts());
+            store.tensors()?[0].1.to_vec::<f64>()?;
+            assert_eq!(bucket.counts().round_trips, 1, "{}, {mode:?}", sample.name);
+        }
     }
     Ok(())
 }

@@ -106,6 +106,24 @@ impl Compute for Evaluator {
             None => Error::new(error.kind(), error.message()),
         })
     }
+
+    /// Only for a remote file, where each of the many small reads would otherwise be a request.
+    fn inputs(&self, elements: Range<usize>) -> Result<Vec<Tensor>> {
+        let Buffer::Remote(_) = self.file else { return Ok(Vec::new()) };
+        let (store, is_prepared) = (self.operands()?, self.prepared.get().is_some());
+        let unread = if is_prepared { 1 } else { store.len() };
+        let mut inputs =
+            (0..unread).map(|index| store.checksummed_bytes(index)).collect::<Result<Vec<_>>>()?;
+        if let Formula::PerTensor { bits, .. } | Formula::PerChannel { bits, .. } =
+            self.computed.formula
+            && let codes = store.tensor_at(0)?
+            && let Ok(codes) = codes.reshape(&[codes.len()])
+        {
+            let each = (8 / bits).max(1);
+            inputs[0] = codes.slice(0, elements.start / each..elements.end.div_ceil(each))?;
+        }
+        Ok(inputs)
+    }
 }
 
 struct Quantized {
