@@ -29,7 +29,7 @@ fn cache_lists_and_clears_fetched_files() {
     assert_eq!(listed["files"][0]["location"], "InMemory/m.safetensors");
     assert_eq!(listed["files"][0]["cached_bytes"], json!(len));
     assert!(run("cache --list").contains("InMemory/m.safetensors"));
-    assert_eq!(run("cache --clear"), format!("removed {len} B\n"));
+    assert_eq!(run("cache --clear"), "removed 4.0 KiB\n");
     assert!(run("cache --list").starts_with("0 B cached in "));
     shell.expect(2, "cache");
     shell.expect(2, "cache model.safetensors --list");

@@ -56,12 +56,15 @@ struct Room {
 
 impl Room {
     /// Makes room for `bytes`. Small amounts are saved up, since each look reads the whole folder.
-    fn make(&self, bytes: u64) {
+    /// Says whether it looked.
+    fn make(&self, bytes: u64) -> bool {
         let interval = (self.limit / 64).clamp(1, TRIM_INTERVAL);
         let before = self.growth.fetch_add(bytes, Relaxed);
-        if before / interval != (before + bytes) / interval {
+        let is_due = before / interval != (before + bytes) / interval;
+        if is_due {
             self.trim(self.limit.saturating_sub(bytes));
         }
+        is_due
     }
 
     fn trim(&self, limit: u64) {
@@ -221,7 +224,7 @@ impl Job {
     /// So processes that want the same file share the work.
     async fn run(mut self) -> Result<()> {
         let (shared, total) = (Arc::clone(&self.shared), self.total);
-        shared.room.make(total);
+        let made_room = shared.room.make(total);
         // A process that is stopped keeps its locks, so they are respected only for so long.
         let patience = shared.session.options.timeout.saturating_mul(3);
         let (mut running, mut last_change) = (JoinSet::new(), Instant::now());
@@ -253,6 +256,10 @@ impl Job {
         }
         while let Some(ended) = running.join_next().await {
             ended.unwrap_or_else(panicked)?;
+        }
+        if made_room {
+            // Other files may have grown into the same room.
+            shared.room.trim(shared.room.limit);
         }
         Ok(())
     }
