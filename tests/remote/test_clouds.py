@@ -100,7 +100,7 @@ def test_s3_has_the_same_retries_and_checks(server, sums, fetch):
     server.fault = fail_some
     assert fetch(URL, *sums) == sums
     server.fault = lambda *_: (server.root / "bucket/model.safetensors").touch()
-    assert fetch.error(URL, *sums).endswith("(Conflict)")
+    assert fetch.error(URL, *sums, cache="off").endswith("(Conflict)")
     server.fault, server.serves_ranges = lambda *_: None, False
     assert fetch(URL, *sums) == sums
 
