@@ -345,6 +345,14 @@ def distributed_checkpoints() -> Seeds:
 
     yield from (join(info(0, 0), info(*corner)) for corner in [(2, 0), (0, 3), (0, 0)])
 
+    manifest = {"format": "tensorfile.checkpoint", "version": 1, "id": "0" * 32}
+    manifest["files"] = {"shard-00001-model-00001-of-00001.safetensors": "1"}
+    manifest |= {"shapes": {"w": [2, 3], "scalar": [], "empty": [0, 2]}, "beside_model": False}
+    values = ["map", "a.0", ["map", "$type", "set", "value", ["list", 1.5, ["bytes", "ff"], None]]]
+    paths = ["map", "a.0", ["tuple", "a", 0], "w", ["tuple", "w"]]
+    state = {"version": 1, "tree": ["map", "values", values, "planner_data", paths]}
+    yield join(json.dumps(manifest).encode()[:-1], json.dumps(state).encode())
+
 
 def main() -> None:
     checksums = "".join(f"={zlib.crc32(bytes([1] * size)):08x}" for size in (8, 4)) + "?00000000"

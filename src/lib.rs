@@ -33,6 +33,7 @@
 //! | wrap bytes, or an open file at its cursor | [`TensorRef::from_buffer`], [`FileTensor`] |
 //! | share memory with other writers | [`RawTensor`] |
 //! | append rows and read them shuffled | [`dataset`] |
+//! | save a checkpoint from several processes | [`distributed`] |
 //! | save or send nested values | [`tree`] |
 //! | convert, compare or verify whole files | [`ops`] |
 //!
@@ -54,6 +55,7 @@
 #![deny(unsafe_code)]
 
 pub mod dataset;
+pub mod distributed;
 mod dtype;
 mod error;
 mod format;

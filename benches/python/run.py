@@ -7,6 +7,7 @@ import tempfile
 from pathlib import Path
 
 import arrow_rows
+import checkpoint_io
 import convert
 import grow
 import into
@@ -34,6 +35,7 @@ JOBS = {
     "grow": grow.run,
     "save": save.run,
     "async": save.run_async,
+    "dcp": checkpoint_io.run,
     "merge": merge.run,
     "ranks": merge.run_open,
     "pack": pack.run,

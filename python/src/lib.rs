@@ -15,6 +15,7 @@
 
 mod buffer;
 mod dataset;
+mod distributed;
 mod dlpack;
 mod dtype;
 mod edit;
@@ -58,6 +59,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     edit::register(module)?;
     ops::register(module)?;
     dataset::register(module)?;
+    distributed::register(module)?;
     imports::warm_up(module)
 }
 

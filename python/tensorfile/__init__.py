@@ -1,5 +1,8 @@
 """Open the tensor files you already have, without copying them, and change them safely."""
 
+from importlib import import_module as _import_module
+from types import ModuleType as _ModuleType
+
 from . import _hooks, _indexing, _native, safetensors, tree
 from ._edit import Edit, checksum, edit
 from ._errors import (
@@ -86,3 +89,10 @@ __all__ = [
     "verify",
     "writer",
 ]
+
+
+def __getattr__(name: str) -> _ModuleType:
+    """These modules import torch, so they wait for their first use."""
+    if name not in ("distributed", "torch"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return _import_module(f"{__name__}.{name}")

@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use super::names::{ADAPTER, WeightsName};
 use crate::error::Result;
+use crate::format::distributed::manifest::MANIFEST;
 use crate::storage::FileSystem;
 
 /// A file or a sub-folder of more bytes or more files than this is data, and no side file.
@@ -97,6 +98,9 @@ impl SideFiles {
 impl Weights {
     /// Whether its name says that a file is these weights in some form, or the index of such.
     fn are_named_by(&self, file: &Path) -> bool {
+        if file.file_name().is_some_and(|name| name == MANIFEST) {
+            return true;
+        }
         let Some(name) = WeightsName::of(file) else { return false };
         let has_our_stem = self.name.as_ref().is_some_and(|ours| ours.stem() == name.stem());
         // An adapter beside a whole model is loaded on top of it.

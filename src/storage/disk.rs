@@ -144,6 +144,11 @@ pub(crate) fn remove(path: &Path) -> Result<()> {
     })
 }
 
+/// Removes an empty folder.
+pub(crate) fn remove_folder(path: &Path) -> Result<()> {
+    perform(Some(path), Step::Remove, || fs::remove_dir(path))
+}
+
 /// Makes the creations, renames and removals in a folder durable.
 pub(crate) fn sync_folder(path: &Path) -> Result<()> {
     use io::ErrorKind::{InvalidInput, PermissionDenied, Unsupported};

@@ -4,7 +4,7 @@ mod align;
 mod builder;
 mod decode;
 mod derived;
-mod distributed;
+pub(crate) mod distributed;
 mod edit;
 mod file_tensor;
 mod inventory;

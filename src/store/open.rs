@@ -175,6 +175,9 @@ impl<'o> Opener<'o> {
                 inventory.located_from = self.located_from(asked, &path);
                 inventory.variant.clone_from(&self.options.variant);
                 let is_mixed = inventory.index.is_some() && inventory.is_replaced();
+                if asked != path && self.has_gained_manifest(asked) {
+                    return Ok(None);
+                }
                 let store = Store::new(inventory, parts, self.options.verify);
                 // A writer that keeps growing keeps rewriting the index.
                 let has_grown = || self.options.locking == Locking::Live && !store.is_replaced();

@@ -37,6 +37,8 @@ pub enum Repair {
     PassedOver(PathBuf),
     /// The shard at the first path was given its usual name, the second.
     RenamedShard(PathBuf, PathBuf),
+    /// The distributed checkpoint in this folder had committed, and its files were moved into place.
+    FinishedCommit(PathBuf),
 }
 
 impl fmt::Display for Repair {
@@ -53,6 +55,7 @@ impl fmt::Display for Repair {
             }
             Self::WroteHeader(path) => write!(f, "brought the header of {path:?} up to date"),
             Self::RenamedShard(from, to) => write!(f, "renamed the shard {from:?} to {to:?}"),
+            Self::FinishedCommit(path) => write!(f, "finished an interrupted save to {path:?}"),
             Self::PassedOver(path) => write!(f, "passed over {path:?}, which is being appended to"),
         }
     }
@@ -70,6 +73,7 @@ pub(crate) fn repair(path: &Path, wait: &LockWait) -> Result<Vec<Repair>> {
 }
 
 fn repair_all(path: &Path, wait: &LockWait) -> Result<Vec<Repair>> {
+    let mut done = if path.is_dir() { super::distributed::repair(path)? } else { Vec::new() };
     let (folder, files) = files_of(path)?;
     // A replacement is made beside the file itself, wherever links to it are.
     let real = |path: &Path| fs::canonicalize(path).ok();
@@ -77,7 +81,6 @@ fn repair_all(path: &Path, wait: &LockWait) -> Result<Vec<Repair>> {
         files.iter().filter_map(|file| Some(real(file)?.parent()?.to_owned())).collect();
     others.remove(&real(&folder).unwrap_or_default());
 
-    let mut done = Vec::new();
     for folder in [&folder].into_iter().chain(&others) {
         done.extend(clear_leftovers(folder, wait)?);
     }

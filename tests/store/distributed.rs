@@ -262,3 +262,62 @@ fn remote_shards_are_found_and_a_box_reads_only_its_own() {
     let error = Far::open(folder.path(), false).0.unwrap_err();
     assert!(error.to_string().contains("\"shard-00003-"), "{error}");
 }
+
+const MANIFEST: &str = "tensorfile-checkpoint.json";
+
+/// Three ranks of our writer saved it.
+fn first_version() -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/store/fixtures/checkpoint-v1")
+}
+
+/// What goes wrong with a copy of the fixture once `damage` has been done to it.
+fn error_after(damage: impl FnOnce(&Path)) -> tensorfile::Error {
+    let folder = tempfile::tempdir().unwrap();
+    for file in fs::read_dir(first_version()).unwrap().flatten() {
+        fs::copy(file.path(), folder.path().join(file.file_name())).unwrap();
+    }
+    damage(folder.path());
+    Store::open_unmapped(folder.path()).unwrap_err()
+}
+
+#[test]
+fn the_first_version_of_our_manifest_opens_from_anywhere() {
+    let folder = first_version();
+    let local = [&folder, &folder.join(MANIFEST)].map(Store::open_unmapped);
+    for store in local.into_iter().chain([true, false].map(|lists| Far::open(&folder, lists).0)) {
+        let store = store.unwrap();
+        let weights = store.tensor("model.w").unwrap();
+        assert_eq!(weights.shape(), [7, 2]);
+        assert_eq!(weights.to_vec::<f32>().unwrap(), Vec::from_iter((0..14u8).map(f32::from)));
+        assert_eq!(store.metadata().get("step").and_then(|step| step.as_u64()), Some(7));
+        assert!(tensorfile::distributed::state(&store).id.is_some());
+        let found = ops::verify(&store, &VerifyOptions::new()).unwrap();
+        assert!(found.passes() && found.notes.is_empty(), "{found:?}");
+    }
+}
+
+#[test]
+fn our_manifest_shows_that_the_last_shard_is_lost() {
+    let error = error_after(|folder| fs::remove_file(shard(folder, 2)).unwrap());
+    assert!(error.to_string().contains("\"shard-00003-"), "{error}");
+}
+
+#[test]
+fn a_manifest_that_is_damaged_or_too_new_is_refused() {
+    for (from, to, kind) in [
+        (r#"checkpoint","version":1"#, r#"checkpoint","version":2"#, ErrorKind::Unsupported),
+        (r#""step",7"#, r#""step",8"#, ErrorKind::Damaged),
+        ("[7,2]", "[8,2]", ErrorKind::Malformed),
+        (r#"{"model.w""#, r#"{"other""#, ErrorKind::Malformed),
+        (r#""shard-00001"#, r#""../shard-00001"#, ErrorKind::Malformed),
+        (r#""id":""#, r#""id":"../"#, ErrorKind::Malformed),
+        (r#".safetensors":""#, r#".safetensors":"0"#, ErrorKind::Conflict),
+        ("}\n", "", ErrorKind::Truncated),
+    ] {
+        let error = error_after(|folder| {
+            let text = fs::read_to_string(folder.join(MANIFEST)).unwrap();
+            fs::write(folder.join(MANIFEST), text.replacen(from, to, 1)).unwrap();
+        });
+        assert_eq!(error.kind(), kind, "{to}: {error}");
+    }
+}

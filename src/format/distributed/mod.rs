@@ -3,8 +3,10 @@
 //! [`native`] reads the pickled metadata of torch's own layout, and [`sharded`] the headers of its
 //! sharded safetensors. Both add to one [`ChunkIndex`].
 
+pub(crate) mod manifest;
 mod native;
 mod sharded;
+mod typed;
 mod value;
 
 use std::fmt;
@@ -14,6 +16,7 @@ use indexmap::{IndexMap, IndexSet};
 use smallvec::SmallVec;
 
 pub(crate) use sharded::is_sharding_key;
+pub(crate) use typed::{TYPE, VALUE, parse_typed};
 pub(crate) use value::{Plain, parse_plain, parse_saved};
 
 use crate::dtype::DType;

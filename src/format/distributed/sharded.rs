@@ -18,7 +18,7 @@ struct Sharding {
 
 /// Whether a key of a shard's metadata is about the shard, and so untrue of the whole.
 pub(crate) fn is_sharding_key(key: &str) -> bool {
-    matches!(key, SHARDING_INFO | VERSION)
+    matches!(key, SHARDING_INFO | VERSION | super::manifest::SHARD_ID)
 }
 
 impl ChunkIndex {

@@ -4,6 +4,7 @@ use crate::error::{Result, bail};
 use crate::format::detect::Probe;
 use crate::format::torch::pickle::{self, Kind, Object, Reader};
 use crate::format::torch::{self, Budget, latin1_text, scalar};
+use crate::format::zip::Member;
 use crate::format::{Catalog, Input, Value};
 
 /// Python's own types, nested.
@@ -26,14 +27,25 @@ pub(crate) fn parse_saved(input: &Input<'_>) -> Result<Catalog> {
 
 /// The value in such a file, if it is plain throughout.
 pub(crate) fn parse_plain(input: &Input<'_>) -> Option<Plain> {
-    let file = Probe::new(input).ok()?;
-    let member = file.zip().ok()?.members().iter().find(|it| it.name.ends_with("/data.pkl"))?;
-    let bytes = &member.read(input).ok()?[..];
-    let graph = pickle::load(&mut Reader::new(&bytes, 0..member.len, input.limits)).ok()?;
+    // A saved tree's JSON may not nest much deeper.
+    with_pickle(input, |root, budget| Ok(plain(root, input.limits.nesting.min(64), budget))).ok()?
+}
+
+/// Gives `read` the object that such a file holds.
+pub(super) fn with_pickle<T>(
+    input: &Input<'_>,
+    read: impl FnOnce(Object<'_>, &mut Budget<'_>) -> Result<T>,
+) -> Result<T> {
+    let file = Probe::new(input)?;
+    let is_pickle = |member: &&Member| member.name.ends_with("/data.pkl");
+    let Some(member) = file.zip().ok().and_then(|zip| zip.members().iter().find(is_pickle)) else {
+        bail!(Malformed, "its bytes are not a file of `torch.save`");
+    };
+    let bytes = &member.read(input)?[..];
+    let graph = pickle::load(&mut Reader::new(&bytes, 0..member.len, input.limits))?;
     let mut budget = Budget::new(input.limits);
     budget.allow_for(&graph);
-    // A saved tree's JSON may not nest much deeper.
-    plain(graph.root(), input.limits.nesting.min(64), &mut budget)
+    read(graph.root(), &mut budget)
 }
 
 fn plain(object: Object<'_>, depth: u64, budget: &mut Budget<'_>) -> Option<Plain> {

@@ -21,6 +21,7 @@ mod walk;
 pub(super) use bare::{ZippedObjects, detect_pickle, parse_objects, parse_pickle};
 pub(super) use container::{detect, parse};
 pub(super) use inline::latin1_text;
+pub(super) use numpy::is_array as is_numpy_array;
 pub(super) use plain::scalar;
 pub(super) use rebuild::dtype;
 pub(super) use storage::axes;

@@ -3,13 +3,15 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
+use super::has_current_manifest;
 use crate::error::{ErrorKind, Result, bail};
+use crate::format::distributed::manifest::MANIFEST;
 use crate::storage::{FileSystem, folder_of};
 
 pub(super) const METADATA: &str = ".metadata";
 
 /// Where torch puts the shards that it means to consolidate.
-const SHARDED: &str = "sharded";
+pub(super) const SHARDED: &str = "sharded";
 
 /// The files that describe a checkpoint, by rank.
 #[derive(PartialEq, Eq)]
@@ -18,10 +20,12 @@ pub(super) enum Layout {
     Native(Vec<String>),
     /// Sharded safetensors.
     Sharded(Vec<String>),
+    /// Sharded safetensors, which our manifest lists.
+    Manifest([String; 1]),
 }
 
 /// The folder and the layout of the checkpoint that `path` means, if it means one. A model that was
-/// `resolved` there comes first.
+/// `resolved` there comes before torch's checkpoint, and after ours.
 pub(super) fn find(
     file_system: &FileSystem,
     path: &Path,
@@ -30,13 +34,27 @@ pub(super) fn find(
     if path.file_name().is_some_and(|name| name == METADATA) && file_system.is_file(path)? {
         return Ok(Some((folder_of(path).to_owned(), Layout::Native(vec![METADATA.to_owned()]))));
     }
-    let may_be_checkpoint = match resolved {
-        Err(why) => matches!(why.kind(), ErrorKind::FileNotFound | ErrorKind::InvalidInput),
-        // The lone file of a later rank is no model, but what is left of a checkpoint.
-        Ok(file) => {
-            let shard = file.file_name().and_then(|name| ShardName::of(name.to_str()?));
-            file != path && shard.is_some_and(|shard| shard.rank != 1)
-        }
+    let ours =
+        |folder: &Path| Ok(Some((folder.to_owned(), Layout::Manifest([MANIFEST.to_owned()]))));
+    if path.file_name().is_some_and(|name| name == MANIFEST) && file_system.is_file(path)? {
+        return ours(folder_of(path));
+    }
+    let lone_shard = match resolved {
+        Ok(file) if file == path => return Ok(None),
+        Ok(file) => file.file_name().and_then(|name| ShardName::of(name.to_str()?)),
+        Err(why) if matches!(why.kind(), ErrorKind::FileNotFound | ErrorKind::InvalidInput) => None,
+        Err(_) => return Ok(None),
+    };
+    // A remote model is not worth a further request.
+    let may_be_ours = file_system.is_local() || resolved.is_err() || lone_shard.is_some();
+    if may_be_ours && has_current_manifest(file_system, path)? {
+        return ours(path);
+    }
+    // The lone file of a later rank is no model, but what is left of a checkpoint. So is one of ours
+    // that torch has saved over.
+    let may_be_checkpoint = match lone_shard {
+        Some(shard) => shard.rank != 1 || file_system.is_file(&path.join(MANIFEST))?,
+        None => resolved.is_err(),
     };
     if !may_be_checkpoint {
         return Ok(None);
@@ -101,13 +119,16 @@ impl Layout {
     }
 
     pub fn names(&self) -> &[String] {
-        let (Self::Native(names) | Self::Sharded(names)) = self;
-        names
+        match self {
+            Self::Native(names) | Self::Sharded(names) => names,
+            Self::Manifest(name) => name,
+        }
     }
 
     /// Fails if the numbers in the names show that a file is missing.
     pub fn check_complete(&self) -> Result<()> {
         let missing = match self {
+            Self::Manifest(_) => None,
             Self::Native(names) => {
                 let ranks = names.iter().filter_map(|name| rank_of_metadata(name)).collect();
                 first_gap(&ranks, 0, 0).map(metadata_of_rank)

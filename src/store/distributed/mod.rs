@@ -4,20 +4,34 @@
 //! are its chunks in those files.
 
 mod chunks;
+mod commit;
+#[cfg(test)]
+mod commit_tests;
 mod files;
+mod manifest;
 mod open;
+mod state;
 mod values;
+mod write;
 
 use std::collections::HashMap;
 use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use chunks::Chunks;
+use chunks::{Chunks, DataFiles};
+pub use commit::Commit;
+pub(super) use commit::repair;
 use files::Layout;
+use indexmap::IndexMap;
+use manifest::has_current_manifest;
+use state::Saved;
+pub use state::{State, state};
+pub use write::shard_writer;
 
 use super::{Part, Store};
 use crate::error::Result;
+use crate::format::distributed::{Location, Step};
 use crate::storage::FileSystem;
 
 /// What a store keeps of the checkpoint that it was opened from.
@@ -27,10 +41,14 @@ pub(crate) struct Checkpoint {
     /// Made absolute, if it is local.
     pub folder: PathBuf,
     layout: Layout,
-    /// How many of the store's parts are files.
-    files: usize,
+    /// The store's first parts.
+    data: Arc<DataFiles>,
     /// By the number of its part.
     tensors: HashMap<usize, Arc<Chunks>>,
+    /// The plain values in our manifest, or else where the native layout has each.
+    saved: Option<Saved>,
+    values: Vec<(String, Location)>,
+    paths: IndexMap<String, Vec<Step>>,
 }
 
 impl Checkpoint {
@@ -51,7 +69,7 @@ impl Store {
     /// The parts that are files, and not tensors that are made from those.
     pub(crate) fn files(&self) -> &[Part] {
         let parts = self.stored().parts();
-        &parts[..self.inventory.checkpoint.as_ref().map_or(parts.len(), |it| it.files)]
+        &parts[..self.inventory.checkpoint.as_ref().map_or(parts.len(), |it| it.data.files.len())]
     }
 
     /// The chunks of an entry, if it is a tensor of a distributed checkpoint.

@@ -6,8 +6,10 @@ use std::sync::Arc;
 
 use super::chunks::{Chunks, DataFile, DataFiles};
 use super::files::{self, Layout};
-use super::{Checkpoint, unless_salvaging, values};
+use super::state::Saved;
+use super::{Checkpoint, has_current_manifest, unless_salvaging, values};
 use crate::error::{ErrorKind, IoContext, Result, bail, error};
+use crate::format::distributed::manifest::MANIFEST;
 use crate::format::distributed::{ChunkIndex, Item, Location, is_sharding_key};
 use crate::format::{Catalog, Format, Metadata};
 use crate::limits::within;
@@ -17,30 +19,50 @@ use crate::store::open::{Files, Opener};
 use crate::store::{Fallback, Store, StoreBuilder};
 
 /// A checkpoint's files, open and parsed. Nothing has yet checked that their chunks fit together.
-struct Parsed {
-    index: ChunkIndex,
+pub(super) struct Parsed {
+    pub index: ChunkIndex,
     /// In the order of the index's.
-    files: Files,
+    pub files: Files,
     /// Of the files that only describe the others, and have been closed.
-    descriptions: Vec<Origin>,
-    metadata: Metadata,
-    /// The shape of the state dict, if it is not to be found from the index's paths.
-    tree: Option<String>,
+    pub descriptions: Vec<Origin>,
+    pub metadata: Metadata,
+    /// What our manifest adds.
+    pub saved: Option<Saved>,
 }
 
 impl Opener<'_> {
+    fn finds_checkpoints(&self) -> bool {
+        self.options.variant.is_none() && self.options.headerless.is_none()
+    }
+
+    /// For a folder that was found to have none: whether a commit has come since.
+    pub(in crate::store) fn has_gained_manifest(&self, folder: &Path) -> bool {
+        self.finds_checkpoints()
+            && self.file_system.is_local()
+            && has_current_manifest(self.file_system, folder).unwrap_or(false)
+    }
+
     /// Opens the checkpoint that `path` means, if it means one and not the `resolved` model.
     pub(in crate::store) fn open_checkpoint(
         &self,
         path: &Path,
         resolved: &Result<PathBuf>,
     ) -> Result<Option<Store>> {
-        if self.options.variant.is_some() || self.options.headerless.is_some() {
+        if !self.finds_checkpoints() {
             return Ok(None);
         }
-        let Some((folder, layout)) = files::find(self.file_system, path, resolved)? else {
-            return Ok(None);
-        };
+        let found = files::find(self.file_system, path, resolved);
+        let is_ours = matches!(found, Ok(Some((_, Layout::Manifest(_)))));
+        let open = |(folder, layout): (PathBuf, _)| self.open_layout(path, &folder, layout);
+        match found.and_then(|found| found.map(open).transpose()) {
+            Err(_) if !is_ours && self.has_gained_manifest(path) => {
+                open((path.to_owned(), Layout::Manifest([MANIFEST.to_owned()]))).map(Some)
+            }
+            opened => opened,
+        }
+    }
+
+    fn open_layout(&self, path: &Path, folder: &Path, layout: Layout) -> Result<Store> {
         if self.access == Access::Update {
             bail!(ReadOnly, "a distributed checkpoint cannot be updated; `convert` it first");
         }
@@ -48,16 +70,23 @@ impl Opener<'_> {
         let first = folder.join(&layout.names()[0]);
         let parsed = unless_salvaging(self.options.salvage, layout.check_complete())
             .and_then(|()| match &layout {
-                Layout::Native(names) => self.parse_native(&folder, names),
-                Layout::Sharded(names) => self.parse_shards(&folder, names),
+                Layout::Native(names) => self.parse_native(folder, names),
+                Layout::Sharded(names) => self.parse_shards(folder, names),
+                Layout::Manifest(_) => self.parse_manifest(folder),
             })
             .map_err(|error| error.in_file(&*first))?;
-        self.assemble(parsed, path, &folder, layout).map(Some)
+        self.assemble(parsed, path, folder, layout)
     }
 
-    fn parsed(&self) -> Parsed {
-        let (files, descriptions, metadata, tree) = Default::default();
-        Parsed { index: ChunkIndex::new(&self.options.limits), files, descriptions, metadata, tree }
+    pub(super) fn parsed(&self) -> Parsed {
+        let (files, descriptions, metadata, saved) = Default::default();
+        Parsed {
+            index: ChunkIndex::new(&self.options.limits),
+            files,
+            descriptions,
+            metadata,
+            saved,
+        }
     }
 
     fn parse_native(&self, folder: &Path, names: &[String]) -> Result<Parsed> {
@@ -107,7 +136,7 @@ impl Opener<'_> {
     }
 
     /// A file's chunks are in the index, and do not count as tensors.
-    fn no_tensors(&self) -> Catalog {
+    pub(super) fn no_tensors(&self) -> Catalog {
         Catalog::of_len(Format::Distributed, 0, &self.options.limits)
     }
 
@@ -118,7 +147,7 @@ impl Opener<'_> {
         folder: &Path,
         layout: Layout,
     ) -> Result<Store> {
-        let Parsed { index, files: Files { parts, origins, .. }, descriptions, metadata, tree } =
+        let Parsed { index, files: Files { parts, origins, .. }, descriptions, metadata, saved } =
             parsed;
         let ChunkIndex { files: names, items, paths, limits, .. } = index;
         let files = names.into_iter().zip(&parts).map(|(name, part)| DataFile {
@@ -132,9 +161,12 @@ impl Opener<'_> {
         let mut store = StoreBuilder::new(Format::Distributed, &limits, Fallback::Requested);
         store.set_files(parts);
         store.catalog.metadata = metadata;
-        let (mut tensors, mut leaves) = (HashMap::new(), Vec::new());
+        let (mut tensors, mut leaves, mut locations) = (HashMap::new(), Vec::new(), Vec::new());
         for (name, item) in items {
             let is_value = matches!(item, Item::Value(_));
+            if let Item::Value(location) = &item {
+                locations.push((name.clone(), location.clone()));
+            }
             let added = match item {
                 Item::Tensor(tensor) => {
                     Chunks::assemble(tensor, &files).and_then(|(whole, chunks)| {
@@ -156,7 +188,9 @@ impl Opener<'_> {
                 Err(error) => return Err(error.in_tensor(&name)),
             }
         }
-        store.catalog.tree = tree.or_else(|| values::describe(leaves, &paths, &limits));
+        leaves
+            .extend(saved.iter().flat_map(Saved::plain_values).map(|(name, it)| (name, Some(it))));
+        store.catalog.tree = values::describe(leaves, &paths, &limits);
 
         let absolute = |path: &Path| match self.file_system {
             FileSystem::Local => std::path::absolute(path).while_trying("resolve the path"),
@@ -169,8 +203,11 @@ impl Opener<'_> {
             path: path.to_owned(),
             folder: absolute(folder)?,
             layout,
-            files: files.files.len(),
+            data: files,
             tensors,
+            saved,
+            values: locations,
+            paths,
         }));
         Ok(Store::new(inventory, parts, self.options.verify))
     }

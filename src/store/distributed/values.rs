@@ -50,7 +50,7 @@ pub(super) fn add(store: &mut StoreBuilder, name: &str, bytes: Vec<u8>) -> Resul
     })
 }
 
-fn tree_of(plain: Plain) -> Option<Tree<'static>> {
+pub(super) fn tree_of(plain: Plain) -> Option<Tree<'static>> {
     let all = |items: Vec<Plain>| items.into_iter().map(tree_of).collect::<Option<Vec<_>>>();
     Some(match plain {
         Plain::None => Tree::None,
