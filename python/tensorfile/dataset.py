@@ -46,7 +46,8 @@ class Dataset:
     Args:
         source: A dataset's folder; a path that `tensorfile.open` takes, or an open store, whose
             tensors share their first axis; Megatron's files; an Arrow file, or a folder of Hugging
-            Face `datasets`; or a list of these, or of datasets, to join end to end.
+            Face `datasets`; the URL of any of these; or a list of these, or of datasets, to join
+            end to end.
         mmap: If false, nothing is mapped, and just the bytes that are needed are read.
         verify: Check each column's file against its checksum when it is first read.
         lock: Lock the files against being opened for update. Appending goes on regardless.

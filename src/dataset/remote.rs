@@ -336,7 +336,8 @@ fn windows_of(order: &Order, count: usize, len: usize, blocks: Blocks) -> Option
     for position in 0..count.min(order.len()) {
         let window = order.window_at(position, blocks)?;
         if !windows.contains(&window) {
-            room = room.checked_sub(window.len())?;
+            // Windows are fetched one after another, so a small one counts as a block.
+            room = room.checked_sub(window.len().max(blocks.rows))?;
             windows.push(window);
         }
     }

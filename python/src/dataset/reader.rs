@@ -56,13 +56,26 @@ impl Options {
 
 #[pyfunction]
 pub(super) fn open(py: Python<'_>, path: PathBuf, options: Options) -> PyResult<Reader> {
+    #[cfg(feature = "remote")]
+    if let Some(url) = path.to_str().filter(|it| tensorfile_remote::is_url(it) && !path.exists()) {
+        return options.open(py, gil::released(py, || source_at(url).map(Reference::from))?);
+    }
     options.open(py, path.into())
+}
+
+/// Credentials come from the environment, so that a pickle need hold none.
+#[cfg(feature = "remote")]
+fn source_at(url: &str) -> tensorfile::Result<tensorfile::Source<'static>> {
+    tensorfile_remote::Remote::new(url)?.source()
 }
 
 /// Opens the reference that a pickle holds.
 #[pyfunction]
 pub(super) fn reopen(py: Python<'_>, reference: &[u8], options: Options) -> PyResult<Reader> {
-    options.open(py, Reference::from_bytes(reference).or_raise()?)
+    let reference = Reference::from_bytes(reference).or_raise()?;
+    #[cfg(feature = "remote")]
+    let reference = gil::released(py, || reference.with_sources(source_at))?;
+    options.open(py, reference)
 }
 
 #[pyfunction]
