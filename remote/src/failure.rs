@@ -41,11 +41,20 @@ pub(crate) struct Failure {
     pub retry_after: Option<Duration>,
     /// The region that S3 says the bucket is in.
     pub region: Option<String>,
+    /// The server is away, and another program's copy of the folder lacks the file. Unless our cache
+    /// has it, it counts as absent, so that the search for a model goes on to other names.
+    pub seems_absent: bool,
 }
 
 impl Failure {
     pub fn new(cause: Cause, message: impl Into<String>) -> Self {
-        Self { cause, message: message.into(), retry_after: None, region: None }
+        Self {
+            cause,
+            message: message.into(),
+            retry_after: None,
+            region: None,
+            seems_absent: false,
+        }
     }
 
     pub fn of_kind(kind: ErrorKind, message: impl Into<String>) -> Self {
@@ -99,6 +108,14 @@ impl Failure {
     pub fn advising(mut self, advice: &str) -> Self {
         self.message = format!("{}; {advice}", self.message.trim_end_matches('.'));
         self
+    }
+
+    /// Makes `error` `FileNotFound` if its file [seems absent](Self::seems_absent).
+    pub fn settle(error: Error) -> Error {
+        match Self::behind(&error).filter(|failure| failure.seems_absent) {
+            Some(failure) => Error::new(ErrorKind::FileNotFound, &failure.message),
+            None => error,
+        }
     }
 
     /// The failure that `error` was made from, if it is of kind `Io`.

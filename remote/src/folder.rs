@@ -29,6 +29,16 @@ pub(crate) trait Backend: Send + Sync {
 
     /// As [`Folder::list`].
     async fn list(&self, name: &str) -> Result<Option<Vec<FolderEntry>>, Failure>;
+
+    /// Looks in another program's cache, once retries have not reached the server.
+    fn find_offline(&self, _name: &str, failure: Failure) -> Result<Found, Failure> {
+        Err(failure)
+    }
+
+    /// Lists that cache.
+    fn list_offline(&self, _name: &str) -> Option<Vec<FolderEntry>> {
+        None
+    }
 }
 
 pub(crate) enum Found {
@@ -54,7 +64,11 @@ impl RemoteFolder {
         let (session, backend, name) =
             (Arc::clone(&self.session), Arc::clone(&self.backend), name.to_owned());
         self.session.block_on(async move {
-            Ok(match session.retry().run(|| Arc::clone(&backend).find(&name)).await? {
+            let found = match session.retry().run(|| Arc::clone(&backend).find(&name)).await {
+                Err(failure) if failure.is_unreachable() => backend.find_offline(&name, failure),
+                found => found,
+            };
+            Ok(match found? {
                 Found::Remote(origin) => {
                     Opened::Remote(Object::open(session, origin, head_len).await?)
                 }
@@ -79,7 +93,14 @@ impl Folder for RemoteFolder {
     fn list(&self, name: &str) -> Result<Option<Vec<FolderEntry>>> {
         let (retry, backend, name) =
             (self.session.retry(), Arc::clone(&self.backend), name.to_owned());
-        self.session.block_on(async move { Ok(retry.run(|| backend.list(&name)).await?) })
+        self.session.block_on(async move {
+            Ok(match retry.run(|| backend.list(&name)).await {
+                Err(failure) if failure.is_unreachable() => {
+                    Some(backend.list_offline(&name).ok_or(failure)?)
+                }
+                listed => listed?,
+            })
+        })
     }
 }
 

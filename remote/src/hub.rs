@@ -21,7 +21,7 @@ use url::Url;
 
 use crate::blob::LocalFile;
 use crate::client::{Client, authorization, body, header, redirect_target};
-use crate::failure::Failure;
+use crate::failure::{Cause, Failure};
 use crate::folder::{Backend, Found, join};
 use crate::options::{Options, parse_flag, variable};
 use crate::origin::{Origin, Reply, Validators};
@@ -111,6 +111,8 @@ pub(crate) struct Hub {
     cached: Option<PathBuf>,
     /// The first commit that the revision was seen to mean. Every file comes from it.
     commit: OnceBox<String>,
+    /// Whether the Hugging Face cache is standing in for the Hub.
+    is_away: AtomicBool,
 }
 
 /// What the Hub says of a file.
@@ -145,6 +147,7 @@ impl Hub {
             repo,
             prefix,
             commit: OnceBox::new(),
+            is_away: AtomicBool::new(false),
         };
         hub.pin(hub.repo.revision());
         Ok(hub)
@@ -226,11 +229,11 @@ impl Hub {
         without_secrets(&self.url(self.repo.segments(), path))
     }
 
-    /// Where the Hugging Face cache has `path` in `section`, at the pinned commit.
-    fn cached_path(&self, section: &str, path: &str) -> Option<PathBuf> {
+    /// Where the Hugging Face cache has `path`, at the pinned commit.
+    fn snapshot_path(&self, path: &str) -> Option<PathBuf> {
         // On Windows a name with a drive would replace the whole path.
         let commit = self.commit.get().filter(|_| !(cfg!(windows) && path.contains(':')))?;
-        Some(self.cached.as_ref()?.join(section).join(commit).join(path))
+        Some(self.cached.as_ref()?.join("snapshots").join(commit).join(path))
     }
 
     fn local(&self, file: Option<PathBuf>, path: &str, len: Option<u64>) -> Option<Found> {
@@ -239,40 +242,25 @@ impl Hub {
         len.is_none_or(|len| len == file.len).then_some(Found::Local(file))
     }
 
-    /// Without the Hub, the revision means what it did when the Hugging Face cache last asked.
-    fn pin_from_cache(&self) {
-        let file = self.cached.as_ref().map(|repo| repo.join("refs").join(self.repo.revision()));
-        if let Some(commit) = file.and_then(|file| fs::read_to_string(file).ok()) {
+    /// The path in the Hugging Face cache, if that has the revision as it was when last asked for.
+    fn offline_path(&self, path: &str) -> Option<PathBuf> {
+        let file = self.cached.as_ref()?.join("refs").join(self.repo.revision());
+        if let Ok(commit) = fs::read_to_string(file) {
             self.pin(commit.trim());
         }
+        self.snapshot_path("").filter(|snapshot| snapshot.is_dir())?;
+        self.is_away.store(true, Relaxed);
+        self.snapshot_path(path)
     }
 
-    fn find_offline(&self, path: &str) -> Option<Result<Found, Failure>> {
-        self.pin_from_cache();
-        let file = self.cached_path("snapshots", path)?;
-        if file.is_dir() || self.cached_path(".no_exist", path)?.is_file() {
-            return Some(Err(Failure::of_kind(ErrorKind::FileNotFound, "there is no such file")));
-        }
-        self.local(Some(file), path, None).map(Ok)
-    }
-
-    fn list_offline(&self, path: &str) -> Option<Vec<FolderEntry>> {
-        self.pin_from_cache();
-        let entries = fs::read_dir(self.cached_path("snapshots", path)?).ok()?.flatten();
-        let entries = entries.filter_map(|entry| {
-            let (name, found) =
-                (entry.file_name().into_string().ok()?, fs::metadata(entry.path()).ok()?);
-            Some(if found.is_dir() {
-                FolderEntry::folder(name)
-            } else {
-                FolderEntry::file(name, found.len())
-            })
-        });
-        Some(entries.collect())
+    /// Spares each further file the wait for a Hub that could not be reached.
+    fn check_not_away(&self) -> Result<(), Failure> {
+        let message = "it is not on this machine, and the Hub is unreachable or offline mode is on";
+        if self.is_away.load(Relaxed) { Err(Failure::new(Cause::Offline, message)) } else { Ok(()) }
     }
 
     /// `None` if the endpoint, which may be a plain mirror, has no tree API.
-    async fn list_online(&self, path: &str) -> Result<Option<Vec<FolderEntry>>, Failure> {
+    async fn tree(&self, path: &str) -> Result<Option<Vec<FolderEntry>>, Failure> {
         #[derive(Deserialize)]
         struct Entry {
             r#type: String,
@@ -329,16 +317,12 @@ impl Backend for Hub {
 
     async fn find(self: Arc<Self>, name: &str) -> Result<Found, Failure> {
         let path = join(&self.prefix, name);
-        let in_snapshot = |len| self.local(self.cached_path("snapshots", &path), &path, len);
+        let in_snapshot = |len| self.local(self.snapshot_path(&path), &path, len);
         if let Some(found) = in_snapshot(None) {
             return Ok(found);
         }
-        let Resolved { url, hash, len } = match self.resolve(&path).await {
-            Err(failure) if failure.is_unreachable() => {
-                return self.find_offline(&path).unwrap_or(Err(failure));
-            }
-            resolved => resolved?,
-        };
+        self.check_not_away()?;
+        let Resolved { url, hash, len } = self.resolve(&path).await?;
         // An earlier commit may have brought the same content.
         let blob = self.cached.as_ref().zip(hash.as_deref().filter(|hash| is_hex(hash)));
         let blob = blob.map(|(repo, hash)| repo.join("blobs").join(hash));
@@ -357,13 +341,28 @@ impl Backend for Hub {
     }
 
     async fn list(&self, name: &str) -> Result<Option<Vec<FolderEntry>>, Failure> {
+        self.check_not_away()?;
+        self.tree(&join(&self.prefix, name)).await
+    }
+
+    fn find_offline(&self, name: &str, failure: Failure) -> Result<Found, Failure> {
         let path = join(&self.prefix, name);
-        match self.list_online(&path).await {
-            Err(failure) if failure.is_unreachable() => {
-                self.list_offline(&path).map(Some).ok_or(failure)
-            }
-            listed => listed,
-        }
+        let Some(file) = self.offline_path(&path) else { return Err(failure) };
+        self.local(Some(file), &path, None).ok_or(Failure { seems_absent: true, ..failure })
+    }
+
+    fn list_offline(&self, name: &str) -> Option<Vec<FolderEntry>> {
+        let entries = fs::read_dir(self.offline_path(&join(&self.prefix, name))?).ok()?.flatten();
+        let entries = entries.filter_map(|entry| {
+            let (name, found) =
+                (entry.file_name().into_string().ok()?, fs::metadata(entry.path()).ok()?);
+            Some(if found.is_dir() {
+                FolderEntry::folder(name)
+            } else {
+                FolderEntry::file(name, found.len())
+            })
+        });
+        Some(entries.collect())
     }
 }
 

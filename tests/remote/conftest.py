@@ -1,5 +1,6 @@
 """Gives each test servers on 127.0.0.1, and an environment that leads to no other."""
 
+import itertools
 import json
 import os
 import subprocess
@@ -88,7 +89,11 @@ def write_model():
 class Fetch:
     """The remote crate's example. Keywords are options."""
 
+    def __init__(self, caches):
+        self.caches = caches
+
     def run(self, url, *names, **options):
+        options = {"cache": next(self.caches)} | options
         pairs = [f"{key}={value}" for key, value in options.items()]
         command = [servers.TARGET / "debug/examples/fetch", url, *names, *pairs]
         return subprocess.run(command, check=False, capture_output=True, text=True, timeout=120)
@@ -107,6 +112,8 @@ class Fetch:
         return result.stderr.strip()
 
 
-@pytest.fixture(scope="session")
-def fetch():
-    return Fetch()
+@pytest.fixture(params=["direct", "cached"])
+def fetch(request, tmp_path):
+    """Runs with no cache, and then with an empty one each time."""
+    folders = (tmp_path / f"cache-{number}" for number in itertools.count())
+    return Fetch(folders if request.param == "cached" else itertools.repeat("off"))

@@ -163,8 +163,6 @@ def test_a_changed_file_is_a_conflict(server, url, sums, fetch, validator):
                 path.unlink()
         describe(request, reply)
 
-    # A cache must not answer for the server.
-    os.utime(path, (2, 2))
     server.fault = change
     assert fetch.error(url, "w0").endswith("(Conflict)")
 

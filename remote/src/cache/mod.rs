@@ -59,7 +59,9 @@ impl Folder for CachedFolder {
     }
 
     fn open(&self, name: &str) -> Result<Arc<dyn Blob>> {
-        let Some(cache) = self.cache() else { return self.remote.open(name) };
+        let Some(cache) = self.cache() else {
+            return self.remote.open(name).map_err(Failure::settle);
+        };
         let path = cache.answer_path(&format!("file {}", self.remote.backend.identity(name)));
         let known = read_json(&path).filter(|answer| match answer {
             Answer::File { key, .. } => key.path(&cache.folder(), "data").exists(),
@@ -88,7 +90,7 @@ impl Folder for CachedFolder {
                 if error.kind() == ErrorKind::FileNotFound {
                     remember(&path, &Answer::Absent);
                 }
-                return Err(error);
+                return Err(Failure::settle(error));
             }
         };
         // An older version must not be taken for this one when the server is away.
