@@ -1,11 +1,14 @@
 //! The kinds of place that a tensor's bytes can be in.
 
+use std::borrow::Cow;
 use std::ops::Range;
 use std::sync::{Arc, OnceLock, Weak};
 
+use smallvec::SmallVec;
+
 use super::page_cache::Pages;
 use super::remote::{self, RemoteFile};
-use super::{Blob, Memory, OpenFile, RawMemory, Tiled};
+use super::{Blob, Extent, Memory, OpenFile, RawMemory, Run, Tiled};
 use crate::error::Result;
 use crate::kernel::Grid;
 
@@ -60,6 +63,33 @@ impl<'a> Buffer<'a> {
 
     pub fn reader(&self) -> Result<&dyn Blob> {
         Ok(self.route()?.blob())
+    }
+
+    /// The bytes of `range` where they lie, if that is in memory: in one slice, or in a few tiles
+    /// that meet at multiples of `block_bytes`.
+    pub fn lend(
+        &self,
+        range: Range<u64>,
+        block_bytes: usize,
+    ) -> Result<Option<SmallVec<[&[u8]; 1]>>> {
+        // A caller pays for each slice, as for a write, so many short ones are better copied.
+        const MOST_TILES: usize = 16;
+        let Self::Tiled(tiled) = self else {
+            let Route::Borrow(memory) = self.route()? else { return Ok(None) };
+            return Ok(Some([&memory[range.start as usize..range.end as usize]].into()));
+        };
+        if tiled.tiling.runs(range.clone()).nth(MOST_TILES).is_some() {
+            return Ok(None);
+        }
+        // A tile that will not open is left for a read to report.
+        let lend = |Run { tile, bytes }| {
+            tiled.tiles.guess(tile, &[]).is_none().then_some(())?;
+            let Extent { buffer, start, .. } = tiled.tiles.extent(tile).ok()?;
+            let Cow::Borrowed(Buffer::Memory(memory)) = buffer else { return None };
+            let slice = memory.get((start + bytes.start) as usize..(start + bytes.end) as usize);
+            slice.filter(|_| (bytes.end - bytes.start).is_multiple_of(block_bytes as u64))
+        };
+        Ok(tiled.tiling.runs(range).map(lend).collect())
     }
 
     /// Where the bytes start, if they are in memory already.

@@ -11,7 +11,7 @@ use crate::dtype::{ByteOrder, DType, Element};
 use crate::error::{IoContext, Result, bail};
 use crate::kernel::{Conversion, Grid, pool};
 use crate::storage::remote::Groups;
-use crate::storage::{Buffer, MemoryMut, Route, read_ahead, zeroed_vec};
+use crate::storage::{Buffer, MemoryMut, read_ahead, zeroed_vec};
 
 /// How much of a tensor is held at once when it is streamed.
 const CHUNK_BYTES: usize = 8 << 20;
@@ -96,14 +96,15 @@ impl TensorRef<'_> {
         let (mut scratch, _held) = (Vec::new(), self.read_ahead()?);
         grid.pieces(CHUNK_BYTES / block_bytes.max(1)).try_for_each(|piece| {
             let len = piece.blocks() * block_bytes;
-            if let Route::Borrow(memory) = self.provenance.blame(self.buffer.route())?
-                && conversion.is_identity()
+            if conversion.is_identity()
                 && piece.is_contiguous()
+                && let Some(slices) =
+                    self.provenance.blame(self.buffer.lend(piece.span(), block_bytes))?
             {
                 if read_ahead::is_cold_bulk(&self.buffer, &piece) {
                     read_ahead::read_in(&self.buffer, &piece);
                 }
-                return visit(&memory[piece.offset as usize..][..len]);
+                return slices.into_iter().try_for_each(&mut visit);
             }
             if scratch.len() < len {
                 scratch = zeroed_vec(len)?;
