@@ -24,7 +24,7 @@ pub(crate) const SMALLEST_PIECE: u64 = 1 << 20;
 pub(crate) const LARGEST_PIECE: u64 = 8 << 20;
 
 /// An attempt that brings this many bytes before it breaks does not count against the retries.
-const HEADWAY: u64 = 64 << 10;
+const HEADWAY: u64 = 16 << 10;
 
 /// Takes the bytes of a transfer. It is called on the runtime's few threads, several at once, so it
 /// may write to a file but should not wait for a disk or for another process.
@@ -169,9 +169,13 @@ impl First {
             let len =
                 len.ok_or_else(|| Failure::bad_reply("it does not give the file's length"))?;
             check_range(&(0..wanted.min(len)), &range)?;
-            let head = body.take(range.end + 1, timeout).await?;
-            check_end(head.len() as u64, range.end)?;
-            return Ok(Self { len, validators, head, download: None });
+            let mut head = Vec::new();
+            let read = body.read_into(&mut head, range.end + 1, timeout).await;
+            return match read.and_then(|()| check_end(head.len() as u64, range.end)) {
+                Err(failure) if failure.cause != Cause::Broken || head.is_empty() => Err(failure),
+                // What a broken body lacks is fetched when it is read, like any other range.
+                _ => Ok(Self { len, validators, head, download: None }),
+            };
         }
         let head = body.take(wanted, timeout).await?;
         if len == Some(head.len() as u64) {

@@ -49,12 +49,22 @@ impl Body {
     /// Reads to the end, or until it has at least `limit` bytes.
     pub async fn take(&mut self, limit: u64, timeout: Duration) -> Result<Vec<u8>, Failure> {
         let mut bytes = Vec::new();
+        self.read_into(&mut bytes, limit, timeout).await.map(|()| bytes)
+    }
+
+    /// Like [`take`](Self::take), but keeps what came before a failure.
+    pub async fn read_into(
+        &mut self,
+        bytes: &mut Vec<u8>,
+        limit: u64,
+        timeout: Duration,
+    ) -> Result<(), Failure> {
         while (bytes.len() as u64) < limit
             && let Some(chunk) = self.next(timeout).await?
         {
             bytes.extend_from_slice(&chunk);
         }
-        Ok(bytes)
+        Ok(())
     }
 }
 

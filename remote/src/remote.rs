@@ -228,7 +228,7 @@ impl Remote {
         };
         let (prefix, name) = split(path);
         let Options { timeout, offline, .. } = self.options;
-        Ok((Arc::new(Bucket { store, prefix, timeout, offline }), name))
+        Ok((Arc::new(Bucket { store, prefix, name: name.clone(), timeout, offline }), name))
     }
 }
 

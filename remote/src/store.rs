@@ -23,6 +23,8 @@ use crate::runtime::PerProcess;
 pub(crate) struct Bucket {
     pub store: Store,
     pub prefix: String,
+    /// What the URL names under that prefix.
+    pub name: String,
     pub timeout: Duration,
     pub offline: bool,
 }
@@ -98,6 +100,22 @@ impl Bucket {
         Path::parse(join(&self.prefix, name))
             .map_err(|error| Failure::from_chain(Cause::Final(ErrorKind::InvalidInput), &error))
     }
+
+    /// Whether a listing shows that `name` is no file. S3 refuses a missing key, instead of saying
+    /// so, to anyone who may not list the whole bucket.
+    async fn is_listed_as_absent(&self, name: &str) -> bool {
+        let list =
+            async |folder| self.list(folder).await.ok().flatten().filter(|it| !it.is_empty());
+        let (folder, file) = name.rsplit_once('/').unwrap_or(("", name));
+        if name != self.name {
+            return list(folder)
+                .await
+                .is_some_and(|entries| entries.iter().all(|it| it.name() != file));
+        }
+        let has_extension =
+            file.rsplit_once('.').is_some_and(|(_, end)| end.chars().all(char::is_alphabetic));
+        !has_extension && list(name).await.is_some()
+    }
 }
 
 #[async_trait]
@@ -117,8 +135,11 @@ impl Backend for Bucket {
     }
 
     async fn find(self: Arc<Self>, name: &str) -> Result<Found, Failure> {
-        let (path, identity) = (self.path(name)?, self.identity(name));
-        Ok(Found::Remote(Box::new(StoreFile { bucket: self, path, identity })))
+        Ok(Found::Remote(Box::new(StoreFile {
+            path: self.path(name)?,
+            name: name.to_owned(),
+            bucket: self,
+        })))
     }
 
     async fn list(&self, name: &str) -> Result<Option<Vec<FolderEntry>>, Failure> {
@@ -145,7 +166,7 @@ impl Backend for Bucket {
 struct StoreFile {
     bucket: Arc<Bucket>,
     path: Path,
-    identity: String,
+    name: String,
 }
 
 impl StoreFile {
@@ -198,6 +219,9 @@ impl Origin for StoreFile {
             Err(failure) if pinned.is_none() => failure,
             reply => return reply,
         };
+        if failure.status() == Some(403) && self.bucket.is_listed_as_absent(&self.name).await {
+            return Err(Failure::of_kind(ErrorKind::FileNotFound, "there is no such file"));
+        }
         let may_be_empty = match self.bucket.store {
             Store::Given(_) => failure.cause == Cause::Final(ErrorKind::Io),
             Store::Cloud { .. } => failure.status() == Some(416),
@@ -206,7 +230,7 @@ impl Origin for StoreFile {
     }
 
     fn identity(&self) -> String {
-        self.identity.clone()
+        self.bucket.identity(&self.name)
     }
 }
 

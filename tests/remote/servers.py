@@ -407,9 +407,7 @@ class Seaweed:
 
     def put(self, path: str, data: bytes) -> None:
         """Stores an object at `BUCKET/KEY`."""
-        # All buckets share one set of volumes, since a new server takes 20 s to make a second.
-        url = f"{self.filer}/buckets/{quote(path)}?collection=all"
-        request = urllib.request.Request(url, data, method="PUT")
+        request = urllib.request.Request(f"{self.filer}/buckets/{quote(path)}", data, method="PUT")
         request.add_header("Content-Type", "application/octet-stream")
         urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request).close()
 
@@ -450,7 +448,9 @@ def seaweed(scratch: Path) -> Iterator[Seaweed]:
 
     def probe() -> None:
         socket.create_connection((HOST, ports["s3.port"])).close()
-        server.put("public/ready", bytes(1 << 16))
+        # After its first write a new server warms up for 20 s, in which a large one can fail.
+        for bucket in ["public", "private"]:
+            server.put(f"{bucket}/ready", bytes(1 << 16))
 
     command = [find_seaweed(), "server", *(f"-{name}={value}" for name, value in flags.items())]
     with running(command, scratch / "out", probe):

@@ -90,6 +90,17 @@ def test_a_bucket_that_may_not_be_listed_is_probed(server, sums, fetch):
     assert fetch("s3://bucket", *sums) == sums
 
 
+def test_keys_for_one_prefix_are_enough(server, sums, write_model, fetch):
+    def restrict(request, reply):
+        asked = request.query.get("prefix", request.path.removeprefix("/bucket/"))
+        return None if asked.startswith("v1.5/") and reply.status != 404 else Reply(403)
+
+    sums, server.fault = write_model(server.root / "bucket/v1.5", shards=2), restrict
+    assert fetch("s3://bucket/v1.5", *sums) == sums
+    server.reset()
+    assert "403" in fetch.error(URL) and len(server.requests) == 1
+
+
 def test_s3_has_the_same_retries_and_checks(server, sums, fetch):
     count = itertools.count()
 

@@ -81,7 +81,7 @@ def test_retry_after_is_obeyed_within_reason(server, url, fetch):
 @pytest.mark.parametrize("has_length", [True, False])
 def test_a_broken_body_resumes(server, url, sums, fetch, has_length):
     def cut(request, reply):
-        reply.cut_after, reply.has_length = 300_000, has_length
+        reply.cut_after, reply.has_length = 200_000, has_length
 
     server.fault = cut
     assert fetch(url, "w0", retries=1) == sums
