@@ -453,8 +453,14 @@ def seaweed(scratch: Path) -> Iterator[Seaweed]:
             server.put(f"{bucket}/ready", bytes(1 << 16))
 
     command = [find_seaweed(), "server", *(f"-{name}={value}" for name, value in flags.items())]
-    with running(command, scratch / "out", probe):
-        yield server
+    try:
+        with running(command, scratch / "out", probe):
+            yield server
+    finally:
+        # No flag moves these.
+        for service in services:
+            port = ports[f"{service}.port.grpc"]
+            Path(f"/tmp/seaweedfs-{service}-grpc-{port}.sock").unlink(missing_ok=True)
 
 
 if __name__ == "__main__":
