@@ -65,11 +65,7 @@ class Reader(dcp.StorageReader):
     def read_metadata(self) -> dcp.Metadata:  # type: ignore[override]
         if self.path is None:
             raise ValueError("give the Reader a path, or pass checkpoint_id")
-        unmapped = {} if self._options.get("mmap") else {"mmap": False, "detect_changes": True}
-        # A model that lies beside torch's checkpoint would come first.
-        native = os.path.join(self.path, ".metadata")
-        path = native if os.path.isfile(native) and "variant" not in self._options else self.path
-        self._opened = _Checkpoint(_store.open(path, **(unmapped | self._options)))
+        self._opened = _Checkpoint(_open(self.path, self._options))
         return self._opened.metadata()
 
     def set_up_storage_reader(
@@ -115,6 +111,20 @@ class Reader(dcp.StorageReader):
     def _replaced(self) -> OSError:
         message = "the checkpoint was replaced while the ranks opened it; load it again"
         return OSError(errno.ESTALE, message, self.path)
+
+
+def _open(path: str, options: dict[str, Any]) -> Store:
+    if not options.get("mmap"):
+        options = {"mmap": False, "detect_changes": True} | options
+    # A model that lies beside torch's checkpoint would come first.
+    if os.path.isfile(native := os.path.join(path, ".metadata")) and "variant" not in options:
+        try:
+            return _store.open(native, **options)
+        except FileNotFoundError:
+            # Unless our writer has just replaced it.
+            if os.path.exists(native):
+                raise
+    return _store.open(path, **options)
 
 
 class _Checkpoint:
