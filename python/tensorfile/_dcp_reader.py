@@ -17,7 +17,7 @@ from torch.futures import Future
 from . import _native, _store, _transfer, _values
 from ._errors import BadFileError
 from ._frameworks import loaded_dtype
-from ._native import Tensor
+from ._native import Tensor, url_name
 from ._store import Store
 from ._types import StrPath, Tree
 
@@ -50,7 +50,8 @@ class Reader(dcp.StorageReader):
 
     @property
     def checkpoint_id(self) -> str | None:
-        return self.path
+        # torch logs it, so it holds no secret.
+        return self.path and (url_name(self.path) or self.path)
 
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: StrPath) -> bool:

@@ -79,6 +79,8 @@ def load(
             warn(f"left out: {why}", LossWarning)
         if device is not None and not is_on_host:
             return _load_to_device(store, framework, float_dtype, device)
+        if framework != "tensorfile" and store._has_no_local_copy():
+            mmap = False
         if mmap:
             store.prefetch()
         return store._load(copied_as, as_array)

@@ -103,6 +103,10 @@ class Store(_native.Store, Mapping[str, Tensor]):
 
         return arrays()
 
+    def _has_no_local_copy(self) -> bool:
+        """Whether each read is a request, so that tensors are better read together."""
+        return isinstance(self._source, Url) and self.fallback is not None
+
     def resize(self, name: str, rows: int) -> None:
         """In mode "r+", durably gives a tensor's first axis a new length. New rows are zero.
 

@@ -289,6 +289,7 @@ impl<'o> Opener<'o> {
     fn parse_once(&self, opened: &mut Opened) -> Result<Result<Catalog, ShardIndex>> {
         let mut in_place = None;
         if self.options.headerless.is_none()
+            && !self.is_whole_remote_file(opened)?
             && let Some(interruption) = Interruption::find(opened.reader()?, &self.options.limits)?
             && !self.recover(opened, |file| interruption.resolve(file))?
         {
@@ -309,6 +310,16 @@ impl<'o> Opener<'o> {
             self.recover(opened, |file| recover::cut(file, end))?;
         }
         Ok(parsed)
+    }
+
+    /// A valid safetensors file has no journal, so its end is not worth a request.
+    fn is_whole_remote_file(&self, opened: &Opened) -> Result<bool> {
+        use crate::format::safetensors::{is_likely, parse};
+
+        let (source, limits) = (opened.reader()?, &self.options.limits);
+        Ok(opened.headers.is_some()
+            && source.read_array::<512>(0).is_ok_and(|head| is_likely(&head))
+            && parse(&Input { source, file_name: None, limits }).is_ok())
     }
 
     /// Lets `change` repair the file if it is open for update, and says whether it is.

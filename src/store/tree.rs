@@ -11,6 +11,7 @@ use crate::error::{ErrorKind, Result, error};
 use crate::format::Format;
 use crate::limits::{AllocBudget, expect_room};
 use crate::storage::Origin;
+use crate::storage::remote::Wanted;
 use crate::tensor::Tensor;
 use crate::tree::{Key, Tree, saved};
 
@@ -92,6 +93,9 @@ impl Store {
         dtype_of: impl Fn(DType) -> Option<DType>,
         progress: &Progress,
     ) -> Result<Vec<(&str, Tensor)>> {
+        // Getting a tensor may check it, which reads its bytes.
+        let checked = if self.verified.is_some() { 0..self.len() } else { 0..0 };
+        let _held = Wanted::of(|wanted| checked.for_each(|at| self.want(at, wanted))).read_ahead();
         let mut tensors = self.tensors()?;
         // Each is listed as a source, as a job, as a copy and as a result.
         AllocBudget::default().claim(tensors.len().saturating_mul(4 * size_of::<Tensor>()))?;

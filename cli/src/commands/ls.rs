@@ -6,13 +6,14 @@ use std::path::PathBuf;
 use clap::Args;
 use serde::Serialize;
 use tensorfile::ops::{self, Component, TensorInfo};
-use tensorfile::{ByteOrder, Format, Metadata, Store};
+use tensorfile::{ByteOrder, ErrorKind, Format, Metadata, Store};
 
 use crate::input::Opening;
 use crate::outcome::{Outcome, Status, warn};
 use crate::table::Column::{Left, Right};
 use crate::table::write_table;
 use crate::text::{Inert, abbreviated, counted, size, write_json};
+use crate::url::Url;
 
 #[derive(Args)]
 pub struct Ls {
@@ -29,15 +30,27 @@ impl Ls {
     pub fn run(self, out: &mut impl Write) -> Outcome {
         // SAFETY: only headers are read.
         let options = unsafe { self.opening.options().for_listing() };
-        let components = ops::components(self.opening.source(&self.path)?, &options)?;
-        if !components.is_empty() {
-            return self.list_pipeline(out, &components);
+        let source = || self.opening.source(&self.path);
+        let open = || self.opening.open_with(source()?, &options);
+        // Each look costs a request, so a URL is first taken for a file, with nothing beside it.
+        let url = Url::parse(&self.path).map(|url| PathBuf::from(url.to_string()));
+        let opened = match url.as_ref().map(|_| open()) {
+            Some(Err(error)) if error.kind() == ErrorKind::Io => return Err(error.into()),
+            opened => opened,
+        };
+        let is_remote_file = matches!(&opened, Some(Ok(store)) if store.path() == url.as_deref());
+        if !is_remote_file {
+            let components = ops::components(source()?, &options)?;
+            if !components.is_empty() {
+                return self.list_pipeline(out, &components);
+            }
         }
-        let store = self.opening.open_with(self.opening.source(&self.path)?, &options)?;
+        let store = opened.unwrap_or_else(open)?;
         let tensors = ops::list(&store)?;
+        let scheme = if is_remote_file { None } else { scheme_of(&store) };
         Status::Fine.after(match self.json {
-            true => write_json(out, &Listing::new(&store, &tensors)),
-            false => write_tables(out, &store, &tensors),
+            true => write_json(out, &Listing::new(&store, &tensors, scheme)),
+            false => write_tables(out, &store, &tensors, scheme),
         })
     }
 
@@ -47,18 +60,24 @@ impl Ls {
         let tensors = stores.iter().map(ops::list).collect::<Result<Vec<_>, _>>()?;
         let listed = components.iter().map(|each| &*each.name).zip(stores.iter().zip(&tensors));
         if self.json {
-            let components = listed.map(|(name, (store, all))| (name, Listing::new(store, all)));
+            let components = listed
+                .map(|(name, (store, all))| (name, Listing::new(store, all, scheme_of(store))));
             let pipeline = BTreeMap::from([("components", BTreeMap::from_iter(components))]);
             return Status::Fine.after(write_json(out, &pipeline));
         }
         Status::Fine.after(listed.enumerate().try_for_each(|(at, (name, (store, tensors)))| {
             writeln!(out, "{}{}/", if at > 0 { "\n" } else { "" }, Inert(name))?;
-            write_tables(out, store, tensors)
+            write_tables(out, store, tensors, scheme_of(store))
         }))
     }
 }
 
-fn write_tables(out: &mut impl Write, store: &Store, tensors: &[TensorInfo]) -> io::Result<()> {
+fn write_tables(
+    out: &mut impl Write,
+    store: &Store,
+    tensors: &[TensorInfo],
+    scheme: Option<String>,
+) -> io::Result<()> {
     let distinct = tensors.iter().filter(|tensor| tensor.tied_to.is_none());
     let (elements, bytes) = distinct.fold((0u64, 0u64), |(elements, bytes), tensor| {
         let len = tensor.shape.iter().product::<usize>() as u64;
@@ -66,7 +85,7 @@ fn write_tables(out: &mut impl Write, store: &Store, tensors: &[TensorInfo]) -> 
     });
     let (count, elements) = (counted(tensors.len() as u64, "tensor"), counted(elements, "element"));
     writeln!(out, "{}: {count}, {elements}, {}", store.format(), size(bytes))?;
-    if let Some(scheme) = scheme_of(store) {
+    if let Some(scheme) = scheme {
         writeln!(out, "quantization: {}", Inert(&scheme))?;
     }
     // A dataset's parts are mapped one by one, even though the columns that span them are not.
@@ -156,7 +175,7 @@ struct Unread {
 }
 
 impl<'a> Listing<'a> {
-    fn new(store: &'a Store, tensors: &[TensorInfo<'a>]) -> Self {
+    fn new(store: &'a Store, tensors: &[TensorInfo<'a>], quantization: Option<String>) -> Self {
         let listed = |tensor: &TensorInfo<'a>| Listed {
             name: tensor.name,
             dtype: tensor.dtype.to_string(),
@@ -179,7 +198,7 @@ impl<'a> Listing<'a> {
         let unreadable = store.unreadable();
         Self {
             format: store.format().name(),
-            quantization: scheme_of(store),
+            quantization,
             metadata: store.metadata(),
             tensors: tensors.iter().map(listed).collect(),
             unreadable: unreadable

@@ -90,13 +90,14 @@ class safe_open:
     def get_tensors(self) -> dict[str, Any]:
         """Every tensor, in the order of their bytes."""
         tensors = {name: self._find(name) for name in self.offset_keys()}
-        if self._is_torch:
+        if self._is_torch and not self._store._has_no_local_copy():
             self._store.prefetch()
             return {name: self._hand_out(tensor) for name, tensor in tensors.items()}
         if threads() > 1:
             self._store.prefetch()
         copied = copies([(tensor, tensor.dtype) for tensor in tensors.values()])
-        return {name: copy.numpy() for name, copy in zip(tensors, copied, strict=True)}
+        hand_out = self._hand_out if self._is_torch else Tensor.numpy
+        return {name: hand_out(copy) for name, copy in zip(tensors, copied, strict=True)}
 
     def get_slice(self, name: str) -> "PySafeSlice":
         """An object to index, which reads only the part that is asked for."""
