@@ -22,6 +22,8 @@ import slow_mount
 import tensorfile
 import torch
 
+import remote
+
 JOBS = {
     "load": load.run,
     "into": into.run,
@@ -39,6 +41,7 @@ JOBS = {
     "merge": merge.run,
     "ranks": merge.run_open,
     "pack": pack.run,
+    "remote": remote.run,
 }
 
 if __name__ == "__main__":
