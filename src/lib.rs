@@ -26,6 +26,7 @@
 //! | read a file, a shard index or a model's folder | [`Store`], [`OpenOptions`], [`Scope`] |
 //! | read from somewhere other than a local disk | [`Blob`], [`Folder`], [`Source`] |
 //! | slice, view or convert elements | [`Tensor`], [`View`] |
+//! | read a model within a budget, or into your own memory | [`Store::stream`], [`ops::Loader`] |
 //! | write through the mapping | [`StoreMut`], [`ViewMut`] |
 //! | create a store that grows, and read it meanwhile | [`StoreMut::create`], [`LiveStore`] |
 //! | write a new file | [`save`], [`save_to`], [`Writer`], [`Draft`] |
