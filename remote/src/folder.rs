@@ -25,6 +25,16 @@ pub(crate) trait Backend: Send + Sync {
         false
     }
 
+    /// The commit that every file must come from, if the scheme has commits and one is known.
+    fn commit(&self) -> Option<&str> {
+        None
+    }
+
+    /// Takes `commit` for that one, if none is known yet. Says whether it is in force.
+    fn pin_commit(&self, _commit: &str) -> bool {
+        true
+    }
+
     async fn find(self: Arc<Self>, name: &str) -> Result<Found, Failure>;
 
     /// As [`Folder::list`].

@@ -315,6 +315,14 @@ impl Backend for Hub {
         variable("HF_HUB_OFFLINE").as_deref().and_then(parse_flag) == Some(true)
     }
 
+    fn commit(&self) -> Option<&str> {
+        self.commit.get().map(String::as_str)
+    }
+
+    fn pin_commit(&self, commit: &str) -> bool {
+        self.pin(commit)
+    }
+
     async fn find(self: Arc<Self>, name: &str) -> Result<Found, Failure> {
         let path = join(&self.prefix, name);
         let in_snapshot = |len| self.local(self.snapshot_path(&path), &path, len);

@@ -55,6 +55,19 @@ def test_the_hubs_offline_variable_uses_the_cache(hub, write_model, fetch, envir
     assert hub.requests + hub.cdn.requests == []
 
 
+def test_two_commits_are_not_mixed_offline(hub, write_model, fetch, environment, tmp_path):
+    old = write_model(tmp_path / "model", shards=2)
+    hub.push("me/model", tmp_path / "model")
+    fetch("hf://me/model", *old)
+    new = write_model(tmp_path / "model", shards=2, seed=1)
+    hub.push("me/model", tmp_path / "model")
+    shard = "hf://me/model/model-00002-of-00002.safetensors"
+    fetch(shard, "w1")
+    environment(HF_HUB_OFFLINE=1)
+    assert fetch(shard, "w1") == {"w1": new["w1"]}
+    assert "offline" in fetch.error("hf://me/model", *old)
+
+
 @pytest.fixture
 def with_mounts(tmp_path):
     """Runs a script whose mounts go when it ends, with the cache in its folder `disk`."""

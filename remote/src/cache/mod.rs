@@ -45,6 +45,15 @@ struct Listing {
     entries: Option<Vec<(String, Option<u64>)>>,
 }
 
+/// What the server said, and of which commit, so that two commits are never taken for one model.
+#[derive(Serialize, Deserialize)]
+struct Remembered<T> {
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    commit: Option<String>,
+    #[serde(flatten)]
+    said: T,
+}
+
 /// A remote folder whose files go through the cache, if there is one.
 pub(crate) struct CachedFolder {
     remote: RemoteFolder,
@@ -63,16 +72,20 @@ impl Folder for CachedFolder {
             return self.remote.open(name).map_err(Failure::settle);
         };
         let path = cache.answer_path(&format!("file {}", self.remote.backend.identity(name)));
-        let known = read_json(&path).filter(|answer| match answer {
+        let known = read_json(&path).filter(|known: &Remembered<_>| match &known.said {
             Answer::File { key, .. } => key.path(&cache.folder(), "data").exists(),
             _ => true,
         });
         // To check a version takes one byte.
-        let head_len = if matches!(known, Some(Answer::File { .. })) { 1 } else { HEAD_LEN };
+        let head_len = if matches!(known, Some(Remembered { said: Answer::File { .. }, .. })) {
+            1
+        } else {
+            HEAD_LEN
+        };
         let uncached: Arc<dyn Blob> = match self.ask(known, || self.remote.pin(name, head_len)) {
             Ok(Asked::Server(Opened::Remote(object))) => match self.keep(&cache, name, &object) {
                 Some((blob, answer)) => {
-                    remember(&path, &answer);
+                    self.remember(&path, answer);
                     return Ok(Arc::new(blob));
                 }
                 None => Arc::new(object),
@@ -88,7 +101,7 @@ impl Folder for CachedFolder {
             }
             Err(error) => {
                 if error.kind() == ErrorKind::FileNotFound {
-                    remember(&path, &Answer::Absent);
+                    self.remember(&path, Answer::Absent);
                 }
                 return Err(Failure::settle(error));
             }
@@ -105,7 +118,7 @@ impl Folder for CachedFolder {
             Asked::Server(listed) => {
                 let pair = |entry: &FolderEntry| (entry.name().to_owned(), entry.file_len());
                 let entries = listed.as_ref().map(|listed| listed.iter().map(pair).collect());
-                remember(&path, &Listing { entries });
+                self.remember(&path, Listing { entries });
                 Ok(listed)
             }
             Asked::Cache(Listing { entries }, _) => {
@@ -138,20 +151,34 @@ impl CachedFolder {
     /// Asks the server, and takes what is `known` if it cannot be reached.
     fn ask<S, C>(
         &self,
-        known: Option<C>,
+        known: Option<Remembered<C>>,
         ask: impl FnOnce() -> Result<S>,
     ) -> Result<Asked<'_, S, C>> {
+        let is_of_this_commit = |known: &Remembered<C>| {
+            known.commit.as_ref().is_none_or(|commit| self.remote.backend.pin_commit(commit))
+        };
         let known = match (known, self.unreachable.get()) {
-            (Some(known), Some(why)) => return Ok(Asked::Cache(known, why)),
+            (Some(known), Some(why)) if is_of_this_commit(&known) => {
+                return Ok(Asked::Cache(known.said, why));
+            }
             (known, _) => known,
         };
         ask().map(Asked::Server).or_else(|error| {
             let failure = Failure::behind(&error).filter(|failure| failure.is_unreachable());
-            let Some((known, failure)) = known.zip(failure) else { return Err(error) };
+            let usable = known.zip(failure).filter(|(known, _)| is_of_this_commit(known));
+            let Some((known, failure)) = usable else { return Err(error) };
             let why = format!("the server could not be reached: {failure}");
             log::info!("{}: using what is cached, since {why}", self.location());
-            Ok(Asked::Cache(known, self.unreachable.get_or_init(|| Box::new(why))))
+            Ok(Asked::Cache(known.said, self.unreachable.get_or_init(|| Box::new(why))))
         })
+    }
+
+    /// An answer that cannot be stored is only missed offline.
+    fn remember(&self, path: &Path, said: impl Serialize) {
+        let commit = self.remote.backend.commit().map(str::to_owned);
+        if let Err(cause) = write_json(path, &Remembered { commit, said }) {
+            log::info!("cannot write {}: {cause}", path.display());
+        }
     }
 
     /// Gives `object` a place in the cache, if it can have one.
@@ -215,13 +242,6 @@ impl CachedFolder {
         let is_first = !self.has_warned.swap(true, Relaxed);
         let level = if is_first { log::Level::Warn } else { log::Level::Info };
         log::log!(target: "tensorfile", level, "{message}");
-    }
-}
-
-/// An answer that cannot be stored is only missed offline.
-fn remember(path: &Path, answer: &impl Serialize) {
-    if let Err(cause) = write_json(path, answer) {
-        log::info!("cannot write {}: {cause}", path.display());
     }
 }
 
