@@ -3,12 +3,12 @@
 import itertools
 import json
 import os
-import subprocess
 from pathlib import Path
 
 import numpy as np
 import pytest
 import servers
+from example import Fetch
 from safetensors.numpy import save_file
 
 
@@ -84,32 +84,6 @@ def write_model():
         return sums
 
     return write
-
-
-class Fetch:
-    """The remote crate's example. Keywords are options."""
-
-    def __init__(self, caches):
-        self.caches = caches
-
-    def run(self, url, *names, **options):
-        options = {"cache": next(self.caches)} | options
-        pairs = [f"{key}={value}" for key, value in options.items()]
-        command = [servers.TARGET / "debug/examples/fetch", url, *names, *pairs]
-        return subprocess.run(command, check=False, capture_output=True, text=True, timeout=120)
-
-    def __call__(self, url, *names, **options):
-        """The sums of the named tensors."""
-        result = self.run(url, *names, **options)
-        assert result.returncode == 0, result.stderr
-        lines = (line.partition(" sums to ") for line in result.stdout.splitlines())
-        return {name: float(total) for name, _, total in lines if total}
-
-    def error(self, url, *names, **options):
-        """The message, which ends with the error's kind."""
-        result = self.run(url, *names, **options)
-        assert result.returncode == 1, (result.returncode, result.stderr)
-        return result.stderr.strip()
 
 
 @pytest.fixture(params=["direct", "cached"])

@@ -1,5 +1,6 @@
 """The cache, against real servers and real file systems."""
 
+import itertools
 import os
 import shutil
 import subprocess
@@ -7,6 +8,7 @@ import sys
 
 import pytest
 import servers
+from example import Fetch
 
 SIZE = 3 << 20
 
@@ -14,6 +16,12 @@ SIZE = 3 << 20
 CUT_POWER = (
     "import fcntl, os, struct; fcntl.ioctl(os.open('disk', 0), 0x8004587D, struct.pack('I', 1))"
 )
+
+
+@pytest.fixture
+def fetch(tmp_path):
+    """Every run has the same cache."""
+    return Fetch(itertools.repeat(tmp_path / "cache"))
 
 
 def test_signatures_are_not_kept_and_other_queries_tell_files_apart(
