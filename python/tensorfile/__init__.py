@@ -1,10 +1,9 @@
 """Open the tensor files you already have, without copying them, and change them safely."""
 
 from importlib import import_module as _import_module
-from types import ModuleType as _ModuleType
+from typing import TYPE_CHECKING
 
-from . import _hooks, _indexing, _native, safetensors, tree
-from ._edit import Edit, checksum, edit
+from . import _hooks, _imports, _indexing, _native, tree
 from ._errors import (
     BadFileError,
     DamagedError,
@@ -29,11 +28,9 @@ from ._native import (
     threads,
     unpack,
 )
-from ._ops import Diff, Statistics, Verification, convert, diff, statistics, verify
 from ._pickle import register_torch_reducer
 from ._store import Store, create, open
 from ._warnings import CopyWarning, LossWarning, ReadOnlyWarning, ReplaceWarning, TensorfileWarning
-from .dataset import Appender, Dataset, Order, Part
 
 _native.set_hooks(_hooks.Hooks())
 _indexing.add_in_place_operators()
@@ -91,8 +88,29 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> _ModuleType:
-    """These modules import torch, so they wait for their first use."""
-    if name not in ("distributed", "torch"):
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return _import_module(f"{__name__}.{name}")
+# These wait for their first use, to keep the import quick. Two of the modules import torch.
+_LAZY_MODULES = ("dataset", "distributed", "safetensors", "torch")
+_LAZY_NAMES = {
+    **dict.fromkeys(["Edit", "checksum", "edit"], "_edit"),
+    **dict.fromkeys(["Diff", "Statistics", "Verification"], "_ops"),
+    **dict.fromkeys(["convert", "diff", "statistics", "verify"], "_ops"),
+    **dict.fromkeys(["Appender", "Dataset", "Order", "Part"], "dataset"),
+}
+
+if TYPE_CHECKING:
+    from . import safetensors
+    from ._edit import Edit, checksum, edit
+    from ._ops import Diff, Statistics, Verification, convert, diff, statistics, verify
+    from .dataset import Appender, Dataset, Order, Part
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in _LAZY_NAMES and name not in _LAZY_MODULES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        with _imports.importing:
+            module = _import_module(f"{__name__}.{_LAZY_NAMES.get(name, name)}")
+        globals()[name] = found = getattr(module, name) if name in _LAZY_NAMES else module
+        return found
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -7,8 +7,8 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from ._arguments import axes
 from ._native import DType
-from ._order import axes
 from ._types import DTypeLike
 
 ColumnType: TypeAlias = "tuple[DTypeLike, Sequence[int | None]] | DTypeLike"

@@ -8,10 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from . import _native
+from ._arguments import axes, natural
 from ._copies import Copies
 from ._io import byte_count
 from ._native import Tensor, as_tensor
-from ._order import axes, natural
 from ._renaming import Prefixes, Replacements, renaming
 from ._store import absolute, wait_seconds
 from ._types import Progress, StrPath

@@ -1,32 +1,15 @@
 """The order in which rows are visited."""
 
 import dataclasses
-import itertools
-import operator
-from collections.abc import Iterable, Iterator
-from typing import Any, Self, overload
+from collections.abc import Iterator
+from typing import Self, overload
 
 from . import _native  # noqa: F401  It provides the next module.
+from ._arguments import natural
 from ._native_dataset import order_len, order_rows
 
 WINDOW = 32
 _CHUNK = 4096
-_MOST_AXES = 1 << 16
-
-
-def natural(name: str, number: int, least: int = 0) -> int:
-    """`number` as an `int`, if the library can take it."""
-    if not least <= operator.index(number) < 2**64:
-        raise ValueError(f"{name} must be from {least} to 2**64 - 1, not {number}")
-    return operator.index(number)
-
-
-def axes(values: Iterable[Any]) -> list[Any]:
-    """A value for each axis, from an iterable that may be endless."""
-    listed = list(itertools.islice(values, _MOST_AXES + 1))
-    if len(listed) > _MOST_AXES:
-        raise ValueError(f"no tensor has more than {_MOST_AXES} axes")
-    return listed
 
 
 @dataclasses.dataclass(frozen=True)

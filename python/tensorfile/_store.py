@@ -9,11 +9,12 @@ from typing import Any, Literal, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
-from . import _native, _notebook
+from . import _native
+from ._arguments import axes, natural
 from ._files import Readable
 from ._frameworks import as_framework, loaded_dtype
+from ._imports import importing
 from ._native import DType, Tensor
-from ._order import axes, natural
 from ._remote import Url, locate, reopening
 from ._types import ByteOrder, DTypeLike, Framework, Limits, StorageOptions, StrPath
 
@@ -174,6 +175,9 @@ class Store(_native.Store, Mapping[str, Tensor]):
     def _repr_html_(self) -> str | None:
         if self.closed:
             return None
+        with importing:
+            from . import _notebook
+
         return _notebook.table(repr(self)[1:-1], self._specs(_notebook.MOST_ROWS), len(self))
 
     def _ipython_key_completions_(self) -> list[str]:

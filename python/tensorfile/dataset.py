@@ -10,11 +10,12 @@ from numpy.typing import NDArray
 
 from . import _batches
 from ._appender import Appender, decode_state, part_name
+from ._arguments import natural
 from ._columns import Schema, SchemaLike, parse_schema, to_schema
 from ._native import Tensor, as_tensor
 from ._native_dataset import Pass, Reader, Writer, from_store, join
 from ._native_dataset import open as open_reader
-from ._order import Order, natural
+from ._order import Order
 from ._store import Store
 from ._types import DTypeLike, StrPath
 

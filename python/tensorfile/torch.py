@@ -8,10 +8,11 @@ import torch
 import torch.distributed
 from torch.utils.data import Sampler, default_collate
 
+from ._arguments import natural
 from ._columns import Column, SchemaLike, cast, parse_schema
 from ._load_into import IncompatibleKeys, load_into
 from ._native import DType, Tensor, as_tensor
-from ._order import WINDOW, Order, natural
+from ._order import WINDOW, Order
 from ._types import DTypeLike
 from .dataset import Dataset
 

@@ -4,7 +4,6 @@ None is a leaf. So is a branch for which `is_leaf`, where it is given, returns t
 """
 
 import collections
-import dataclasses
 import enum
 import os
 import struct
@@ -177,7 +176,9 @@ def _plain_value(node: Any) -> Any:
         return os.fspath(node)
     if isinstance(node, enum.Enum):
         return node.value
-    if dataclasses.is_dataclass(node):
+    if hasattr(node, "__dataclass_fields__"):
+        import dataclasses  # It made the class, so this loads nothing.
+
         names = [field.name for field in dataclasses.fields(node)]
         fields = {name: getattr(node, name) for name in names if hasattr(node, name)}
     elif isinstance(node, types.SimpleNamespace) or is_instance(node, "argparse", "Namespace"):
