@@ -38,10 +38,14 @@ def made_up_model(size: int) -> dict[str, np.ndarray]:
     }
 
 
+def real_model() -> str:
+    return huggingface_hub.hf_hub_download(REAL_MODEL, "model.safetensors")
+
+
 def write_model(path: Path, size: int | None) -> None:
     """Writes a made-up model of `size` bytes, or with None a copy of the real one."""
     if size is None:
-        shutil.copyfile(huggingface_hub.hf_hub_download(REAL_MODEL, "model.safetensors"), path)
+        shutil.copyfile(real_model(), path)
     else:
         safetensors.numpy.save_file(made_up_model(size), path)
     sync(path)

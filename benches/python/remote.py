@@ -1,7 +1,7 @@
 """Loading from a server that adds 20 ms to each request and gives each connection 50 MB/s.
 
 The server is that of the tests, since nginx sends a second's worth of each reply at full speed.
-Cloud clients call out by default, so the job runs in a network namespace that has only loopback.
+Cloud clients call out by default, so the job runs only in a network namespace that has only loopback.
 """
 
 import json
@@ -15,17 +15,14 @@ from pathlib import Path
 import tensorfile
 import torch
 from files import GIB, MIB, warm, write_model
-from race import Peer, bound, crc, in_child, race
+from owned import checksums
+from race import Peer, bound, in_child, race
+from runai_model_streamer import SafetensorsStreamer
 
 SERVER = Path(__file__).resolve().parents[2] / "tests/remote/servers.py"
 
 
 def run(folder: Path, size: int = GIB) -> None:
-    alone = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"']
-    subprocess.run([*alone, "-", sys.executable, __file__, folder, str(size)], check=True)
-
-
-def serve_and_measure(folder: Path, size: int) -> None:
     if subprocess.check_output(["ip", "route", "show"]):
         sys.exit("run this through scripts/bench, which keeps it off the network")
     model = folder / "bucket/model.safetensors"
@@ -52,8 +49,6 @@ def measure(folder: Path, model: Path, url: str, size: int) -> None:
         RUNAI_STREAMER_S3_USE_VIRTUAL_ADDRESSING="0",
         TENSORFILE_CACHE=str(cache),
     )
-    from runai_model_streamer import SafetensorsStreamer
-
     link, key = f"{url}/bucket/model.safetensors", "s3://bucket/model.safetensors"
     amount = f"{size / GIB:g} GiB"
 
@@ -115,11 +110,3 @@ def measure(folder: Path, model: Path, url: str, size: int) -> None:
         new_memory=size,
         answer=checksums,
     )
-
-
-def checksums(tensors: dict[str, torch.Tensor]) -> dict[str, int]:
-    return {name: crc(tensor) for name, tensor in tensors.items()}
-
-
-if __name__ == "__main__":
-    serve_and_measure(Path(sys.argv[1]), int(sys.argv[2]))
