@@ -187,13 +187,20 @@ pub(crate) struct Retry {
     timeout: Duration,
     failures: u32,
     has_stalled: bool,
+    has_fallback: bool,
     waited: Duration,
 }
 
 impl Retry {
     pub fn new(options: &Options) -> Self {
         let (limit, timeout) = (options.retries, options.timeout);
-        Self { limit, timeout, failures: 0, has_stalled: false, waited: Duration::ZERO }
+        let (has_stalled, has_fallback) = (false, false);
+        Self { limit, timeout, failures: 0, has_stalled, has_fallback, waited: Duration::ZERO }
+    }
+
+    /// With a local copy to fall back on, a server that cannot be reached gets one more attempt.
+    pub fn with_fallback(self, has_fallback: bool) -> Self {
+        Self { has_fallback, ..self }
     }
 
     /// Repeats `attempt` until it succeeds, or there is no point in going on.
@@ -223,7 +230,9 @@ impl Retry {
         // Each stall costs a whole timeout, so only one is forgiven.
         let stalled_again =
             failure.cause == Cause::Stalled && std::mem::replace(&mut self.has_stalled, true);
-        if self.failures > self.limit || stalled_again {
+        let falls_back =
+            self.has_fallback && failure.cause == Cause::Unreachable && self.failures > 1;
+        if self.failures > self.limit || stalled_again || falls_back {
             if self.failures > 1 {
                 failure.message += &format!(" (tried {} times)", self.failures);
             }

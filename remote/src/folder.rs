@@ -6,7 +6,7 @@ use async_trait::async_trait;
 use tensorfile::{Blob, Folder, FolderEntry, Result};
 
 use crate::blob::LocalFile;
-use crate::failure::Failure;
+use crate::failure::{Failure, Retry};
 use crate::object::{HEAD_LEN, Object};
 use crate::origin::Origin;
 use crate::session::Session;
@@ -25,13 +25,13 @@ pub(crate) trait Backend: Send + Sync {
         false
     }
 
-    /// The commit that every file must come from, if the scheme has commits and one is known.
+    /// The commit that every file comes from, if the scheme has commits and one is pinned.
     fn commit(&self) -> Option<&str> {
         None
     }
 
-    /// Takes `commit` for that one, if none is known yet. Says whether it is in force.
-    fn pin_commit(&self, _commit: &str) -> bool {
+    /// Pins `commit` unless another is pinned, and says whether files may come from it.
+    fn pin(&self, _commit: &str) -> bool {
         true
     }
 
@@ -40,7 +40,12 @@ pub(crate) trait Backend: Send + Sync {
     /// As [`Folder::list`].
     async fn list(&self, name: &str) -> Result<Option<Vec<FolderEntry>>, Failure>;
 
-    /// Looks in another program's cache, once retries have not reached the server.
+    /// Whether another program's cache has the folder.
+    fn has_offline_copy(&self) -> bool {
+        false
+    }
+
+    /// Looks in that cache, when the server cannot be reached.
     fn find_offline(&self, _name: &str, failure: Failure) -> Result<Found, Failure> {
         Err(failure)
     }
@@ -62,29 +67,64 @@ pub(crate) enum Opened {
     Local(LocalFile),
 }
 
-/// Its files are read straight from the server, with no cache.
+/// Its files are read straight from the server, with no cache. Clones share their connections.
+#[derive(Clone)]
 pub(crate) struct RemoteFolder {
     pub session: Arc<Session>,
     pub backend: Arc<dyn Backend>,
 }
 
 impl RemoteFolder {
-    /// Pins a file's version, with one GET of its first `head_len` bytes.
-    pub fn pin(&self, name: &str, head_len: u64) -> Result<Opened> {
-        let (session, backend, name) =
-            (Arc::clone(&self.session), Arc::clone(&self.backend), name.to_owned());
+    /// Pins a file's version, with one GET of its first `head_len` bytes. `is_cached` says that the
+    /// caller has an answer to fall back on, which comes before any in another program's cache.
+    pub fn pin(&self, name: &str, head_len: u64, is_cached: bool) -> Result<Opened> {
+        let (folder, name) = (self.clone(), name.to_owned());
         self.session.block_on(async move {
-            let found = match session.retry().run(|| Arc::clone(&backend).find(&name)).await {
-                Err(failure) if failure.is_unreachable() => backend.find_offline(&name, failure),
-                found => found,
-            };
-            Ok(match found? {
-                Found::Remote(origin) => {
-                    Opened::Remote(Object::open(session, origin, head_len).await?)
+            let _connection = folder.session.connection().await;
+            Ok(folder.pin_on_connection(&name, head_len, is_cached).await?)
+        })
+    }
+
+    /// Like [`pin`](Self::pin), for a task that holds a connection.
+    pub async fn pin_on_connection(
+        &self,
+        name: &str,
+        head_len: u64,
+        is_cached: bool,
+    ) -> Result<Opened, Failure> {
+        let find = || Arc::clone(&self.backend).find(name);
+        let found = match self.retry(is_cached).run(find).await {
+            Err(failure) if failure.is_unreachable() && !is_cached => {
+                self.backend.find_offline(name, failure)
+            }
+            found => found,
+        };
+        Ok(match found? {
+            Found::Remote(origin) => {
+                let (session, retry) = (Arc::clone(&self.session), self.session.retry());
+                let retry = retry.with_fallback(is_cached);
+                Opened::Remote(Object::open(session, origin, head_len, retry).await?)
+            }
+            Found::Local(file) => Opened::Local(file),
+        })
+    }
+
+    /// As [`Folder::list`], with `is_cached` as for [`pin`](Self::pin).
+    pub fn entries(&self, name: &str, is_cached: bool) -> Result<Option<Vec<FolderEntry>>> {
+        let (retry, backend, name) =
+            (self.retry(is_cached), Arc::clone(&self.backend), name.to_owned());
+        self.session.block_on(async move {
+            Ok(match retry.run(|| backend.list(&name)).await {
+                Err(failure) if failure.is_unreachable() && !is_cached => {
+                    Some(backend.list_offline(&name).ok_or(failure)?)
                 }
-                Found::Local(file) => Opened::Local(file),
+                listed => listed?,
             })
         })
+    }
+
+    fn retry(&self, is_cached: bool) -> Retry {
+        self.session.retry().with_fallback(is_cached || self.backend.has_offline_copy())
     }
 }
 
@@ -94,23 +134,14 @@ impl Folder for RemoteFolder {
     }
 
     fn open(&self, name: &str) -> Result<Arc<dyn Blob>> {
-        Ok(match self.pin(name, HEAD_LEN)? {
+        Ok(match self.pin(name, HEAD_LEN, false)? {
             Opened::Remote(object) => Arc::new(object),
             Opened::Local(file) => Arc::new(file),
         })
     }
 
     fn list(&self, name: &str) -> Result<Option<Vec<FolderEntry>>> {
-        let (retry, backend, name) =
-            (self.session.retry(), Arc::clone(&self.backend), name.to_owned());
-        self.session.block_on(async move {
-            Ok(match retry.run(|| backend.list(&name)).await {
-                Err(failure) if failure.is_unreachable() => {
-                    Some(backend.list_offline(&name).ok_or(failure)?)
-                }
-                listed => listed?,
-            })
-        })
+        self.entries(name, false)
     }
 }
 

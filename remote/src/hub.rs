@@ -153,14 +153,8 @@ impl Hub {
         Ok(hub)
     }
 
-    /// Takes `commit` for the revision's, if it is a commit and the first. Says whether it is in force.
-    fn pin(&self, commit: &str) -> bool {
-        let is_commit = commit.len() == 40 && is_hex(commit);
-        !is_commit || self.commit.get_or_init(|| Box::new(commit.to_owned())) == commit
-    }
-
     fn revision(&self) -> &str {
-        self.commit.get().map_or(self.repo.revision(), |commit| commit)
+        self.commit().unwrap_or(self.repo.revision())
     }
 
     fn url<'s>(&self, segments: impl IntoIterator<Item = &'s str>, path: &'s str) -> Url {
@@ -242,13 +236,18 @@ impl Hub {
         len.is_none_or(|len| len == file.len).then_some(Found::Local(file))
     }
 
-    /// The path in the Hugging Face cache, if that has the revision as it was when last asked for.
+    /// The pinned commit, or else the one that the Hugging Face cache last saw the revision at, if
+    /// that cache has a snapshot of it.
+    fn cached_commit(&self) -> Option<String> {
+        let repo = self.cached.as_ref()?;
+        let last_seen = || fs::read_to_string(repo.join("refs").join(self.repo.revision())).ok();
+        let commit = self.commit().map(str::to_owned).or_else(last_seen)?.trim().to_owned();
+        (is_commit(&commit) && repo.join("snapshots").join(&commit).is_dir()).then_some(commit)
+    }
+
+    /// The path in that snapshot, which stands in for the Hub from now on.
     fn offline_path(&self, path: &str) -> Option<PathBuf> {
-        let file = self.cached.as_ref()?.join("refs").join(self.repo.revision());
-        if let Ok(commit) = fs::read_to_string(file) {
-            self.pin(commit.trim());
-        }
-        self.snapshot_path("").filter(|snapshot| snapshot.is_dir())?;
+        self.cached_commit().filter(|commit| self.pin(commit))?;
         self.is_away.store(true, Relaxed);
         self.snapshot_path(path)
     }
@@ -316,11 +315,11 @@ impl Backend for Hub {
     }
 
     fn commit(&self) -> Option<&str> {
-        self.commit.get().map(String::as_str)
+        self.commit.get().map(|commit| &**commit)
     }
 
-    fn pin_commit(&self, commit: &str) -> bool {
-        self.pin(commit)
+    fn pin(&self, commit: &str) -> bool {
+        !is_commit(commit) || self.commit.get_or_init(|| Box::new(commit.to_owned())) == commit
     }
 
     async fn find(self: Arc<Self>, name: &str) -> Result<Found, Failure> {
@@ -351,6 +350,10 @@ impl Backend for Hub {
     async fn list(&self, name: &str) -> Result<Option<Vec<FolderEntry>>, Failure> {
         self.check_not_away()?;
         self.tree(&join(&self.prefix, name)).await
+    }
+
+    fn has_offline_copy(&self) -> bool {
+        self.cached_commit().is_some()
     }
 
     fn find_offline(&self, name: &str, failure: Failure) -> Result<Found, Failure> {
@@ -461,6 +464,10 @@ impl Origin for HubFile {
     fn content_hash(&self) -> Option<&str> {
         self.hash.as_deref()
     }
+}
+
+fn is_commit(text: &str) -> bool {
+    text.len() == 40 && is_hex(text)
 }
 
 fn is_hex(text: &str) -> bool {

@@ -55,15 +55,16 @@ struct Pinned {
 }
 
 impl Object {
-    /// Makes one GET of the first `head_len` bytes, at least one, and pins the version it finds.
+    /// Makes one GET of the first `head_len` bytes, at least one, and pins the version it finds. The
+    /// caller holds a connection.
     pub async fn open(
         session: Arc<Session>,
         origin: Box<dyn Origin>,
         head_len: u64,
+        retry: Retry,
     ) -> Result<Self, Failure> {
-        let _connection = session.connection().await;
         let first = || First::get(&session, &*origin, head_len.max(1));
-        let First { len, validators, head, download } = session.retry().run(first).await?;
+        let First { len, validators, head, download } = retry.run(first).await?;
         let pinned = Pinned {
             session,
             origin,

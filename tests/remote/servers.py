@@ -75,8 +75,10 @@ class Server(ThreadingHTTPServer):
 
     request_queue_size = 512
 
-    def __init__(self, root: Path, delay: float = 0, rate: float | None = None) -> None:
-        super().__init__((HOST, 0), Handler)
+    def __init__(
+        self, root: Path, delay: float = 0, rate: float | None = None, port: int = 0
+    ) -> None:
+        super().__init__((HOST, port), Handler)
         self.root, self.delay, self.rate = Path(root), delay, rate
         self.url = f"http://{HOST}:{self.server_port}"
         self.fault: Callable[[Request, Reply], Reply | None] = lambda request, reply: None

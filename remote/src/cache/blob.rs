@@ -9,10 +9,13 @@ use std::time::{Duration, Instant};
 use std::{io, mem};
 
 use tensorfile::{Blob, Error, ErrorKind, Result};
+use tokio::sync::OnceCell;
 use tokio::task::{JoinError, JoinSet, spawn_blocking};
 
 use super::sparse::{BLOCK, Claim, SparseFile, Writer, blocks_of, chunks, read_up_to};
-use super::{Cache, lock};
+use super::{Cache, Key, lock};
+use crate::failure::Failure;
+use crate::folder::{Opened, RemoteFolder};
 use crate::object::{LARGEST_PIECE, Object, SMALLEST_PIECE, Sink, merge};
 use crate::runtime::{PerProcess, Task};
 use crate::session::{Meter, Session};
@@ -36,10 +39,44 @@ pub(super) struct CachedBlob {
 
 struct Shared {
     file: Arc<SparseFile>,
-    /// The remote file, or why it cannot be asked.
-    object: Result<Object, String>,
+    upstream: Upstream,
     session: Arc<Session>,
     room: Room,
+}
+
+/// Where missing blocks come from.
+pub(super) enum Upstream {
+    Pinned(Object),
+    /// The file was opened without its server, which is asked again when a block is missing.
+    Unreached {
+        folder: RemoteFolder,
+        name: String,
+        key: Key,
+        object: PerProcess<OnceCell<Object>>,
+    },
+}
+
+impl Upstream {
+    pub fn unreached(folder: &RemoteFolder, name: &str, key: &Key) -> Self {
+        let (folder, name, key) = (folder.clone(), name.to_owned(), key.clone());
+        Self::Unreached { folder, name, key, object: PerProcess::new() }
+    }
+
+    /// The remote file, at the cached version. The caller holds a connection.
+    async fn object(&self) -> Result<&Object, Failure> {
+        let (folder, name, key, object) = match self {
+            Self::Pinned(object) => return Ok(object),
+            Self::Unreached { folder, name, key, object } => (folder, name, key, object),
+        };
+        let is_same = |object: &Object| object.version().is_some_and(|it| Key::of(&it) == *key);
+        let pin = async || match folder.pin_on_connection(name, 1, false).await {
+            Ok(Opened::Remote(object)) if is_same(&object) => Ok(object),
+            Ok(_) => Err(Failure::changed("it is no longer the version that is cached")),
+            Err(failure) if failure.is_not_found() => Err(Failure::changed(failure)),
+            Err(failure) => Err(failure),
+        };
+        object.get().get_or_try_init(pin).await
+    }
 }
 
 struct Prefetch {
@@ -88,17 +125,19 @@ impl CachedBlob {
         cache: &Cache,
         file: SparseFile,
         version: String,
-        object: Result<Object, String>,
+        upstream: Upstream,
     ) -> Self {
         let limit = session.options.cache_limit;
         let room = Room { cache: cache.clone(), limit, growth: AtomicU64::new(0) };
-        let shared = Shared { file: Arc::new(file), object, session: Arc::clone(session), room };
+        let shared = Shared { file: Arc::new(file), upstream, session: Arc::clone(session), room };
         Self { prefetches: PerProcess::new(), shared: Arc::new(shared), version }
     }
 
     /// Stores the whole blocks of the first reply, since the next open will not ask for them.
     pub fn keep_head(&self) -> io::Result<()> {
-        let Shared { file, object: Ok(object), room, .. } = &*self.shared else { return Ok(()) };
+        let Shared { file, upstream: Upstream::Pinned(object), room, .. } = &*self.shared else {
+            return Ok(());
+        };
         let head = object.head();
         let len = head.len() as u64;
         let blocks = 0..if len == file.len() { len.div_ceil(BLOCK) } else { len / BLOCK };
@@ -130,7 +169,8 @@ impl CachedBlob {
     fn job(&self, runs: Vec<Range<u64>>) -> Result<Job> {
         let shared = Arc::clone(&self.shared);
         let connections = shared.session.options.connections;
-        let runs = match runs.len() > connections * RUNS_A_CONNECTION && shared.object.is_ok() {
+        let is_online = matches!(shared.upstream, Upstream::Pinned(_));
+        let runs = match runs.len() > connections * RUNS_A_CONNECTION && is_online {
             true => shared.missing(merge(runs, WIDEST_GAP / BLOCK))?,
             false => runs,
         };
@@ -282,9 +322,9 @@ impl Shared {
         }
         for run in self.missing([piece])? {
             let bytes = self.file.bytes_of(&run);
-            let object = self.object.as_ref().map_err(|why| {
-                let message = format!("bytes {bytes:?} are not in the cache, and {why}");
-                Error::from(io::Error::new(io::ErrorKind::NotConnected, message))
+            let object = self.upstream.object().await.map_err(|failure| Failure {
+                message: format!("bytes {bytes:?} are not in the cache: {failure}"),
+                ..failure
             })?;
             let sink = FileSink { writer: claim.writer(run.start), cache: self.room.cache.clone() };
             object.fetch_piece(bytes, Arc::new(sink)).await?;

@@ -21,7 +21,7 @@ use once_cell::race::OnceBox;
 use serde::{Deserialize, Serialize};
 use tensorfile::{Blob, Error, ErrorKind, Folder, FolderEntry, Result};
 
-use self::blob::CachedBlob;
+use self::blob::{CachedBlob, Upstream};
 pub use self::folder::{Cache, CachedFile};
 use self::folder::{Description, Key, read_json, space_of, write_json};
 use self::sparse::{LONGEST_FILE, SparseFile};
@@ -35,7 +35,13 @@ pub(crate) const DEFAULT_LIMIT: u64 = 100_000_000_000;
 #[derive(Serialize, Deserialize)]
 #[serde(tag = "is", rename_all = "snake_case")]
 enum Answer {
-    File { key: Key, len: u64 },
+    File {
+        key: Key,
+        len: u64,
+        /// The Hub's commit, so that files of different commits never make up one store.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        commit: Option<String>,
+    },
     Absent,
 }
 
@@ -43,15 +49,6 @@ enum Answer {
 #[derive(Serialize, Deserialize)]
 struct Listing {
     entries: Option<Vec<(String, Option<u64>)>>,
-}
-
-/// What the server said, and of which commit, so that two commits are never taken for one model.
-#[derive(Serialize, Deserialize)]
-struct Remembered<T> {
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    commit: Option<String>,
-    #[serde(flatten)]
-    said: T,
 }
 
 /// A remote folder whose files go through the cache, if there is one.
@@ -72,27 +69,33 @@ impl Folder for CachedFolder {
             return self.remote.open(name).map_err(Failure::settle);
         };
         let path = cache.answer_path(&format!("file {}", self.remote.backend.identity(name)));
-        let known = read_json(&path).filter(|known: &Remembered<_>| match &known.said {
+        let known = read_json(&path).filter(|answer| match answer {
             Answer::File { key, .. } => key.path(&cache.folder(), "data").exists(),
             _ => true,
         });
         // To check a version takes one byte.
-        let head_len = if matches!(known, Some(Remembered { said: Answer::File { .. }, .. })) {
-            1
-        } else {
-            HEAD_LEN
-        };
-        let uncached: Arc<dyn Blob> = match self.ask(known, || self.remote.pin(name, head_len)) {
+        let head_len = if matches!(known, Some(Answer::File { .. })) { 1 } else { HEAD_LEN };
+        let backend = &self.remote.backend;
+        let known = known.filter(|answer| match (answer, backend.commit()) {
+            (Answer::File { commit: Some(commit), .. }, Some(pinned)) => commit == pinned,
+            _ => true,
+        });
+        let asked = self.ask(known, |is_cached| self.remote.pin(name, head_len, is_cached));
+        let uncached: Arc<dyn Blob> = match asked {
             Ok(Asked::Server(Opened::Remote(object))) => match self.keep(&cache, name, &object) {
                 Some((blob, answer)) => {
-                    self.remember(&path, answer);
+                    remember(&path, &answer);
                     return Ok(Arc::new(blob));
                 }
                 None => Arc::new(object),
             },
             Ok(Asked::Server(Opened::Local(file))) => Arc::new(file),
-            Ok(Asked::Cache(Answer::File { key, len }, why)) => {
-                let blob = self.open_entry(&cache, &key, len, name, Err(why.to_owned()));
+            Ok(Asked::Cache(Answer::File { key, len, commit }, _)) => {
+                if commit.is_some_and(|commit| !backend.pin(&commit)) {
+                    return Err(Failure::changed("the cache has it from another commit").into());
+                }
+                let upstream = Upstream::unreached(&self.remote, name, &key);
+                let blob = self.open_entry(&cache, &key, len, name, upstream);
                 return Ok(Arc::new(blob.map_err(|cause| cache.error("use", cause))?));
             }
             Ok(Asked::Cache(_, why)) => {
@@ -101,7 +104,7 @@ impl Folder for CachedFolder {
             }
             Err(error) => {
                 if error.kind() == ErrorKind::FileNotFound {
-                    self.remember(&path, Answer::Absent);
+                    remember(&path, &Answer::Absent);
                 }
                 return Err(Failure::settle(error));
             }
@@ -114,11 +117,11 @@ impl Folder for CachedFolder {
     fn list(&self, name: &str) -> Result<Option<Vec<FolderEntry>>> {
         let Some(cache) = self.cache() else { return self.remote.list(name) };
         let path = cache.answer_path(&format!("folder {}", self.remote.backend.identity(name)));
-        match self.ask(read_json(&path), || self.remote.list(name))? {
+        match self.ask(read_json(&path), |is_cached| self.remote.entries(name, is_cached))? {
             Asked::Server(listed) => {
                 let pair = |entry: &FolderEntry| (entry.name().to_owned(), entry.file_len());
                 let entries = listed.as_ref().map(|listed| listed.iter().map(pair).collect());
-                self.remember(&path, Listing { entries });
+                remember(&path, &Listing { entries });
                 Ok(listed)
             }
             Asked::Cache(Listing { entries }, _) => {
@@ -148,37 +151,24 @@ impl CachedFolder {
         Self { remote, unreachable, has_warned: false.into() }
     }
 
-    /// Asks the server, and takes what is `known` if it cannot be reached.
+    /// Asks the server, and takes what is `known` if it cannot be reached. `ask` is told whether
+    /// anything is.
     fn ask<S, C>(
         &self,
-        known: Option<Remembered<C>>,
-        ask: impl FnOnce() -> Result<S>,
+        known: Option<C>,
+        ask: impl FnOnce(bool) -> Result<S>,
     ) -> Result<Asked<'_, S, C>> {
-        let is_of_this_commit = |known: &Remembered<C>| {
-            known.commit.as_ref().is_none_or(|commit| self.remote.backend.pin_commit(commit))
-        };
         let known = match (known, self.unreachable.get()) {
-            (Some(known), Some(why)) if is_of_this_commit(&known) => {
-                return Ok(Asked::Cache(known.said, why));
-            }
+            (Some(known), Some(why)) => return Ok(Asked::Cache(known, why)),
             (known, _) => known,
         };
-        ask().map(Asked::Server).or_else(|error| {
+        ask(known.is_some()).map(Asked::Server).or_else(|error| {
             let failure = Failure::behind(&error).filter(|failure| failure.is_unreachable());
-            let usable = known.zip(failure).filter(|(known, _)| is_of_this_commit(known));
-            let Some((known, failure)) = usable else { return Err(error) };
+            let Some((known, failure)) = known.zip(failure) else { return Err(error) };
             let why = format!("the server could not be reached: {failure}");
             log::info!("{}: using what is cached, since {why}", self.location());
-            Ok(Asked::Cache(known.said, self.unreachable.get_or_init(|| Box::new(why))))
+            Ok(Asked::Cache(known, self.unreachable.get_or_init(|| Box::new(why))))
         })
-    }
-
-    /// An answer that cannot be stored is only missed offline.
-    fn remember(&self, path: &Path, said: impl Serialize) {
-        let commit = self.remote.backend.commit().map(str::to_owned);
-        if let Err(cause) = write_json(path, &Remembered { commit, said }) {
-            log::info!("cannot write {}: {cause}", path.display());
-        }
     }
 
     /// Gives `object` a place in the cache, if it can have one.
@@ -190,8 +180,9 @@ impl CachedFolder {
         };
         let (key, len) = (Key::of(&version), object.len());
         let kept = self.check_room(cache, &key, len).and_then(|()| {
-            let blob = self.open_entry(cache, &key, len, name, Ok(object.clone()))?;
-            blob.keep_head().map(|()| (blob, Answer::File { key, len }))
+            let blob = self.open_entry(cache, &key, len, name, Upstream::Pinned(object.clone()))?;
+            let commit = self.remote.backend.commit().map(str::to_owned);
+            blob.keep_head().map(|()| (blob, Answer::File { key, len, commit }))
         });
         kept.inspect_err(|cause| self.warn(format_args!("{location} is not cached: {cause}"))).ok()
     }
@@ -227,14 +218,14 @@ impl CachedFolder {
         key: &Key,
         len: u64,
         name: &str,
-        object: Result<Object, String>,
+        upstream: Upstream,
     ) -> io::Result<CachedBlob> {
         if len > LONGEST_FILE {
             return Err(io::ErrorKind::FileTooLarge.into());
         }
         let file = SparseFile::open(&cache.folder(), key, len)?;
         cache.describe(key, &Description { location: join(&self.location(), name), len })?;
-        Ok(CachedBlob::new(&self.remote.session, cache, file, key.version(), object))
+        Ok(CachedBlob::new(&self.remote.session, cache, file, key.version(), upstream))
     }
 
     /// A model's shards mostly fail alike, so only the first failure is a warning.
@@ -242,6 +233,13 @@ impl CachedFolder {
         let is_first = !self.has_warned.swap(true, Relaxed);
         let level = if is_first { log::Level::Warn } else { log::Level::Info };
         log::log!(target: "tensorfile", level, "{message}");
+    }
+}
+
+/// An answer that cannot be stored is only missed offline.
+fn remember(path: &Path, answer: &impl Serialize) {
+    if let Err(cause) = write_json(path, answer) {
+        log::info!("cannot write {}: {cause}", path.display());
     }
 }
 
