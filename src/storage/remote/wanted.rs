@@ -24,6 +24,9 @@ const MOST_AT_ONCE: u64 = if cfg!(test) { 8 << 10 } else { 128 << 20 };
 const BATCH_BYTES: u64 = MOST_AT_ONCE / 2;
 const KEPT_BATCHES: usize = 3;
 
+/// A server may claim any length. What lies beyond so many batches is read with no plan.
+const MOST_BATCHES: usize = 1 << 14;
+
 type FileRange = (Arc<RemoteFile>, Range<u64>);
 
 /// Ranges of remote files, in the order in which they will be read.
@@ -226,8 +229,11 @@ impl Plan {
         let bytes = ranges.iter().map(|(_, it)| it.end - it.start).fold(0, u64::saturating_add);
         let most = if bytes <= MOST_AT_ONCE { MOST_AT_ONCE } else { BATCH_BYTES };
         let (mut batches, mut batch, mut room) = (Vec::new(), Vec::new(), most);
+        for (file, _) in by_file(ranges.iter()) {
+            file.batches.0.lock().retain(|share| share.plan.strong_count() > 0);
+        }
         for (file, mut range) in ranges {
-            while !range.is_empty() {
+            while !range.is_empty() && batches.len() < MOST_BATCHES {
                 if room == 0 {
                     batches.push(Batch::new(&mem::take(&mut batch)));
                     room = most;
@@ -241,9 +247,8 @@ impl Plan {
         let plan = Arc::new(Self { process: disk::process_id(), batches, kept: Mutex::default() });
         for (number, batch) in plan.batches.iter().enumerate() {
             for (place, (file, _)) in batch.files.iter().enumerate() {
-                let mut all = file.batches.0.lock();
-                all.retain(|share| share.plan.strong_count() > 0);
-                all.push(Share { plan: Arc::downgrade(&plan), batch: number, place });
+                let share = Share { plan: Arc::downgrade(&plan), batch: number, place };
+                file.batches.0.lock().push(share);
             }
         }
         Held(Some(plan))
@@ -394,6 +399,13 @@ mod tests {
         read(&a, 10..20);
         read(&b, LEN - 10..LEN);
         assert_eq!((blob.0.lock()[20], other_blob.0.lock()[20]), (10, 5));
+    }
+
+    #[test]
+    fn a_length_that_is_only_claimed_makes_a_small_plan() {
+        let Buffer::Remote(file) = &open().1 else { unreachable!() };
+        let held = Plan::hold(vec![(file.clone(), 0..1 << 62)]);
+        assert_eq!(held.0.unwrap().batches.len(), MOST_BATCHES + 1);
     }
 
     #[test]
