@@ -23,6 +23,9 @@ const ZIP64_FIELD_LEN: u64 = 28;
 /// The bytes at a member's start that an array's header nearly always lies within.
 pub(super) const START_BYTES: u64 = 1 << 10;
 
+/// Reading through a member this short costs less than a request for the next one's header.
+const SHORT_MEMBER: u64 = 64 << 10;
+
 struct Listed {
     offset: u64,
     name_len: u64,
@@ -34,7 +37,7 @@ struct Listed {
 }
 
 /// Where the storages' bytes start, by the offsets of their headers, as far as the directory implies
-/// it. `cache` is told to expect every other header, and the pickles.
+/// it. `cache` is told to expect every other header, the pickles, and the short members.
 pub(super) fn implied_starts(
     zip: &ZipArchive<BlobReader<'_>>,
     cache: &HeaderCache,
@@ -64,7 +67,9 @@ pub(super) fn implied_starts(
                 }
                 starts.insert(member.offset, start);
             }
-            None if member.is_pickle => others.push(member.offset..end),
+            None if member.is_pickle || end.saturating_sub(member.offset) <= SHORT_MEMBER => {
+                others.push(member.offset..end);
+            }
             None => others.push(member.first_bytes()),
         }
     }
