@@ -19,7 +19,7 @@ use crate::storage::{
     folder_of, lock,
 };
 
-const MANIFEST: &str = "dataset.json";
+pub(crate) const MANIFEST: &str = "dataset.json";
 const LOCK: &str = "appender.lock";
 const PART_PREFIX: &str = "part-";
 

@@ -33,7 +33,7 @@ pub use appender::Appender;
 pub use batch::{Batch, Row, Rows};
 pub(crate) use check::{Findings, repair, unfinished_parts, verify};
 pub use folder::is_dataset;
-pub(crate) use folder::{is_dataset_in, limit_to_committed};
+pub(crate) use folder::{MANIFEST, is_dataset_in, limit_to_committed};
 pub use iter::{Batches, Scan};
 pub use order::{Blocks, Order};
 pub use reader::{Dataset, Part};

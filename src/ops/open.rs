@@ -34,14 +34,11 @@ fn open_with(
             None => options.open_with(source, permit),
         };
     };
-    // Each look for a dataset's files is a request, so they come last. A lone column, or a lone Arrow
-    // file, passes for its folder's model.
+    // Each look for a dataset's files is a request, so they come last. A lone Arrow file passes for
+    // its folder's model.
     let opened = options.open_with(source, permit);
     let may_be_dataset = match &opened {
-        Ok(store) => {
-            store.inventory().folder().is_some()
-                && matches!(store.format(), Format::Npy | Format::Arrow)
-        }
+        Ok(store) => store.inventory().folder().is_some() && store.format() == Format::Arrow,
         Err(error) => error.may_mean_a_dataset(),
     };
     let dataset = || Dataset::in_folder(&Source::at(&files, &path), options, permit);

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::open::Opener;
 use super::{Fallback, Source, Store, StoreMut};
-use crate::dataset::{is_dataset, is_dataset_in};
+use crate::dataset::{MANIFEST, is_dataset, is_dataset_in};
 use crate::dtype::{ByteOrder, DType};
 use crate::error::{Error, ErrorKind, Result, bail};
 use crate::format::Format;
@@ -213,7 +213,7 @@ impl OpenOptions {
         let opened = Opener::new(self, access, permit).open(source);
         let store = match &path {
             Some(path) => point_to_dataset(path, opened)?,
-            None => opened.map_err(|error| point_to_remote_dataset(location, error))?,
+            None => refuse_remote_dataset(location, opened)?,
         };
         if let Some(why) = store.fallback().filter(|&why| why != Fallback::Requested) {
             let name = path.as_deref().unwrap_or("the store".as_ref()).display();
@@ -244,7 +244,8 @@ impl OpenOptions {
     }
 }
 
-const ADVICE: &str = "it is a dataset; open it with `Dataset::open`";
+const ADVICE: &str =
+    "it is a dataset; open it with `Dataset::open`, or `tensorfile.Dataset` in Python";
 
 /// Tells someone who took a dataset for a model how to open it.
 fn point_to_dataset(path: &Path, opened: Result<Store>) -> Result<Store> {
@@ -261,15 +262,23 @@ fn point_to_dataset(path: &Path, opened: Result<Store>) -> Result<Store> {
     opened
 }
 
-fn point_to_remote_dataset(location: Option<(FileSystem, PathBuf)>, error: Error) -> Error {
+/// Looking for a manifest takes a request, so it is done only where the outcome suggests one.
+fn refuse_remote_dataset(
+    location: Option<(FileSystem, PathBuf)>,
+    opened: Result<Store>,
+) -> Result<Store> {
+    let may_be_dataset = match &opened {
+        Ok(store) => store.format() == Format::Npy && store.inventory().folder().is_some(),
+        Err(error) => error.may_mean_a_dataset(),
+    };
     let is_dataset = |(files, path): &(FileSystem, PathBuf)| {
-        error.may_mean_a_dataset()
-            && !names_a_file(path)
+        may_be_dataset
+            && (!names_a_file(path) || path.ends_with(MANIFEST))
             && is_dataset_in(files, path).unwrap_or(false)
     };
     match location.filter(is_dataset) {
-        Some((_, path)) => Error::new(error.kind(), ADVICE).in_file(&*path),
-        None => error,
+        Some((_, path)) => Err(Error::new(ErrorKind::InvalidInput, ADVICE).in_file(&*path)),
+        None => opened,
     }
 }
 

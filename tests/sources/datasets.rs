@@ -147,7 +147,7 @@ fn every_kind_of_dataset_reads_as_its_local_copy_does() -> Outcome {
             let too_long = dataset.batches(Order::sequential(31), 31)?.next();
             fails(too_long.unwrap(), OutOfBounds, "row 30");
         }
-        fails(bucket.store("parts"), FileNotFound, "it is a dataset");
+        fails(bucket.store("parts"), InvalidInput, "it is a dataset");
         assert_holds(&open(Source::blob(bucket.open("one.safetensors")?)), 0..30);
     }
     Ok(())
