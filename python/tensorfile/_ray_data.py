@@ -52,8 +52,10 @@ class DatasetSource(Datasource):
         if sum(len(part.rows) for part in parts) != len(whole):  # Windows run across parts.
             self._pieces.append((whole, range(len(whole))))
             return
+        # The path of a remote dataset has lost its query.
+        is_local_path = isinstance(source, str | os.PathLike) and not whole.is_remote
         for part in parts:
-            if part.name is None or whole.path is None or not isinstance(source, str | os.PathLike):
+            if part.name is None or whole.path is None or not is_local_path:
                 self._pieces.append((whole, part.rows))
             else:
                 # A task that opened the whole would read the manifests of all the other parts.

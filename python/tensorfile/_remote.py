@@ -38,7 +38,9 @@ class Url:
         return f"Url({self.name!r})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        kept = [(key, _redacted(value)) for key, value in self.options if _PUBLIC.fullmatch(key)]
+        public = [(key, _redacted(value)) for key, value in self.options if _PUBLIC.fullmatch(key)]
+        # A proxy's address may have a password and no scheme.
+        kept = [(key, it) for key, it in public if not (key.lower().endswith("url") and "@" in it)]
         left_out = [
             f"the option {key!r}" for key, value in self.options if (key, value) not in kept
         ]

@@ -13,11 +13,12 @@ from ._appender import Appender, decode_state, part_name
 from ._arguments import natural
 from ._columns import Schema, SchemaLike, parse_schema, to_schema
 from ._native import Tensor, as_tensor
-from ._native_dataset import Pass, Reader, Writer, from_store, join
+from ._native_dataset import Pass, Reader, Writer, from_store, join, reopen
 from ._native_dataset import open as open_reader
 from ._order import Order
+from ._remote import Url, locate, reopening
 from ._store import Store
-from ._types import DTypeLike, StrPath
+from ._types import DTypeLike, StorageOptions, StrPath
 
 if TYPE_CHECKING:
     import torch
@@ -52,12 +53,19 @@ class Dataset:
         mmap: If false, nothing is mapped, and just the bytes that are needed are read.
         verify: Check each column's file against its checksum when it is first read.
         lock: Lock the files against being opened for update. Appending goes on regardless.
+        storage_options: For a URL, as in `tensorfile.open`.
     """
 
     def __init__(
-        self, source: Source, *, mmap: bool = True, verify: bool = False, lock: bool = False
+        self,
+        source: Source,
+        *,
+        mmap: bool = True,
+        verify: bool = False,
+        lock: bool = False,
+        storage_options: StorageOptions | None = None,
     ) -> None:
-        self._reader = _open(source, (bool(mmap), bool(verify), bool(lock)))
+        self._reader = _open(source, (bool(mmap), bool(verify), bool(lock)), storage_options)
 
     @staticmethod
     def create(path: StrPath, schema: SchemaLike, part: str | int | None = None) -> Appender:
@@ -262,9 +270,11 @@ class Dataset:
 Dataset.__module__ = Part.__module__ = "tensorfile"
 
 
-def _open(source: Source, options: tuple[bool, bool, bool]) -> Reader:
+def _open(
+    source: Source, options: tuple[bool, bool, bool], storage_options: StorageOptions | None
+) -> Reader:
     if isinstance(source, str | bytes | os.PathLike):
-        return open_reader(os.fsdecode(source), options)
+        return open_reader(locate(source, storage_options), options)
     if isinstance(source, Store):
         own = source._options
         return from_store(source, (own.mmap, own.verify, own.lock))
@@ -272,7 +282,12 @@ def _open(source: Source, options: tuple[bool, bool, bool]) -> Reader:
         return source._reader
     if not isinstance(source, Iterable):
         raise TypeError(f"a dataset cannot be read from a {type(source).__name__}")
-    return join([_open(each, options) for each in source])
+    return join([_open(each, options, storage_options) for each in source])
+
+
+def _reopen_remote(reference: bytes, options: tuple[bool, bool, bool], urls: list[Url]) -> Reader:
+    with reopening(next((url for url in urls if url.left_out), urls[0])):
+        return reopen(reference, options, urls)
 
 
 def _over(reader: Reader) -> Dataset:

@@ -11,6 +11,8 @@ import threading
 import numpy as np
 import pyarrow as pa
 import pytest
+import tensorfile
+from servers import Reply
 from tensorfile import Dataset
 
 ROWS, WIDTH = 12_000, 512
@@ -224,3 +226,40 @@ def test_folders_of_save_to_disk(server, hub):
         assert ids_of(dataset[:]) == list(range(90))
         with pytest.raises(ValueError, match="name one"):
             Dataset(url)
+
+
+def test_options_reach_each_dataset_of_a_pickle(server, tmp_path):
+    for name, ids in [("a", range(5)), ("b", range(8, 12))]:
+        (server.root / name).mkdir()
+        write(server.root / name / "set", ids)
+    write(tmp_path / "local", range(5, 8))
+    options = {"endpoint": server.url}
+    web = Dataset(f"{server.url}/b/set", storage_options={"token": "hunter2"})
+    joined = Dataset(["s3://a/set", tmp_path / "local", web], storage_options=options)
+    pickled = pickle.dumps(joined.select("x", "text", "tokens"))
+    assert b"hunter2" not in pickled
+    assert ids_of(pickle.loads(pickle.dumps(pickle.loads(pickled)))[:]) == list(range(12))
+    server.fault = lambda request, _: Reply(401) if request.path.startswith("/b/") else None
+    with pytest.raises(PermissionError, match="lacks the option 'token'"):
+        pickle.loads(pickled)
+
+
+@pytest.mark.parametrize("proxy", ["me:hunter2@127.0.0.1:1", "socks5://me:hunter2@127.0.0.1:1"])
+def test_a_proxys_password_is_not_pickled(server, proxy):
+    write(server.root / "set", range(5))
+    options = {"proxy_url": proxy, "offline": True}
+    Dataset(f"{server.url}/set")
+    assert b"hunter2" not in pickle.dumps(Dataset(f"{server.url}/set", storage_options=options))
+
+
+@pytest.mark.parametrize("schema", [SCHEMA, {"x": SCHEMA["x"]}])
+def test_a_dataset_is_not_opened_as_a_store(server, environment, schema):
+    (server.root / "bucket").mkdir()
+    with Dataset.create(server.root / "bucket/set", schema) as appender:
+        appender.append({name: columns(range(5))[name] for name in schema})
+    environment(**server.s3_environment())
+    folders = [server.root / "bucket/set", f"{server.url}/bucket/set", "s3://bucket/set"]
+    for source in [*folders, "s3://bucket/set/dataset.json"]:
+        with pytest.raises(ValueError, match=r"is a dataset.*tensorfile\.Dataset"):
+            tensorfile.open(source)
+    assert tensorfile.diff(folders[0], folders[2]).same

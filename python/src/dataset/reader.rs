@@ -1,14 +1,13 @@
 //! Reading rows. A reader never changes, so it needs no lock that a fork could inherit taken.
 
 use std::ffi::OsStr;
-use std::path::PathBuf;
 use std::sync::Arc;
 
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyBytes, PyDict, PyInt, PyList, PySlice, PyString, PyTuple};
-use tensorfile::OpenOptions;
 use tensorfile::dataset::{Dataset, Reference};
+use tensorfile::{Error, ErrorKind, OpenOptions};
 
 use super::arrays::{self, Field, Gather};
 use super::iter::Pass;
@@ -18,6 +17,7 @@ use crate::dtype::{DTypeArg, PyDType};
 use crate::error::{OrRaise, raise};
 use crate::gil;
 use crate::imports::lookup;
+use crate::location::Location;
 use crate::memory::span;
 use crate::opened::Opened;
 use crate::store::PyStore;
@@ -31,6 +31,8 @@ pub(super) struct Reader {
     options: Options,
     /// A function and its arguments that make this reader again, if no reference names its rows.
     recipe: Option<Py<PyAny>>,
+    /// The `Url` of each remote dataset in it, whose options a reference does not hold.
+    urls: Arc<[Py<PyAny>]>,
 }
 
 /// `mmap`, `verify` and `lock`, as `tensorfile.Dataset` takes them.
@@ -54,28 +56,37 @@ impl Options {
     }
 }
 
+/// `source` is what `tensorfile._remote.locate` gave.
 #[pyfunction]
-pub(super) fn open(py: Python<'_>, path: PathBuf, options: Options) -> PyResult<Reader> {
-    #[cfg(feature = "remote")]
-    if let Some(url) = path.to_str().filter(|it| tensorfile_remote::is_url(it) && !path.exists()) {
-        return options.open(py, gil::released(py, || source_at(url).map(Reference::from))?);
+pub(super) fn open(source: &Bound<'_, PyAny>, options: Options) -> PyResult<Reader> {
+    let py = source.py();
+    match source.extract()? {
+        Location::Path(path) => options.open(py, path.into()),
+        url => {
+            let reader = options.open(py, gil::released(py, || url.source().map(Into::into))?)?;
+            Ok(Reader { urls: [source.clone().unbind()].into(), ..reader })
+        }
     }
-    options.open(py, path.into())
 }
 
-/// Credentials come from the environment, so that a pickle need hold none.
-#[cfg(feature = "remote")]
-fn source_at(url: &str) -> tensorfile::Result<tensorfile::Source<'static>> {
-    tensorfile_remote::Remote::new(url)?.source()
-}
-
-/// Opens the reference that a pickle holds.
+/// Opens the reference that a pickle holds. `urls` are those of its remote datasets, in order.
 #[pyfunction]
-pub(super) fn reopen(py: Python<'_>, reference: &[u8], options: Options) -> PyResult<Reader> {
+#[pyo3(signature = (reference, options, urls = Vec::new()))]
+pub(super) fn reopen(
+    py: Python<'_>,
+    reference: &[u8],
+    options: Options,
+    urls: Vec<Py<PyAny>>,
+) -> PyResult<Reader> {
     let reference = Reference::from_bytes(reference).or_raise()?;
-    #[cfg(feature = "remote")]
-    let reference = gil::released(py, || reference.with_sources(source_at))?;
-    options.open(py, reference)
+    let locations = urls.iter().map(|url| url.extract(py)).collect::<PyResult<Vec<Location>>>()?;
+    let mut locations = locations.iter();
+    let next_source = |_: &str| match locations.next() {
+        Some(location) => location.source(),
+        None => Err(Error::new(ErrorKind::InvalidInput, "the pickle lacks a dataset's URL")),
+    };
+    let reference = gil::released(py, || reference.with_sources(next_source))?;
+    Ok(Reader { urls: urls.into(), ..options.open(py, reference)? })
 }
 
 #[pyfunction]
@@ -92,7 +103,9 @@ pub(super) fn from_store(store: &Bound<'_, PyStore>, options: Options) -> PyResu
 pub(super) fn join<'py>(py: Python<'py>, readers: Vec<Bound<'py, Reader>>) -> PyResult<Reader> {
     let datasets: Vec<_> = readers.iter().map(|reader| reader.get().dataset.clone()).collect();
     let joined = gil::released(py, || Dataset::join(datasets))?;
-    let reader = Reader::new(py, joined, readers[0].get().options);
+    let urls = readers.iter().flat_map(|reader| &*reader.get().urls).map(|url| url.clone_ref(py));
+    let reader =
+        Reader { urls: urls.collect(), ..Reader::new(py, joined, readers[0].get().options) };
     reader.made_by(&exported(py, "join")?, (readers,))
 }
 
@@ -112,7 +125,13 @@ fn exported<'py>(py: Python<'py>, name: &str) -> PyResult<Bound<'py, PyAny>> {
 
 impl Reader {
     fn new(py: Python<'_>, dataset: Dataset, options: Options) -> Self {
-        Self { fields: Field::all_of(py, &dataset).into(), dataset, options, recipe: None }
+        let fields = Field::all_of(py, &dataset).into();
+        Self { fields, dataset, options, recipe: None, urls: [].into() }
+    }
+
+    /// A reader of `dataset`, which has the same sources as this one.
+    fn derived(&self, py: Python<'_>, dataset: Dataset) -> Self {
+        Self { urls: self.urls.clone(), ..Self::new(py, dataset, self.options) }
     }
 
     fn made_by<'py>(
@@ -255,8 +274,8 @@ impl Reader {
     }
 
     fn select(this: &Bound<'_, Self>, columns: Vec<String>) -> PyResult<Self> {
-        let Self { dataset, options, .. } = this.get();
-        let reader = Self::new(this.py(), dataset.select(&columns).or_raise()?, *options);
+        let selected = this.get().dataset.select(&columns).or_raise()?;
+        let reader = this.get().derived(this.py(), selected);
         reader.made_by(&this.getattr("select")?, (columns,))
     }
 
@@ -266,9 +285,8 @@ impl Reader {
         length: usize,
         stride: usize,
     ) -> PyResult<Self> {
-        let Self { dataset, options, .. } = this.get();
-        let windows = dataset.windows(column, length, stride).or_raise()?;
-        let reader = Self::new(this.py(), windows, *options);
+        let windows = this.get().dataset.windows(column, length, stride).or_raise()?;
+        let reader = this.get().derived(this.py(), windows);
         reader.made_by(&this.getattr("windows")?, (column, length, stride))
     }
 
@@ -278,7 +296,8 @@ impl Reader {
         // The recipe makes the rows that there were.
         let recipe =
             self.recipe.as_ref().filter(|_| gained == 0).map(|recipe| recipe.clone_ref(py));
-        Ok(Self { dataset, fields: self.fields.clone(), options: self.options, recipe })
+        let (fields, urls) = (self.fields.clone(), self.urls.clone());
+        Ok(Self { dataset, fields, options: self.options, recipe, urls })
     }
 
     fn columns(&self) -> Vec<Described<PyDType>> {
@@ -319,7 +338,10 @@ impl Reader {
         }
         let reference =
             PyBytes::new(py, &gil::released(py, || self.dataset.reference())?.to_bytes());
-        let reopen = exported(py, "reopen")?;
-        (reopen, (reference, self.options)).into_py_any(py)
+        if self.urls.is_empty() {
+            return (exported(py, "reopen")?, (reference, self.options)).into_py_any(py);
+        }
+        let reopen = lookup!(py, "tensorfile.dataset", "_reopen_remote")?;
+        (reopen, (reference, self.options, PyList::new(py, &*self.urls)?)).into_py_any(py)
     }
 }
