@@ -17,7 +17,8 @@ from torch.futures import Future
 from . import _native, _store, _transfer, _values
 from ._errors import BadFileError
 from ._frameworks import loaded_dtype
-from ._native import Tensor, url_name
+from ._native import Tensor
+from ._remote import Url, locate
 from ._store import Store
 from ._types import StrPath, Tree
 
@@ -44,14 +45,23 @@ class Reader(dcp.StorageReader):
         opaque: bool = False,
         **options: Any,
     ) -> None:
-        self.path = None if path is None else os.fsdecode(path)
+        self._storage_options = options.pop("storage_options", None)
+        self._source = None if path is None else locate(path, self._storage_options)
         self._classes, self._opaque, self._options = tuple(classes), opaque, options
         self._opened: _Checkpoint | None = None
 
+    def __getstate__(self) -> dict[str, Any]:
+        # A `Url` has its options, and pickles them with no secret.
+        return self.__dict__ | {"_storage_options": None}
+
+    @property
+    def path(self) -> str | None:
+        """The path, or the URL without its password and query."""
+        return self._source.name if isinstance(self._source, Url) else self._source
+
     @property
     def checkpoint_id(self) -> str | None:
-        # torch logs it, so it holds no secret.
-        return self.path and (url_name(self.path) or self.path)
+        return self.path
 
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: StrPath) -> bool:
@@ -60,13 +70,13 @@ class Reader(dcp.StorageReader):
     def reset(self, checkpoint_id: StrPath | None = None) -> None:
         self._opened = None
         if checkpoint_id:
-            self.path = os.fsdecode(checkpoint_id)
+            self._source = locate(checkpoint_id, self._storage_options)
 
     # With `**kwargs`, torch would answer any error by looking for a rank's own metadata.
     def read_metadata(self) -> dcp.Metadata:  # type: ignore[override]
-        if self.path is None:
+        if self._source is None:
             raise ValueError("give the Reader a path, or pass checkpoint_id")
-        self._opened = _Checkpoint(_open(self.path, self._options))
+        self._opened = _Checkpoint(_open(self._source, self._options))
         return self._opened.metadata()
 
     def set_up_storage_reader(
@@ -114,11 +124,12 @@ class Reader(dcp.StorageReader):
         return OSError(errno.ESTALE, message, self.path)
 
 
-def _open(path: str, options: dict[str, Any]) -> Store:
+def _open(path: str | Url, options: dict[str, Any]) -> Store:
     if not options.get("mmap"):
         options = {"mmap": False, "detect_changes": True} | options
     # A model that lies beside torch's checkpoint would come first.
-    if os.path.isfile(native := os.path.join(path, ".metadata")) and "variant" not in options:
+    native = os.path.join(path, ".metadata") if isinstance(path, str) else None
+    if native is not None and os.path.isfile(native) and "variant" not in options:
         try:
             return _store.open(native, **options)
         except FileNotFoundError:

@@ -37,6 +37,10 @@ class Url:
     def __repr__(self) -> str:
         return f"Url({self.name!r})"
 
+    def __deepcopy__(self, memo: object) -> "Url":
+        """A copy stays in this process, so it keeps the secrets."""
+        return self
+
     def __reduce__(self) -> tuple[Any, ...]:
         public = [(key, _redacted(value)) for key, value in self.options if _PUBLIC.fullmatch(key)]
         # A proxy's address may have a password and no scheme.

@@ -48,6 +48,12 @@ def test_listing(server, hub, environment, scheme, name, budget):
         assert len(server.requests + hub.requests + hub.cdn.requests) <= budget
 
 
+def test_short_arrays_of_an_npz_share_requests(server):
+    np.savez(server.root / "a.npz", **matrices(300, 10))
+    assert len(tensorfile.open(f"{server.url}/a.npz")) == 300
+    assert len(server.requests) <= 16
+
+
 def test_a_second_load_fetches_no_payload(server, url):
     assert_same(tensorfile.load(url), ARRAYS)
     assert SIZE <= server.sent <= 1.01 * SIZE and len(server.requests) <= 80

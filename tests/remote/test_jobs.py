@@ -1,9 +1,11 @@
 """Whole jobs on URLs, by the command and by the Python package."""
 
+import copy
 import gzip
 import io
 import json
 import os
+import pickle
 from pathlib import Path
 
 import gguf
@@ -225,6 +227,17 @@ def test_a_distributed_checkpoint(publish, writer, tmp_path):
     dcp.load(state, storage_reader=tensorfile.distributed.Reader(publish(tmp_path / "saved")))
     assert state.pop("step") == 7
     assert_same(state, ARRAYS)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_checkpoints_reader_keeps_its_secrets(server):
+    tensorfile.save(server.root / "a.safetensors", ARRAYS)
+    url, options = f"{server.url}/a.safetensors", {"token": "hunter2"}
+    reader = tensorfile.distributed.Reader(f"{url}?sig=hunter2", storage_options=options)
+    assert reader.path == reader.checkpoint_id == url
+    assert b"hunter2" not in pickle.dumps(reader)
+    dcp.load({"w0": torch.zeros(200, 1024)}, storage_reader=copy.deepcopy(reader))
+    assert {it.headers["Authorization"] for it in server.requests} == {"Bearer hunter2"}
 
 
 def test_arrays_alias_the_cache_and_writes_to_them_stay_private(server):

@@ -219,6 +219,8 @@ def test_ctrl_c_ends_any_wait_in_python(server, environment, tmp_path, wait, eit
         "list(store.stream('numpy'))",
         "tensorfile.statistics(store['w1'])",
         "tensorfile.load(url)",
+        "tensorfile.Dataset(url + '/endless.npy')",
+        "tensorfile.Dataset(url)[900]",
         "tensorfile.verify(url)",
         "tensorfile.diff(url, url)",
         "tensorfile.convert(url, out)",
