@@ -123,7 +123,6 @@ def repeated(label: str, path: Path, peers: dict[str, Call]) -> None:
         f"owned load, repeated with an allocator that keeps freed memory, {label}",
         ours(path),
         Peer(peers, 1.3),
-        new_memory=path.stat().st_size,
         answer=checksums,
     )
 

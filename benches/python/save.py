@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import warnings
 from concurrent.futures import Future
 from pathlib import Path
 
@@ -53,6 +54,7 @@ def save(label: str, model: dict[str, np.ndarray], path: Path, rounds: int = 7) 
 
 def run_async(folder: Path, size: int = files.GIB) -> None:
     """Times how long training stands still. The writing that follows is waited for, untimed."""
+    warnings.filterwarnings("ignore", "torch.distributed is disabled")
     made_up = files.made_up_model(size)
     model = {
         name: torch.tensor(array.view(np.int16)).view(torch.bfloat16)

@@ -10,6 +10,7 @@ from ._files import Readable
 from ._frameworks import as_framework, loaded_dtype
 from ._imports import importing
 from ._native import DType, Tensor
+from ._remote import Url
 from ._store import Options, Store, as_source, limit_changes, natural_shape, wait_seconds
 from ._types import Device, DTypeLike, Framework, Limits, Progress, StorageOptions, StrPath, Tree
 from ._warnings import LossWarning, warn
@@ -62,19 +63,22 @@ def load(
         return None if mmap and target == stored else target
 
     is_on_host, seconds = device is None or str(device) == "cpu", wait_seconds(wait)
+    source = as_source(path, storage_options)
+    # Copying from a mapping is faster, and safe if the file is a cache's, which never shrinks.
+    is_mapped = mmap or (isinstance(source, Url) and is_on_host)
     # The loader notices a change by itself, but does not read what goes to a device.
     options = Options(
         "r",
         lock or seconds > 0,
         seconds,
         verify,
-        mmap,
+        is_mapped,
         limits=limit_changes(limits),
         variant=variant,
         detect_changes=not is_on_host,
         dequantize=dequantize,
     )
-    with Store(as_source(path, storage_options), options) as store:
+    with Store(source, options) as store:
         for why in store.unreadable.values():
             warn(f"left out: {why}", LossWarning)
         if device is not None and not is_on_host:
