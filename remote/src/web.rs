@@ -73,8 +73,9 @@ impl Site {
     fn explain(&self, name: &str, failure: Failure) -> Failure {
         // A bucket that may not be listed refuses names that it lacks, and a signed URL opens one
         // file only. Neither should fail a model for a side file that it can do without.
-        let is_optional =
-            [".json", ".txt", ".md", ".model", ".jinja"].iter().any(|end| name.ends_with(end));
+        let is_optional = [".json", ".txt", ".md", ".model", ".jinja", "LICENSE"]
+            .iter()
+            .any(|end| name.ends_with(end));
         if failure.status() == Some(403)
             && is_optional
             && name != self.name

@@ -24,6 +24,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 import transformers
 from front import assert_same, cli, matrices, run
+from servers import Reply
 
 ARRAYS = matrices(3, 200)
 TENSORS = {name: torch.from_numpy(array) for name, array in ARRAYS.items()}
@@ -169,6 +170,15 @@ def test_every_format(server, name, either_way):
     assert tensorfile.tree.equal(tensorfile.tree.flatten(tensorfile.load(url)), wanted)
     assert cli("verify", url) == cli("verify", path)
     cli("diff", url, path)
+
+
+def test_a_server_that_refuses_the_names_that_it_lacks(server, tmp_path):
+    tensorfile.save(server.root / "model.safetensors", ARRAYS)
+    (server.root / "tokenizer.json").write_text("{}")
+    server.fault = lambda _, reply: Reply(403) if reply.status == 404 else None
+    cli("convert", f"{server.url}/", f"{tmp_path}/out/")
+    assert_same(tensorfile.load(tmp_path / "out"), ARRAYS)
+    assert (tmp_path / "out/tokenizer.json").exists()
 
 
 def test_a_quantized_model_is_dequantized(server, tmp_path):
