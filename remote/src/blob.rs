@@ -43,8 +43,8 @@ impl Blob for Object {
             target.reach = reach;
         }
         let ranges = merge(targets.iter().map(|target| target.start..target.end), GAP);
-        let loan = Loan(Arc::new(Buffers(RwLock::new(targets))));
-        self.transfer(&ranges, loan.0.clone())
+        let guard = BufferGuard(Arc::new(Buffers(RwLock::new(targets))));
+        self.transfer(&ranges, guard.0.clone())
     }
 
     fn version(&self) -> Option<String> {
@@ -85,7 +85,7 @@ impl Sink for Buffers {
             if from < to {
                 let part = &bytes[(from - offset) as usize..(to - offset) as usize];
                 // SAFETY: `from..to` lies within the target, whose buffer stays borrowed until the
-                // loan has emptied the list, and that waits for our lock. A transfer delivers each
+                // guard has emptied the list, and that waits for our lock. A transfer delivers each
                 // offset once, so no other thread writes these bytes.
                 unsafe {
                     target
@@ -100,9 +100,9 @@ impl Sink for Buffers {
 }
 
 /// Takes the buffers back, since a transfer that was cancelled may run a little longer.
-struct Loan(Arc<Buffers>);
+struct BufferGuard(Arc<Buffers>);
 
-impl Drop for Loan {
+impl Drop for BufferGuard {
     fn drop(&mut self) {
         self.0.0.write().unwrap_or_else(PoisonError::into_inner).clear();
     }

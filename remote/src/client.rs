@@ -79,8 +79,7 @@ impl Client {
 
     async fn send(&self, request: Request) -> Result<Response, Failure> {
         if self.options.offline {
-            let message = "it is not on this machine, and offline mode forbids requests";
-            return Err(Failure::new(Cause::Offline, message));
+            return Err(Failure::offline());
         }
         let pool = self.pool(request.url())?;
         unless_stalled(self.timeout(), async { Ok(pool.execute(request).await?) }).await

@@ -61,6 +61,10 @@ impl Failure {
         Self::new(Cause::Final(kind), message)
     }
 
+    pub fn offline() -> Self {
+        Self::new(Cause::Offline, "it is not on this machine, and offline mode forbids requests")
+    }
+
     /// A reply that breaks the protocol.
     pub fn bad_reply(what: impl fmt::Display) -> Self {
         Self::of_kind(ErrorKind::Io, format!("the server's reply is wrong: {what}"))
@@ -111,7 +115,7 @@ impl Failure {
     }
 
     /// Makes `error` `FileNotFound` if its file [seems absent](Self::seems_absent).
-    pub fn settle(error: Error) -> Error {
+    pub fn into_not_found(error: Error) -> Error {
         match Self::behind(&error).filter(|failure| failure.seems_absent) {
             Some(failure) => Error::new(ErrorKind::FileNotFound, &failure.message),
             None => error,

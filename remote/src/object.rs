@@ -13,7 +13,7 @@ use tokio::task::JoinSet;
 
 use crate::failure::{Cause, Failure, Retry};
 use crate::origin::{Body, Origin, Reply, Validators};
-use crate::runtime::{PerProcess, Task};
+use crate::runtime::PerProcess;
 use crate::session::{Meter, Session};
 
 /// What the first GET asks for: enough for most headers.
@@ -24,7 +24,7 @@ pub(crate) const SMALLEST_PIECE: u64 = 1 << 20;
 pub(crate) const LARGEST_PIECE: u64 = 8 << 20;
 
 /// An attempt that brings this many bytes before it breaks does not count against the retries.
-const HEADWAY: u64 = 16 << 10;
+const PROGRESS_BYTES: u64 = 16 << 10;
 
 /// Takes the bytes of a transfer. It is called on the runtime's few threads, several at once, so it
 /// may write to a file but should not wait for a disk or for another process.
@@ -101,9 +101,9 @@ impl Object {
         (!marks.is_empty()).then(|| format!("{} {} {len}", origin.identity(), marks.join(" ")))
     }
 
-    /// Starts to stream exactly `ranges` into `sink`, lowest first. Those that touch are joined,
-    /// and long ones are cut into pieces. Pass the task to [`Session::wait`].
-    pub fn start(&self, ranges: &[Range<u64>], sink: Arc<dyn Sink>) -> Result<Task<()>> {
+    /// Streams exactly `ranges` into `sink`, lowest first, and waits. Those that touch are joined,
+    /// and long ones are cut into pieces. After an error the sink may still be called briefly.
+    pub fn transfer(&self, ranges: &[Range<u64>], sink: Arc<dyn Sink>) -> Result<()> {
         let ranges = merge(ranges.iter().cloned(), 0);
         if let Some(last) = ranges.last().filter(|last| last.end > self.len()) {
             let message = format!("bytes {last:?} lie outside a file of {} bytes", self.len());
@@ -112,18 +112,14 @@ impl Object {
         let total = ranges.iter().map(|range| range.end - range.start).sum();
         let meter = Meter::new(self.session(), total);
         let pieces = split(ranges, total / self.session().options.connections as u64);
-        Task::spawn(Arc::new(Transfer { file: Arc::clone(&self.0), sink, meter }).run(pieces))
+        let transfer = Arc::new(Transfer { file: Arc::clone(&self.0), sink, meter });
+        self.session().block_on(transfer.run(pieces))
     }
 
     /// Streams one piece into `sink`, for a caller that holds a connection and has checked the range.
     pub async fn fetch_piece(&self, piece: Range<u64>, sink: Arc<dyn Sink>) -> Result<()> {
         let meter = Meter::new(self.session(), piece.end - piece.start);
         Transfer { file: Arc::clone(&self.0), sink, meter }.fetch(piece).await
-    }
-
-    /// Like [`start`](Self::start), and waits. After an error the sink may still be called briefly.
-    pub fn transfer(&self, ranges: &[Range<u64>], sink: Arc<dyn Sink>) -> Result<()> {
-        self.session().wait(self.start(ranges, sink)?)
     }
 }
 
@@ -295,7 +291,7 @@ impl Transfer {
                 Ok(()) => {}
                 Err(Stop::Local(error)) => return Err(error),
                 Err(Stop::Request(failure)) => {
-                    if rest.start - start >= HEADWAY {
+                    if rest.start - start >= PROGRESS_BYTES {
                         retry.reset();
                     }
                     retry.back_off(failure).await?;
@@ -327,7 +323,7 @@ impl Transfer {
             let start = download.len;
             if let Err(failure) = download.extend(&self.file, rest.end).await {
                 download.body = None;
-                if download.len - start >= HEADWAY {
+                if download.len - start >= PROGRESS_BYTES {
                     retry.reset();
                 }
                 retry.back_off(failure).await?;

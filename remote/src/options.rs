@@ -21,7 +21,7 @@ pub(crate) struct Options {
     pub retries: u32,
     pub instance_credentials: bool,
     pub offline: bool,
-    pub cache: cache::Choice,
+    pub cache: cache::Setting,
     pub cache_limit: u64,
     /// The options that only some schemes have, with their keys in lower case.
     pub pairs: Vec<(String, String)>,
@@ -36,7 +36,7 @@ impl Default for Options {
             retries: 6,
             instance_credentials: false,
             offline: false,
-            cache: cache::Choice::Usual,
+            cache: cache::Setting::Default,
             cache_limit: cache::DEFAULT_LIMIT,
             pairs: Vec::new(),
             progress: None,
@@ -86,7 +86,7 @@ impl Options {
             "retries" => self.retries = value.parse().map_err(|_| wrong("a whole number"))?,
             "instance_credentials" => self.instance_credentials = flag()?,
             "offline" => self.offline = flag()?,
-            "cache" => self.cache = cache::Choice::parse(value),
+            "cache" => self.cache = cache::Setting::parse(value),
             "cache_limit" => {
                 let limit = parse_size::parse_size(value);
                 self.cache_limit = limit.map_err(|_| wrong("a size such as 50GB"))?;

@@ -9,7 +9,7 @@ use object_store::ObjectStore;
 use tensorfile::{Error, ErrorKind, Folder, Result, Source};
 use url::Url;
 
-use crate::cache::{Cache, CachedFolder, Choice};
+use crate::cache::{Cache, CachedFolder, Setting};
 use crate::cloud::{Cloud, Provider};
 use crate::folder::{Backend, RemoteFolder, join};
 use crate::hub::{Hub, Repo};
@@ -164,7 +164,7 @@ impl Remote {
     /// read goes to the server, and views copy.
     #[must_use]
     pub fn cache(mut self, cache: impl Into<Option<Cache>>) -> Self {
-        self.options.cache = cache.into().map_or(Choice::Off, Choice::In);
+        self.options.cache = cache.into().map_or(Setting::Off, Setting::In);
         self
     }
 

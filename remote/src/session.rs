@@ -39,22 +39,18 @@ impl Session {
         connections.acquire_owned().await.expect("the semaphore is never closed")
     }
 
-    /// Runs `work` on the private runtime, and blocks until it ends or is cancelled.
+    /// Runs `work` on the private runtime, and blocks until it ends or is cancelled. It reports
+    /// progress meanwhile and at the end.
     pub fn block_on<T: Send + 'static>(
         &self,
         work: impl Future<Output = Result<T>> + Send + 'static,
     ) -> Result<T> {
-        self.wait(Task::spawn(work)?)
-    }
-
-    /// Blocks until `task` ends, reporting progress meanwhile and at the end.
-    pub fn wait<T: Send + 'static>(&self, task: Task<T>) -> Result<T> {
-        let value = task.wait(|| self.tick())?;
+        let value = Task::spawn(work)?.wait(|| self.tick())?;
         self.tick().map(|()| value)
     }
 
     /// Calls the progress callback, and fails with `Cancelled` if it says to stop.
-    pub fn tick(&self) -> Result<()> {
+    fn tick(&self) -> Result<()> {
         let Some(progress) = &self.options.progress else { return Ok(()) };
         let traffic = self.traffic.get();
         let fetched = traffic.fetched.load(Relaxed);

@@ -94,8 +94,7 @@ impl Bucket {
     fn path(&self, name: &str) -> Result<Path, Failure> {
         // A caller's own store does not use our client, which would refuse.
         if self.offline {
-            let message = "it is not on this machine, and offline mode forbids requests";
-            return Err(Failure::new(Cause::Offline, message));
+            return Err(Failure::offline());
         }
         Path::parse(join(&self.prefix, name))
             .map_err(|error| Failure::from_chain(Cause::Final(ErrorKind::InvalidInput), &error))

@@ -41,7 +41,7 @@ struct Shared {
     file: Arc<SparseFile>,
     upstream: Upstream,
     session: Arc<Session>,
-    room: Room,
+    size_limit: SizeLimit,
 }
 
 /// Where missing blocks come from.
@@ -85,16 +85,16 @@ struct Prefetch {
 }
 
 /// Keeps the cache within its limit as one file grows, and when it is closed.
-struct Room {
+struct SizeLimit {
     cache: Cache,
     limit: u64,
     growth: AtomicU64,
 }
 
-impl Room {
+impl SizeLimit {
     /// Makes room for `bytes`. Small amounts are saved up, since each look reads the whole folder.
     /// Says whether it looked.
-    fn make(&self, bytes: u64) -> bool {
+    fn reserve(&self, bytes: u64) -> bool {
         let interval = (self.limit / 64).clamp(1, TRIM_INTERVAL);
         let before = self.growth.fetch_add(bytes, Relaxed);
         let is_due = before / interval != (before + bytes) / interval;
@@ -111,7 +111,7 @@ impl Room {
     }
 }
 
-impl Drop for Room {
+impl Drop for SizeLimit {
     fn drop(&mut self) {
         if *self.growth.get_mut() > 0 {
             self.trim(self.limit);
@@ -128,14 +128,16 @@ impl CachedBlob {
         upstream: Upstream,
     ) -> Self {
         let limit = session.options.cache_limit;
-        let room = Room { cache: cache.clone(), limit, growth: AtomicU64::new(0) };
-        let shared = Shared { file: Arc::new(file), upstream, session: Arc::clone(session), room };
+        let size_limit = SizeLimit { cache: cache.clone(), limit, growth: AtomicU64::new(0) };
+        let shared =
+            Shared { file: Arc::new(file), upstream, session: Arc::clone(session), size_limit };
         Self { prefetches: PerProcess::new(), shared: Arc::new(shared), version }
     }
 
     /// Stores the whole blocks of the first reply, since the next open will not ask for them.
     pub fn keep_head(&self) -> io::Result<()> {
-        let Shared { file, upstream: Upstream::Pinned(object), room, .. } = &*self.shared else {
+        let Shared { file, upstream: Upstream::Pinned(object), size_limit, .. } = &*self.shared
+        else {
             return Ok(());
         };
         let head = object.head();
@@ -144,7 +146,7 @@ impl CachedBlob {
         for run in file.missing(blocks)? {
             let Some(claim) = file.claim(run.clone(), false) else { continue };
             let Range { start, end } = file.bytes_of(&run);
-            room.make(end - start);
+            size_limit.reserve(end - start);
             Arc::new(claim).writer(run.start).write(start, &head[start as usize..end as usize])?;
         }
         Ok(())
@@ -264,12 +266,12 @@ impl Job {
     /// So processes that want the same file share the work.
     async fn run(mut self) -> Result<()> {
         let (shared, total) = (Arc::clone(&self.shared), self.total);
-        let made_room = shared.room.make(total);
+        let has_trimmed = shared.size_limit.reserve(total);
         // A process that is stopped keeps its locks, so they are respected only for so long.
-        let patience = shared.session.options.timeout.saturating_mul(3);
+        let lock_timeout = shared.session.options.timeout.saturating_mul(3);
         let (mut running, mut last_change) = (JoinSet::new(), Instant::now());
         while !self.pieces.is_empty() {
-            let force = last_change.elapsed() > patience;
+            let force = last_change.elapsed() > lock_timeout;
             for piece in mem::take(&mut self.pieces) {
                 if !shared.missing([piece.clone()])?.is_empty() {
                     let connection = shared.session.connection().await;
@@ -297,9 +299,9 @@ impl Job {
         while let Some(ended) = running.join_next().await {
             ended.unwrap_or_else(panicked)?;
         }
-        if made_room {
+        if has_trimmed {
             // Other files may have grown into the same room.
-            shared.room.trim(shared.room.limit);
+            shared.size_limit.trim(shared.size_limit.limit);
         }
         Ok(())
     }
@@ -326,7 +328,8 @@ impl Shared {
                 message: format!("bytes {bytes:?} are not in the cache: {failure}"),
                 ..failure
             })?;
-            let sink = FileSink { writer: claim.writer(run.start), cache: self.room.cache.clone() };
+            let sink =
+                FileSink { writer: claim.writer(run.start), cache: self.size_limit.cache.clone() };
             object.fetch_piece(bytes, Arc::new(sink)).await?;
         }
         Ok(())
@@ -346,7 +349,7 @@ impl Shared {
     }
 
     fn error(&self, cause: io::Error) -> Error {
-        self.room.cache.error("use", cause)
+        self.size_limit.cache.error("use", cause)
     }
 }
 

@@ -66,7 +66,7 @@ impl Folder for CachedFolder {
 
     fn open(&self, name: &str) -> Result<Arc<dyn Blob>> {
         let Some(cache) = self.cache() else {
-            return self.remote.open(name).map_err(Failure::settle);
+            return self.remote.open(name).map_err(Failure::into_not_found);
         };
         let path = cache.answer_path(&format!("file {}", self.remote.backend.identity(name)));
         let known = read_json(&path).filter(|answer| match answer {
@@ -106,7 +106,7 @@ impl Folder for CachedFolder {
                 if error.kind() == ErrorKind::FileNotFound {
                     remember(&path, &Answer::Absent);
                 }
-                return Err(Failure::settle(error));
+                return Err(Failure::into_not_found(error));
             }
         };
         // An older version must not be taken for this one when the server is away.
@@ -245,27 +245,27 @@ fn remember(path: &Path, answer: &impl Serialize) {
 
 /// Which cache to use.
 #[derive(Clone, Debug)]
-pub(crate) enum Choice {
+pub(crate) enum Setting {
     Off,
     /// The one that the environment names.
-    Usual,
+    Default,
     In(Cache),
 }
 
-impl Choice {
+impl Setting {
     /// Takes a folder, or a word such as `off`.
     pub fn parse(text: &str) -> Self {
         match crate::options::parse_flag(text) {
             Some(false) => Self::Off,
             None if !text.is_empty() => Self::In(Cache::new(text)),
-            _ => Self::Usual,
+            _ => Self::Default,
         }
     }
 
     fn find(&self) -> Option<Result<Cache>> {
         match self {
             Self::Off => None,
-            Self::Usual => Some(Cache::from_env()),
+            Self::Default => Some(Cache::from_env()),
             Self::In(cache) => Some(Ok(cache.clone())),
         }
     }

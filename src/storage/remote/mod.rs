@@ -55,8 +55,8 @@ pub trait Blob: Send + Sync {
     }
 
     /// Returns once the [local file](Self::local_file) has these ranges, which must then never
-    /// change, even after the blob is dropped. No other part of the file is read. This comes before every read, so it should
-    /// be quick for ranges that are there already.
+    /// change, even after the blob is dropped. No other part of the file is read. This comes
+    /// before every read, so it should be quick for ranges that are there already.
     fn fetch(&self, _ranges: &[Range<u64>]) -> Result<()> {
         Ok(())
     }
