@@ -15,7 +15,7 @@ use crate::format::json::decode_text;
 use crate::format::{Catalog, Format};
 use crate::limits::{Limits, within};
 use crate::storage::{
-    Access, Blob, DiskFile, FileSystem, Locking, OpenFile, Origin, Replacement, Rules, disk,
+    Access, DiskFile, FileSystem, Locking, OpenFile, Origin, ReadAt, Replacement, Rules, disk,
     folder_of, lock,
 };
 
@@ -105,7 +105,7 @@ pub(super) fn open_file(path: &Path, locking: Locking) -> Result<OpenFile> {
 }
 
 /// Opens a small file, with no lock.
-pub(super) fn open_to_read(files: &FileSystem, path: &Path) -> Result<(Arc<dyn Blob>, Origin)> {
+pub(super) fn open_to_read(files: &FileSystem, path: &Path) -> Result<(Arc<dyn ReadAt>, Origin)> {
     if let FileSystem::Remote(folder) = files {
         let file = folder.open(path, None)?;
         return Ok((file.clone(), file.origin().clone()));
@@ -236,7 +236,7 @@ fn manifest_head(folder: &Path, most_bytes: u64) -> Option<Vec<u8>> {
     head_of(&open_file(&folder.join(MANIFEST), Locking::Skip).ok()?, most_bytes).ok()
 }
 
-fn head_of(file: &dyn Blob, most_bytes: u64) -> Result<Vec<u8>> {
+fn head_of(file: &dyn ReadAt, most_bytes: u64) -> Result<Vec<u8>> {
     file.read_vec(0, file.len().min(most_bytes))
 }
 

@@ -13,7 +13,7 @@ use super::recovery;
 use crate::dtype::ByteOrder;
 use crate::error::{ErrorKind, Result, error};
 use crate::storage::fork::Mutex;
-use crate::storage::{Blob, Buffer, Extent, FileSystem, MapPermit, MemoryMut, descriptor_limit};
+use crate::storage::{Buffer, Extent, FileSystem, MapPermit, MemoryMut, ReadAt, descriptor_limit};
 use crate::store::{Meter, OpenOptions, crc32_of};
 use crate::tensor::{Provenance, Tensor};
 

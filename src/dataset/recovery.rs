@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::folder;
 use super::manifest::{ColumnFile, Manifest};
 use crate::error::{Result, bail};
-use crate::storage::{Access, Blob, DiskFile, Locking, OpenFile, Temporary, disk, lock};
+use crate::storage::{Access, DiskFile, Locking, OpenFile, ReadAt, Temporary, disk, lock};
 
 /// Something harmless to our readers that an interrupted writer left in a file.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -37,7 +37,7 @@ pub use table::Format;
 use crate::dtype::{DType, element_count};
 use crate::error::Result;
 use crate::limits::Limits;
-use crate::storage::Blob;
+use crate::storage::ReadAt;
 
 /// The name of the one tensor in a file that has no names.
 pub(crate) const UNNAMED: &str = "data";
@@ -51,7 +51,7 @@ pub(crate) const KIND_PREFIX: &str = "dataset.column.";
 /// What a parser is given.
 #[derive(Clone, Copy)]
 pub(crate) struct Input<'a> {
-    pub source: &'a dyn Blob,
+    pub source: &'a dyn ReadAt,
     /// The last part of the path as the caller gave it, less any `.gz`; a pipe has none.
     pub file_name: Option<&'a OsStr>,
     pub limits: &'a Limits,

@@ -9,7 +9,7 @@ use crate::dataset::{self, Findings, Leftover};
 use crate::error::{Error, ErrorKind, Result, error};
 use crate::format::{self, Catalog, Format, Input, Parsed, safetensors};
 use crate::limits::Limits;
-use crate::storage::{Blob, Buffer, FileSystem};
+use crate::storage::{Buffer, FileSystem, ReadAt};
 use crate::store::{Fallback, Meter, OpenOptions, Progress, Source, Store, shadow};
 
 /// The choices of a [`verify`].
@@ -270,7 +270,7 @@ fn verify_dataset(
 fn check_file(
     store: &Store,
     file: usize,
-    source: &dyn Blob,
+    source: &dyn ReadAt,
     found: &mut Verification,
 ) -> Result<()> {
     let (all, part) = (store.catalog(), &store.parts()[file]);

@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 
 use super::page_cache::Pages;
 use super::remote::{self, RemoteFile};
-use super::{Blob, Extent, Memory, OpenFile, RawMemory, Run, Tiled};
+use super::{Extent, Memory, OpenFile, RawMemory, ReadAt, Run, Tiled};
 use crate::error::Result;
 use crate::kernel::Grid;
 
@@ -26,7 +26,7 @@ pub(crate) enum Buffer<'a> {
     /// Bytes that lie in other buffers, a tile in each.
     Tiled(Arc<Tiled>),
     /// Bytes that are computed as they are read.
-    Assembled(Arc<dyn Blob>),
+    Assembled(Arc<dyn ReadAt>),
     /// Bytes that are decoded whole when first needed.
     Deferred(Arc<Deferred>),
 }
@@ -34,11 +34,11 @@ pub(crate) enum Buffer<'a> {
 /// The way to a buffer's bytes.
 pub(crate) enum Route<'b, 'a> {
     Borrow(&'b Memory<'a>),
-    Read(&'b dyn Blob),
+    Read(&'b dyn ReadAt),
 }
 
 impl<'b> Route<'b, '_> {
-    pub fn blob(&self) -> &'b dyn Blob {
+    pub fn blob(&self) -> &'b dyn ReadAt {
         match *self {
             Self::Borrow(memory) => memory,
             Self::Read(blob) => blob,
@@ -61,7 +61,7 @@ impl<'a> Buffer<'a> {
         })
     }
 
-    pub fn reader(&self) -> Result<&dyn Blob> {
+    pub fn reader(&self) -> Result<&dyn ReadAt> {
         Ok(self.route()?.blob())
     }
 
@@ -130,7 +130,7 @@ impl<'a> Buffer<'a> {
         range: Range<u64>,
         visit: &mut dyn FnMut(Pages<'_>) -> Result<()>,
     ) -> Result<()> {
-        let blob: &dyn Blob = match self {
+        let blob: &dyn ReadAt = match self {
             Self::Tiled(tiled) => &**tiled,
             Self::Assembled(blob) => &**blob,
             Self::Raw(raw) if raw.is_paged() => raw,

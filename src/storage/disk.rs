@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::local::file;
 use super::page_cache::read_ahead;
-use super::{Blob, OpenFile, zeroed_vec};
+use super::{OpenFile, ReadAt, zeroed_vec};
 use crate::error::{Error, Result, bail, error};
 
 /// One change, as it is about to be made.
@@ -257,7 +257,7 @@ impl DiskFile {
     }
 
     /// Copies a range of `source` to `offset` through a buffer.
-    pub fn write_from(&self, source: &dyn Blob, range: Range<u64>, offset: u64) -> Result<()> {
+    pub fn write_from(&self, source: &dyn ReadAt, range: Range<u64>, offset: u64) -> Result<()> {
         const CHUNK: u64 = 4 << 20;
         let mut buffer = zeroed_vec((range.end - range.start).min(CHUNK) as usize)?;
         range.clone().step_by(CHUNK as usize).try_for_each(|start| {

@@ -8,7 +8,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::fork::Mutex;
-use super::{Blob, Buffer, MemoryMut, RawMemory, VisitInput, addressable};
+use super::{Buffer, MemoryMut, RawMemory, ReadAt, VisitInput, addressable};
 use crate::error::Result;
 
 /// The unit of reading and of finding changes.

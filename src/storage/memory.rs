@@ -11,7 +11,7 @@ use bytemuck::{CheckedBitPattern, NoUninit};
 
 use super::file_copy::Loan;
 use super::local::mapping::Mapping;
-use super::{Blob, Pages, RawMemory, zeroed_vec};
+use super::{Pages, RawMemory, ReadAt, zeroed_vec};
 use crate::error::Result;
 
 /// What keeps some memory valid.
@@ -130,7 +130,7 @@ impl<T> Clone for Memory<'_, T> {
     }
 }
 
-impl Blob for Memory<'_> {
+impl ReadAt for Memory<'_> {
     fn len(&self) -> u64 {
         self.slice.len() as u64
     }
@@ -191,7 +191,7 @@ impl MemoryMut {
     }
 
     /// A heap copy of a range of `source`.
-    pub fn copied(source: &dyn Blob, range: Range<u64>) -> Result<Self> {
+    pub fn copied(source: &dyn ReadAt, range: Range<u64>) -> Result<Self> {
         let mut copy = Self::zeroed(super::addressable(range.end - range.start)?)?;
         source.read_at(range.start, copy.bytes_mut())?;
         Ok(copy)

@@ -2,7 +2,6 @@
 
 mod arena;
 mod attributes;
-mod blob;
 mod buffer;
 pub(crate) mod disk;
 mod file_copy;
@@ -14,6 +13,7 @@ mod local;
 mod memory;
 mod page_cache;
 mod raw_memory;
+mod read_at;
 pub(crate) mod remote;
 mod replace;
 mod row_log;
@@ -25,7 +25,6 @@ mod tiles;
 
 use std::io::Read;
 
-pub(crate) use blob::{Blob, VisitInput};
 pub(crate) use buffer::{Buffer, Deferred, Route};
 pub(crate) use disk::DiskFile;
 pub(crate) use file_copy::FileCopy;
@@ -44,6 +43,7 @@ pub(crate) use memory::{BytesMut, Memory, MemoryMut};
 pub use page_cache::{Advice, Residency};
 pub(crate) use page_cache::{Footprint, Pages, read_ahead};
 pub(crate) use raw_memory::RawMemory;
+pub(crate) use read_at::{ReadAt, VisitInput};
 pub(crate) use replace::{LockWait, Replacement, Staged, exclude_updaters, folder_of};
 pub(crate) use row_log::{RowLog, Rows};
 pub(crate) use temporary::Temporary;

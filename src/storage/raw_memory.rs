@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicU8, AtomicUsize};
 
 use super::file_copy::Blocks;
 use super::memory::Owner;
-use super::{Blob, Memory, VisitInput};
+use super::{Memory, ReadAt, VisitInput};
 use crate::error::Result;
 
 const WORD: usize = size_of::<usize>();
@@ -202,7 +202,7 @@ enum Cells<'a> {
     PartOfWord(&'a AtomicUsize, Range<usize>),
 }
 
-impl Blob for RawMemory {
+impl ReadAt for RawMemory {
     fn len(&self) -> u64 {
         self.slice.len() as u64
     }

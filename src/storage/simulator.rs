@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use super::Blob;
+use super::ReadAt;
 use super::disk::Step;
 
 const SECTOR: u64 = 512;

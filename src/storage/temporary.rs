@@ -5,7 +5,7 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::{Blob, DiskFile, Identity, disk, folder_of, lock};
+use super::{DiskFile, Identity, ReadAt, disk, folder_of, lock};
 use crate::error::{ErrorKind, IoContext, Result, bail};
 
 const PREFIX: &str = ".tensorfile-";

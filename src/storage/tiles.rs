@@ -6,8 +6,8 @@ use std::ops::Range;
 
 use smallvec::SmallVec;
 
-use super::blob::VisitInput;
-use super::{Blob, Buffer};
+use super::read_at::VisitInput;
+use super::{Buffer, ReadAt};
 use crate::dtype::{DType, element_count};
 use crate::error::{Result, bail};
 use crate::kernel::Grid;
@@ -304,7 +304,7 @@ pub(crate) struct Tiled {
     pub block_bytes: usize,
 }
 
-impl Blob for Tiled {
+impl ReadAt for Tiled {
     fn len(&self) -> u64 {
         self.tiling.len()
     }

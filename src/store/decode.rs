@@ -15,7 +15,7 @@ use crate::format::{Catalog, Computed, Deflated, Extracted, Formula};
 use crate::kernel;
 use crate::storage::fork::Mutex;
 use crate::storage::remote::Wanted;
-use crate::storage::{Blob, Buffer, Deferred, Memory, MemoryMut, addressable, inflate};
+use crate::storage::{Buffer, Deferred, Memory, MemoryMut, ReadAt, addressable, inflate};
 use crate::tensor::{CopyReason, Tensor};
 
 /// How to turn stored bytes into true ones. Entries with equal recipes share the result.
@@ -109,7 +109,7 @@ impl Recipe {
     }
 }
 
-fn inflate_exactly(file: &dyn Blob, stored: Range<u64>, deflated: Deflated) -> Result<MemoryMut> {
+fn inflate_exactly(file: &dyn ReadAt, stored: Range<u64>, deflated: Deflated) -> Result<MemoryMut> {
     let mut memory = MemoryMut::zeroed(addressable(deflated.len)?)?;
     inflate(file.reader(stored))?.read_exact(memory.bytes_mut()).map_err(damaged_stream)?;
     let found = kernel::crc32(&memory.lend()).finalize();
@@ -134,7 +134,7 @@ pub(super) fn damaged_stream(cause: std::io::Error) -> Error {
 #[derive(Default)]
 pub(super) struct Cache {
     deferred: Mutex<HashMap<Recipe, Weak<Deferred>>>,
-    computed: Mutex<HashMap<Recipe, Weak<dyn Blob>>>,
+    computed: Mutex<HashMap<Recipe, Weak<dyn ReadAt>>>,
 }
 
 impl Cache {

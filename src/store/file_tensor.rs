@@ -9,7 +9,7 @@ use crate::dtype::{ByteOrder, DType};
 use crate::error::{IoContext, Result, bail};
 use crate::format::{Catalog, Entry, Format, Placement, UNNAMED};
 use crate::limits::Limits;
-use crate::storage::{Access, Blob, Buffer, MapPermit, Memory, MemoryMut, OpenFile, read_stream};
+use crate::storage::{Access, Buffer, MapPermit, Memory, MemoryMut, OpenFile, ReadAt, read_stream};
 use crate::tensor::{CopyReason, Layout, Provenance, Tensor, TensorMut, TensorRef, raw_extent};
 
 /// One axis of mutable, native-order elements, taken from a file at its cursor.
@@ -162,7 +162,7 @@ impl FileTensor {
     }
 }
 
-fn lone_store(source: &dyn Blob, part: Part, layout: &Layout) -> Result<Store> {
+fn lone_store(source: &dyn ReadAt, part: Part, layout: &Layout) -> Result<Store> {
     let mut catalog = Catalog::of_len(Format::Headerless, source.len(), &Limits::default());
     let placement = Some(&Placement { byte_order: ByteOrder::NATIVE, ..Placement::default() });
     let (dtype, shape, stored) = (layout.dtype(), layout.shape(), layout.span());

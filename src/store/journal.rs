@@ -8,7 +8,7 @@ use super::{Meter, recover};
 use crate::error::Result;
 use crate::format::safetensors::journal::{Journal, Trailer};
 use crate::kernel;
-use crate::storage::{Blob, DiskFile};
+use crate::storage::{DiskFile, ReadAt};
 
 /// The most that is held at once on its way to the journal.
 const CHUNK: u64 = 4 << 20;

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use super::save::commit::shards_of;
 use super::{Fallback, Inventory, OpenOptions, Part, Store, listing_methods};
 use crate::error::{Result, bail, error};
-use crate::storage::{Blob, Buffer, Identity, Locking, MapPermit, Origin, folder_of};
+use crate::storage::{Buffer, Identity, Locking, MapPermit, Origin, ReadAt, folder_of};
 use crate::tensor::{RawTensor, WholeRows};
 
 /// A store that is read while others write it.

@@ -21,8 +21,8 @@ use crate::limits::{AllocBudget, within};
 use crate::model::locate;
 use crate::storage::remote::{HeaderCache, RemoteFile, RemoteFolder, is_safe};
 use crate::storage::{
-    Access, Blob, Buffer, DiskFile, FileSystem, FolderLock, GroupLock, Identity, Locking,
-    MapPermit, OpenFile, Origin, folder_of, lock,
+    Access, Buffer, DiskFile, FileSystem, FolderLock, GroupLock, Identity, Locking, MapPermit,
+    OpenFile, Origin, ReadAt, folder_of, lock,
 };
 
 pub(crate) struct Opener<'o> {
@@ -47,7 +47,7 @@ impl Opened {
         Self { part, origin, name, headers: None }
     }
 
-    fn reader(&self) -> Result<&dyn Blob> {
+    fn reader(&self) -> Result<&dyn ReadAt> {
         match (&self.headers, &self.part.buffer) {
             (Some(cache), Buffer::Remote(_)) => Ok(cache),
             (_, buffer) => buffer.reader(),

@@ -9,7 +9,8 @@ use crate::error::{Result, bail};
 use crate::limits::{Limits, within};
 use crate::storage::remote::{HeaderCache, RemoteFile, Wanted};
 use crate::storage::{
-    Blob, Buffer, ClosedFile, GroupLock, Locking, MapPermit, Memory, OpenFile, gunzip, read_stream,
+    Buffer, ClosedFile, GroupLock, Locking, MapPermit, Memory, OpenFile, ReadAt, gunzip,
+    read_stream,
 };
 use crate::tensor::CopyReason;
 
@@ -80,7 +81,7 @@ impl Part {
     }
 
     /// Has `parse` read the file, through a cache if it is remote.
-    pub fn read_headers<T>(&self, parse: impl FnOnce(&dyn Blob) -> Result<T>) -> Result<T> {
+    pub fn read_headers<T>(&self, parse: impl FnOnce(&dyn ReadAt) -> Result<T>) -> Result<T> {
         let Buffer::Remote(file) = &self.buffer else { return parse(self.buffer.reader()?) };
         let cache = HeaderCache::new(file.clone());
         cache.unless_failed(parse(&cache))

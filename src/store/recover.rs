@@ -7,7 +7,7 @@ use crate::error::Result;
 use crate::format::safetensors::journal::{Journal, Trailer};
 use crate::format::{Catalog, Format, Input, safetensors};
 use crate::limits::Limits;
-use crate::storage::{Blob, Buffer, DiskFile};
+use crate::storage::{Buffer, DiskFile, ReadAt};
 
 /// What an interrupted edit left at the end of a file.
 pub(super) enum Interruption {
@@ -17,7 +17,7 @@ pub(super) enum Interruption {
 }
 
 impl Interruption {
-    pub fn find(source: &dyn Blob, limits: &Limits) -> Result<Option<Self>> {
+    pub fn find(source: &dyn ReadAt, limits: &Limits) -> Result<Option<Self>> {
         let input = Input { source, file_name: None, limits };
         let Some(trailer) = Trailer::find(&input)? else { return Ok(None) };
         Ok(Some(trailer.committed(&input)?.map_or(Self::Begun(trailer), Self::Committed)))
@@ -30,7 +30,7 @@ impl Interruption {
     }
 
     /// The length of that version, if all its tensors are in the file where it has them.
-    pub fn len_if_only_the_header_changes(&self, file: &dyn Blob) -> Result<Option<u64>> {
+    pub fn len_if_only_the_header_changes(&self, file: &dyn ReadAt) -> Result<Option<u64>> {
         let data_start = safetensors::data_start(file)?;
         Ok(match self {
             Self::Begun(trailer) => Some(trailer.old_len),
@@ -73,7 +73,7 @@ pub(super) fn cut(file: &DiskFile, len: u64) -> Result<()> {
 }
 
 /// Where a safetensors file should end, if zeros follow that. Its parser allows no other tail.
-pub(super) fn start_of_zero_tail(catalog: &Catalog, source: &dyn Blob) -> Result<Option<u64>> {
+pub(super) fn start_of_zero_tail(catalog: &Catalog, source: &dyn ReadAt) -> Result<Option<u64>> {
     if catalog.format != Format::Safetensors {
         return Ok(None);
     }
@@ -87,7 +87,7 @@ struct WholeVersion {
     interruption: Interruption,
 }
 
-impl Blob for WholeVersion {
+impl ReadAt for WholeVersion {
     fn len(&self) -> u64 {
         match &self.interruption {
             Interruption::Begun(trailer) => trailer.old_len,

@@ -13,8 +13,8 @@ use crate::format::{self, Format, Input, Parsed};
 use crate::limits::Limits;
 use crate::model::locate;
 use crate::storage::{
-    Access, Blob, DiskFile, FolderLock, LockWait, Locking, OpenFile, Replacement, Temporary, disk,
-    folder_of,
+    Access, DiskFile, FolderLock, LockWait, Locking, OpenFile, ReadAt, Replacement, Temporary,
+    disk, folder_of,
 };
 
 /// One thing that a repair did.

@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::{Tensor, TensorRef};
 use crate::error::Result;
 use crate::storage::remote::{Held, Wanted};
-use crate::storage::{Blob, Buffer};
+use crate::storage::{Buffer, ReadAt};
 
 /// A tensor that can be mapped privately is fetched in multiples of this. A write copies a whole
 /// page, and the copy would keep a neighbour's hole for good.

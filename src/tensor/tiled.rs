@@ -9,7 +9,7 @@ use std::sync::Arc;
 use super::{CopyReason, Layout, Provenance, Tensor, TensorRef};
 use crate::dtype::{ByteOrder, DType};
 use crate::error::Result;
-use crate::storage::{Blob, Buffer, Extent, Run, Tiled, Tiles, Tiling, VisitInput, zeroed_vec};
+use crate::storage::{Buffer, Extent, ReadAt, Run, Tiled, Tiles, Tiling, VisitInput, zeroed_vec};
 
 /// Makes a tensor's elements on demand, in row-major order, from any thread.
 pub(crate) trait Compute: Send + Sync + 'static {
@@ -125,7 +125,7 @@ impl<C> ComputedBytes<C> {
     }
 }
 
-impl<C: Compute> Blob for ComputedBytes<C> {
+impl<C: Compute> ReadAt for ComputedBytes<C> {
     fn len(&self) -> u64 {
         self.dtype.byte_len(self.len).expect("the layout was checked")
     }

@@ -7,7 +7,7 @@ use super::read::{check_rows, expect_len};
 use super::{Layout, RawTensor, TensorRef};
 use crate::dtype::{DType, Element};
 use crate::error::{Result, error};
-use crate::storage::{Blob, Buffer, Memory, Origin, RowLog, Rows, zeroed_vec};
+use crate::storage::{Buffer, Memory, Origin, ReadAt, RowLog, Rows, zeroed_vec};
 
 /// A stored tensor each of whose rows is read as one write left it, never as part of two.
 ///

@@ -9,7 +9,7 @@ use serde_json::value::RawValue;
 use crate::error::{Quoted, Result, bail, check_version, error};
 use crate::format::json::expect_room_to_parse;
 use crate::limits::{Limits, within};
-use crate::storage::Blob;
+use crate::storage::ReadAt;
 
 pub(crate) const MANIFEST: &str = "tensorfile-checkpoint.json";
 
@@ -43,7 +43,7 @@ struct Envelope {
 }
 
 impl Manifest {
-    pub fn parse(source: &dyn Blob, limits: &Limits) -> Result<Self> {
+    pub fn parse(source: &dyn ReadAt, limits: &Limits) -> Result<Self> {
         within!(limits.header_bytes, source.len(), "bytes of manifest")?;
         let bytes = source.read_vec(0, source.len())?;
         expect_room_to_parse(&bytes)?;

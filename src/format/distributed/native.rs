@@ -8,7 +8,7 @@ use crate::format::shard_index::stays_inside;
 use crate::format::torch::pickle::{self, Items, Kind, Object, Reader};
 use crate::format::torch::{Budget, axes, dtype};
 use crate::limits::{Limits, within};
-use crate::storage::Blob;
+use crate::storage::ReadAt;
 
 /// A real pickle's objects take up to this many times its length.
 const EXPANSION: u64 = 8;
@@ -21,7 +21,7 @@ type Storage<'g> = HashMap<(&'g str, Option<Vec<usize>>), Object<'g>>;
 
 impl ChunkIndex {
     /// Adds what `.metadata`, or one rank's `__0.metadata`, describes.
-    pub fn add_metadata(&mut self, source: &dyn Blob) -> Result<()> {
+    pub fn add_metadata(&mut self, source: &dyn ReadAt) -> Result<()> {
         let limits = self.limits;
         within!(limits.header_bytes, source.len(), "bytes of metadata")?;
         let limits =

@@ -6,7 +6,7 @@ use crate::error::{ErrorKind, Result};
 use crate::format::testing::{elements, stored, survives_damage, with_input, written};
 use crate::format::{Array, Catalog, Companions, Input, Metadata, TensorSpec, Value};
 use crate::limits::Limits;
-use crate::storage::Blob;
+use crate::storage::ReadAt;
 
 fn open(file: &[u8]) -> Result<Catalog> {
     with_input("model.gguf", file, parse)
@@ -100,7 +100,7 @@ fn a_big_endian_file_of_version_2_is_read() {
 #[test]
 fn a_vocabulary_is_read_in_a_few_large_pieces() {
     struct Counting<'a>(&'a [u8], AtomicUsize);
-    impl Blob for Counting<'_> {
+    impl ReadAt for Counting<'_> {
         fn len(&self) -> u64 {
             self.0.len() as u64
         }

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use crate::error::{Error, Result, error};
-use crate::storage::Blob;
+use crate::storage::ReadAt;
 
 /// Small, so that little of a payload is read with the fields around it.
 const WINDOW: u64 = 4096;
@@ -76,13 +76,13 @@ impl Numbers {
 }
 
 pub(super) struct Reader<'a> {
-    source: &'a dyn Blob,
+    source: &'a dyn ReadAt,
     window: Vec<u8>,
     window_start: u64,
 }
 
 impl<'a> Reader<'a> {
-    pub fn new(source: &'a dyn Blob) -> Self {
+    pub fn new(source: &'a dyn ReadAt) -> Self {
         Self { source, window: Vec::new(), window_start: 0 }
     }
 

@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::protobuf::{Numbers, Reader, Scalar};
 use crate::dtype::DType;
 use crate::error::{Error, Result, bail};
-use crate::storage::{Blob, addressable};
+use crate::storage::{ReadAt, addressable};
 
 /// A read decodes at most this many numbers before the first that it wants.
 const INDEX_STEP: u64 = 1024;
@@ -36,7 +36,12 @@ impl Repeated {
     }
 
     /// Walks the field once, to check that it holds `elements` and to note where they are.
-    pub fn index(self, file: &dyn Blob, message: &Range<u64>, elements: usize) -> Result<Decoder> {
+    pub fn index(
+        self,
+        file: &dyn ReadAt,
+        message: &Range<u64>,
+        elements: usize,
+    ) -> Result<Decoder> {
         let (mut reader, mut at, wanted) =
             (Reader::new(file), Numbers::of(message), self.count(elements));
         let (mut places, mut found) = (Vec::new(), 0);
@@ -66,7 +71,7 @@ pub(crate) struct Decoder {
 
 impl Decoder {
     /// Writes `elements`, which are whole blocks, to `out` in native order.
-    pub fn read(&self, file: &dyn Blob, elements: Range<usize>, out: &mut [u8]) -> Result<()> {
+    pub fn read(&self, file: &dyn ReadAt, elements: Range<usize>, out: &mut [u8]) -> Result<()> {
         let Self { field, places } = self;
         let (first, scalar) = (field.count(elements.start), field.scalar());
         let Some(mut at) = places.get((first / INDEX_STEP) as usize).cloned() else {

@@ -16,7 +16,7 @@ use crc32fast::Hasher;
 use crate::error::{Result, bail, check_version};
 use crate::format::Input;
 use crate::limits::{Limits, expect_room, within};
-use crate::storage::Blob;
+use crate::storage::ReadAt;
 
 const MAGIC: &[u8; 16] = b"tensorfile redo\n";
 const VERSION: u32 = 1;
@@ -174,7 +174,7 @@ impl Journal {
     }
 
     /// Reads the file as it will be once the journal has been applied.
-    pub fn read_through(&self, file: &dyn Blob, offset: u64, out: &mut [u8]) -> Result<()> {
+    pub fn read_through(&self, file: &dyn ReadAt, offset: u64, out: &mut [u8]) -> Result<()> {
         file.read_at(offset, out)?;
         let end = offset + out.len() as u64;
         let first = self.writes.partition_point(|(extent, _)| extent.end <= offset);

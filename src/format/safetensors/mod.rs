@@ -11,7 +11,7 @@ pub(crate) use write::{Header, Slot, plan};
 
 use crate::dtype::DType;
 use crate::error::Result;
-use crate::storage::Blob;
+use crate::storage::ReadAt;
 
 /// The bytes that give the header's length.
 pub(crate) const PREFIX_LEN: u64 = 8;
@@ -48,6 +48,6 @@ const DTYPES: [(&str, DType); 22] = [
 ];
 
 /// Where the header ends, in a file that has been parsed.
-pub(crate) fn data_start(source: &dyn Blob) -> Result<u64> {
+pub(crate) fn data_start(source: &dyn ReadAt) -> Result<u64> {
     Ok(PREFIX_LEN.saturating_add(u64::from_le_bytes(source.read_array(0)?)))
 }

@@ -15,7 +15,7 @@ use crate::error::{Error, Quoted, Result, bail, error, suggest};
 use crate::format::json::Pairs;
 use crate::format::{Catalog, Entry, Format, Input};
 use crate::limits::{AllocBudget, Limits, expect_room, within};
-use crate::storage::Blob;
+use crate::storage::ReadAt;
 
 /// There is no magic number, only a plausible length and then a brace.
 pub(crate) fn is_likely(head: &[u8]) -> bool {
@@ -156,7 +156,7 @@ impl<'h> Reader<'h> {
         Ok(())
     }
 
-    fn finish(mut self, source: &dyn Blob, header: &str) -> Result<Catalog> {
+    fn finish(mut self, source: &dyn ReadAt, header: &str) -> Result<Catalog> {
         if self.data_end > self.file_len {
             return Err(Error::truncated(self.data_end, self.file_len));
         }
@@ -217,7 +217,7 @@ fn check_tiling(catalog: &Catalog, data_start: u64) -> Result<()> {
     Ok(())
 }
 
-fn is_zeros(source: &dyn Blob, tail: Range<u64>) -> Result<bool> {
+fn is_zeros(source: &dyn ReadAt, tail: Range<u64>) -> Result<bool> {
     const CHUNK: u64 = 1 << 20;
     for start in tail.clone().step_by(CHUNK as usize) {
         if source.read_vec(start, CHUNK.min(tail.end - start))?.iter().any(|&byte| byte != 0) {

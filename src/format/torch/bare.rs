@@ -11,7 +11,7 @@ use crate::error::{Error, ErrorKind, Result, bail};
 use crate::format::detect::{Evidence, Probe};
 use crate::format::zip::Member;
 use crate::format::{Catalog, Format, Input};
-use crate::storage::Blob;
+use crate::storage::ReadAt;
 
 pub(in crate::format) fn detect_pickle(file: &Probe<'_>) -> Option<Evidence> {
     // Protocols 0 and 1 have no magic number. This is how they start a dict, a list or an array.
@@ -133,7 +133,7 @@ fn add(
     listing: &mut Listing<'_>,
     graph: &Graph,
     root: Object<'_>,
-    source: &dyn Blob,
+    source: &dyn ReadAt,
     location: Location,
     prefix: Option<&str>,
 ) -> Result<()> {

@@ -12,7 +12,7 @@ use super::{numpy, rebuild};
 use crate::dtype::DType;
 use crate::error::{Error, Result};
 use crate::format::Extracted;
-use crate::storage::Blob;
+use crate::storage::ReadAt;
 
 /// Enough for any element.
 const ALIGNMENT: usize = 16;
@@ -23,7 +23,7 @@ const LONGEST_SCALAR: usize = 1024;
 /// Finds the bytes of one pickle's arrays and pickled storages.
 pub struct Inline<'a> {
     /// What the pickle was read from, and where in the file that is.
-    source: &'a dyn Blob,
+    source: &'a dyn ReadAt,
     location: Location,
     /// What had to be decoded. A text is there once, however often it is used.
     decoded: Extracted,
@@ -39,7 +39,7 @@ pub struct Bytes {
 
 impl<'a> Inline<'a> {
     /// Decodes, into memory, the elements that `graph` holds as text.
-    pub fn new(graph: &Graph, source: &'a dyn Blob, location: Location) -> Result<Self> {
+    pub fn new(graph: &Graph, source: &'a dyn ReadAt, location: Location) -> Result<Self> {
         let (mut decoded, mut places) = (Vec::new(), HashMap::new());
         let data =
             graph.records().filter_map(|it| numpy::data(it).or(rebuild::pickled_storage(it)));

@@ -17,7 +17,7 @@ pub(super) use write::Layout;
 use super::{Catalog, Deflated, Input};
 use crate::error::{Error, ErrorKind, IoContext, Quoted, Result, bail, error};
 use crate::limits::{AllocBudget, within};
-use crate::storage::{self, Blob};
+use crate::storage::{self, ReadAt};
 
 /// The most bytes that a streaming writer puts after a member, to give its checksum and lengths.
 const DESCRIPTOR_LEN: u64 = 24;
@@ -162,7 +162,7 @@ impl Archive {
 impl Member {
     /// Reads the member's header, unless it is known where its bytes `start`.
     fn new(
-        zip: &ZipArchive<BlobReader<'_>>,
+        zip: &ZipArchive<ZipSource<'_>>,
         record: &ZipFileHeaderRecord<'_>,
         start: Option<&u64>,
     ) -> Result<Self> {
@@ -253,7 +253,7 @@ impl Member {
 
 /// Fails if the directory and a member's own header disagree about its name. No checksum covers
 /// either. Opening does not look, since that takes another read for each member.
-pub(super) fn check_names(source: &dyn Blob) -> Result<()> {
+pub(super) fn check_names(source: &dyn ReadAt) -> Result<()> {
     let mut buffer = vec![0; rawzip::MAX_CENTRAL_DIRECTORY_RECORD_SIZE];
     let mut header_buffer = buffer.clone();
     let zip = locate(source, &mut buffer)?;
@@ -283,12 +283,12 @@ pub(super) fn check_names(source: &dyn Blob) -> Result<()> {
     Ok(())
 }
 
-fn locate<'a>(source: &'a dyn Blob, buffer: &mut [u8]) -> Result<ZipArchive<BlobReader<'a>>> {
+fn locate<'a>(source: &'a dyn ReadAt, buffer: &mut [u8]) -> Result<ZipArchive<ZipSource<'a>>> {
     let buffer = &mut buffer[..rawzip::RECOMMENDED_BUFFER_SIZE];
     let mut end = source.len();
     // A size or an offset within the end record can happen to spell its signature.
     for _ in 0..4 {
-        let error = match ZipLocator::new().locate_in_reader(BlobReader(source), buffer, end) {
+        let error = match ZipLocator::new().locate_in_reader(ZipSource(source), buffer, end) {
             Ok(zip) => return Ok(zip),
             Err((_, error)) => error,
         };
@@ -300,7 +300,7 @@ fn locate<'a>(source: &'a dyn Blob, buffer: &mut [u8]) -> Result<ZipArchive<Blob
     Err(cut_short(source))
 }
 
-fn cut_short(source: &dyn Blob) -> Error {
+fn cut_short(source: &dyn ReadAt) -> Error {
     error!(
         Truncated,
         "the zip is cut short: the directory that should end it is missing after {} bytes; was a \
@@ -327,9 +327,9 @@ fn decode_name(bytes: &[u8]) -> String {
     str::from_utf8(bytes).map_or_else(|_| yore::code_pages::CP437.decode(bytes).into(), Into::into)
 }
 
-struct BlobReader<'a>(&'a dyn Blob);
+struct ZipSource<'a>(&'a dyn ReadAt);
 
-impl rawzip::ReaderAt for BlobReader<'_> {
+impl rawzip::ReaderAt for ZipSource<'_> {
     fn read_at(&self, out: &mut [u8], offset: u64) -> io::Result<usize> {
         self.0.reader(offset..u64::MAX).read(out)
     }

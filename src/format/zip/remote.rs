@@ -7,10 +7,10 @@
 use hashbrown::HashMap;
 use rawzip::ZipArchive;
 
-use super::{BlobReader, DESCRIPTOR_LEN, unreadable_directory};
+use super::{DESCRIPTOR_LEN, ZipSource, unreadable_directory};
 use crate::error::{Result, bail};
 use crate::limits::AllocBudget;
-use crate::storage::Blob;
+use crate::storage::ReadAt;
 use crate::storage::remote::{Assumption, HeaderCache};
 
 const FIXED_LEN: u64 = 30;
@@ -39,7 +39,7 @@ struct Listed {
 /// Where the storages' bytes start, by the offsets of their headers, as far as the directory implies
 /// it. `cache` is told to expect every other header, the pickles, and the short members.
 pub(super) fn implied_starts(
-    zip: &ZipArchive<BlobReader<'_>>,
+    zip: &ZipArchive<ZipSource<'_>>,
     cache: &HeaderCache,
     buffer: &mut [u8],
 ) -> Result<HashMap<u64, u64>> {
@@ -79,7 +79,7 @@ pub(super) fn implied_starts(
 
 /// Tells `cache` that every member's header is about to be read.
 pub(super) fn expect_headers(
-    zip: &ZipArchive<BlobReader<'_>>,
+    zip: &ZipArchive<ZipSource<'_>>,
     cache: &HeaderCache,
     buffer: &mut [u8],
 ) -> Result<()> {
@@ -89,7 +89,7 @@ pub(super) fn expect_headers(
 
 /// In the order of the file.
 fn list(
-    zip: &ZipArchive<BlobReader<'_>>,
+    zip: &ZipArchive<ZipSource<'_>>,
     cache: &HeaderCache,
     buffer: &mut [u8],
 ) -> Result<Vec<Listed>> {

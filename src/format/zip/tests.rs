@@ -10,14 +10,14 @@ fn zip_of(members: &[(&str, &[u8])]) -> Vec<u8> {
         patches.push((layout.push(name.into(), bytes.len() as u64).unwrap(), bytes.to_vec()));
     }
     patches.extend(layout.frame(members.iter().map(|(_, bytes)| crc32fast::hash(bytes))));
-    let file: &dyn Blob = &Sparse(patches, layout.file_len());
+    let file: &dyn ReadAt = &Sparse(patches, layout.file_len());
     file.read_vec(0, file.len()).unwrap()
 }
 
 /// A file of zeros but for some patches.
 struct Sparse(Vec<Patch>, u64);
 
-impl Blob for Sparse {
+impl ReadAt for Sparse {
     fn len(&self) -> u64 {
         self.1
     }

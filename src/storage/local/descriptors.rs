@@ -8,7 +8,7 @@ use super::file::{Access, OpenFile};
 use super::lock::Locking;
 use super::origin::Origin;
 use crate::error::{ErrorKind, Result, error};
-use crate::storage::Blob;
+use crate::storage::ReadAt;
 
 /// How many descriptors the process may have.
 pub(crate) fn descriptor_limit() -> u64 {
@@ -43,7 +43,7 @@ impl ClosedFile {
     }
 }
 
-impl Blob for ClosedFile {
+impl ReadAt for ClosedFile {
     fn len(&self) -> u64 {
         self.origin.len
     }

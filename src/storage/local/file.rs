@@ -12,7 +12,7 @@ use super::origin::{Identity, Origin};
 use super::rules::Rules;
 use crate::error::{Error, ErrorKind, IoContext, Result, bail};
 use crate::storage::page_cache::bulk::LazyBulkReader;
-use crate::storage::{Blob, hub_cache};
+use crate::storage::{ReadAt, hub_cache};
 
 /// What a file is opened for, which also decides its lock.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -232,7 +232,7 @@ fn cannot_open(access: Access, cause: io::Error) -> Error {
     }
 }
 
-impl Blob for OpenFile {
+impl ReadAt for OpenFile {
     fn len(&self) -> u64 {
         self.origin.len
     }

@@ -15,7 +15,7 @@ use super::private::PrivateMaps;
 use crate::error::{IoContext, Result};
 use crate::storage::memory::Owner;
 use crate::storage::page_cache::bulk::LazyBulkReader;
-use crate::storage::{Blob, Memory, MemoryMut, OpenFile, Origin};
+use crate::storage::{Memory, MemoryMut, OpenFile, Origin, ReadAt};
 
 /// Proof that the caller of a public `unsafe fn` has accepted the contract of mapping.
 ///

@@ -91,7 +91,7 @@ mod tests {
     use super::BulkReader;
     use crate::storage::page_cache::HUGE_PAGE;
     use crate::storage::page_cache::testing::{ColdFile, LEN};
-    use crate::storage::{Access, Blob, Locking, OpenFile, Pages};
+    use crate::storage::{Access, Locking, OpenFile, Pages, ReadAt};
 
     /// On overlayfs a mapping may start at any address. Here an offset has the same effect.
     #[test]

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::ops::Range;
 
 use super::{HUGE_PAGE, Pages};
-use crate::storage::{Blob, Identity};
+use crate::storage::{Identity, ReadAt};
 
 /// The cache holds pages up to this size, and evicts one only if it is asked to drop all of it.
 const BLOCK_BYTES: u64 = HUGE_PAGE as u64;

@@ -13,7 +13,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 use super::wanted::Batches;
 use crate::error::{Error, IoContext, Result, bail};
 use crate::storage::fork::Mutex;
-use crate::storage::{Blob, MapPermit, Memory, OpenFile, Origin, Pages, addressable, zeroed_vec};
+use crate::storage::{MapPermit, Memory, OpenFile, Origin, Pages, ReadAt, addressable, zeroed_vec};
 
 static OPEN_FILES: AtomicUsize = AtomicUsize::new(0);
 
@@ -237,7 +237,7 @@ impl RemoteFile {
     }
 }
 
-impl Blob for RemoteFile {
+impl ReadAt for RemoteFile {
     fn len(&self) -> u64 {
         self.len
     }

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use super::wanted::merge;
 use super::{Assumption, RemoteFile};
 use crate::error::{Error, Result};
-use crate::storage::Blob;
+use crate::storage::ReadAt;
 
 /// How much is read at a file's start, and at its end. Most headers and zip directories fit.
 const END_WINDOW: u64 = 256 << 10;
@@ -148,7 +148,7 @@ impl State {
     }
 }
 
-impl Blob for HeaderCache {
+impl ReadAt for HeaderCache {
     fn len(&self) -> u64 {
         self.file.len()
     }

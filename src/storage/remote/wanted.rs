@@ -15,7 +15,7 @@ use super::{RemoteFile, any_open, side_by_side};
 use crate::error::Result;
 use crate::kernel::Grid;
 use crate::storage::fork::Mutex;
-use crate::storage::{Blob, Buffer, disk};
+use crate::storage::{Buffer, ReadAt, disk};
 
 /// The most that is asked for and waited for as one.
 const MOST_AT_ONCE: u64 = if cfg!(test) { 8 << 10 } else { 128 << 20 };
@@ -54,7 +54,7 @@ impl Wanted {
 
     /// Adds the remote bytes that `range` of `buffer` is, or is made from, if there are any.
     pub fn add(&mut self, buffer: &Buffer<'_>, range: Range<u64>) {
-        let blob: &dyn Blob = match buffer {
+        let blob: &dyn ReadAt = match buffer {
             _ if range.is_empty() => return,
             Buffer::Remote(file) => return self.push(file, range),
             Buffer::Deferred(deferred) => {

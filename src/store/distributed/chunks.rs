@@ -12,7 +12,7 @@ use crate::format::{Input, Placement};
 use crate::kernel::pool;
 use crate::limits::Limits;
 use crate::storage::remote::Wanted;
-use crate::storage::{Blob, Buffer, Extent, Tiles, Tiling, VisitInput, addressable, fork};
+use crate::storage::{Buffer, Extent, ReadAt, Tiles, Tiling, VisitInput, addressable, fork};
 use crate::store::{Inventory, Meter, Part, Store, check_crc32, crc32_of};
 use crate::tensor::{Layout, Provenance, Tensor};
 
@@ -317,7 +317,7 @@ struct Window {
     range: Range<u64>,
 }
 
-impl Blob for Window {
+impl ReadAt for Window {
     fn len(&self) -> u64 {
         self.range.end - self.range.start
     }

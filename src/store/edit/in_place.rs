@@ -10,7 +10,7 @@ use super::original::Original;
 use crate::error::{Quoted, Result, bail};
 use crate::format::safetensors::{self, Header, PREFIX_LEN, Slot};
 use crate::format::{Format, TensorSpec};
-use crate::storage::{Blob, Buffer, DiskFile, OpenFile};
+use crate::storage::{Buffer, DiskFile, OpenFile, ReadAt};
 use crate::store::align::{self, CHEAP_MOVE, Placeable};
 use crate::store::journal::{self, Payload};
 use crate::store::save::check_specs;

@@ -4,7 +4,7 @@ use std::sync::{Arc, PoisonError, RwLock};
 
 use crate::error::{Result, bail};
 use crate::storage::fork::Section;
-use crate::storage::{Blob, OpenFile};
+use crate::storage::{OpenFile, ReadAt};
 
 /// Stands between a file and the tensors taken from it, which can outlive the edit.
 pub(super) struct Original {
@@ -24,7 +24,7 @@ impl Original {
     }
 }
 
-impl Blob for Original {
+impl ReadAt for Original {
     fn len(&self) -> u64 {
         self.len
     }

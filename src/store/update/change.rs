@@ -7,7 +7,7 @@ use crate::error::{Quoted, Result, bail, error};
 use crate::format::safetensors::{self, Header, PREFIX_LEN, Slot};
 use crate::format::{self, Catalog, Format, Input, Parsed, TensorSpec, npy};
 use crate::limits::Limits;
-use crate::storage::{Blob, DiskFile, OpenFile};
+use crate::storage::{DiskFile, OpenFile, ReadAt};
 use crate::store::align::{self, Placeable};
 use crate::store::{Meter, SaveOptions, journal, recover};
 
@@ -324,7 +324,7 @@ fn roomy(header: &Header, spare_lines: usize) -> Vec<u8> {
     header.encode(len).expect("it has room to spare")
 }
 
-fn parse(source: &dyn Blob, limits: &Limits) -> Result<Catalog> {
+fn parse(source: &dyn ReadAt, limits: &Limits) -> Result<Catalog> {
     match format::parse(&Input { source, file_name: None, limits })? {
         Parsed::Tensors(catalog) => Ok(*catalog),
         _ => bail!(Conflict, "the file was overwritten while it was open for update"),
@@ -337,7 +337,7 @@ struct HeaderOverZeros<'h> {
     len: u64,
 }
 
-impl Blob for HeaderOverZeros<'_> {
+impl ReadAt for HeaderOverZeros<'_> {
     fn len(&self) -> u64 {
         self.len
     }

@@ -8,7 +8,7 @@ use super::change::{Change, cannot_grow};
 use crate::error::{Error, Quoted, Result, bail, error};
 use crate::format::{Catalog, Entry, Format, ShardIndex, TensorSpec};
 use crate::storage::{
-    Blob, Buffer, DiskFile, FolderLock, LockWait, Locking, OpenFile, Origin, Replacement, Staged,
+    Buffer, DiskFile, FolderLock, LockWait, Locking, OpenFile, Origin, ReadAt, Replacement, Staged,
     disk, folder_of,
 };
 use crate::store::save::check_specs;

@@ -18,7 +18,7 @@ use super::regions::{Region, RegionKey, Regions};
 use super::{Fallback, Inventory, OpenOptions, RawStore, Source, Store, listing_methods};
 use crate::error::{Result, bail, error};
 use crate::format::safetensors::extras;
-use crate::storage::{Access, Blob, DiskFile, Locking, MapPermit, MemoryMut, Sharing};
+use crate::storage::{Access, DiskFile, Locking, MapPermit, MemoryMut, ReadAt, Sharing};
 use crate::tensor::{Layout, Provenance, RawTensor, TensorMut, TensorRef};
 
 /// A store whose tensors can be written, in one of two modes.

@@ -8,7 +8,7 @@ use crate::error::Result;
 use crate::kernel::{self, Axis, Conversion, Grid, pool};
 use crate::storage::read_ahead::{self, BULK_BYTES};
 use crate::storage::remote::{Held, Wanted};
-use crate::storage::{Blob, Buffer, Extent, Route, Tiled, addressable, zeroed_vec};
+use crate::storage::{Buffer, Extent, ReadAt, Route, Tiled, addressable, zeroed_vec};
 use crate::tensor::layout::PerAxis;
 
 /// The most that one task reads from an unmapped buffer at a time.
@@ -202,7 +202,12 @@ fn has_whole_blocks(buffer: &Buffer<'_>, grid: &Grid, row_stride: isize) -> bool
 }
 
 /// Reads in one call if little of that is waste, and otherwise in halves.
-fn copy_piece(blob: &dyn Blob, grid: &Grid, conversion: Conversion, out: &mut [u8]) -> Result<()> {
+fn copy_piece(
+    blob: &dyn ReadAt,
+    grid: &Grid,
+    conversion: Conversion,
+    out: &mut [u8],
+) -> Result<()> {
     let span = grid.span();
     if grid.is_contiguous() {
         return run::read_run(blob, span, conversion, out);

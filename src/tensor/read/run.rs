@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use crate::error::Result;
 use crate::kernel::{self, Conversion, Grid, LINE_BYTES, pool};
-use crate::storage::{Blob, Buffer, Extent, Route, Run, Tiled, zeroed_vec};
+use crate::storage::{Buffer, Extent, ReadAt, Route, Run, Tiled, zeroed_vec};
 
 /// Bytes on their way to a conversion are read this many at a time, so that they stay cached.
 const STAGED_BYTES: usize = 256 << 10;
@@ -63,7 +63,7 @@ pub(super) fn copy_runs(
 
 /// Reads one run of whole blocks from a blob that is not in memory.
 pub(super) fn read_run(
-    blob: &dyn Blob,
+    blob: &dyn ReadAt,
     run: Range<u64>,
     conversion: Conversion,
     out: &mut [u8],

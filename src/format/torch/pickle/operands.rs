@@ -7,13 +7,13 @@ use std::str::FromStr;
 use super::graph::reserve;
 use crate::error::{IoContext, Quoted, Result, bail, error};
 use crate::limits::{Limits, expect_room, within};
-use crate::storage::Blob;
+use crate::storage::ReadAt;
 
 const READING: &str = "read the pickle";
 
 /// A stream of one or more pickles, back to back.
 pub struct Reader<'a> {
-    source: &'a dyn Blob,
+    source: &'a dyn ReadAt,
     stream: BufReader<Box<dyn Read + 'a>>,
     position: u64,
     end: u64,
@@ -26,7 +26,7 @@ pub struct Reader<'a> {
 
 impl<'a> Reader<'a> {
     /// Reads from `range` of `source`, of which pickles may be only the first part.
-    pub fn new(source: &'a dyn Blob, range: Range<u64>, limits: &'a Limits) -> Self {
+    pub fn new(source: &'a dyn ReadAt, range: Range<u64>, limits: &'a Limits) -> Self {
         let Range { start: position, end } = range;
         let stream = BufReader::new(Box::new(source.reader(range)) as _);
         Self { source, stream, position, end, read_len: 0, limits, operand: Vec::new() }

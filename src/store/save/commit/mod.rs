@@ -16,7 +16,7 @@ pub(crate) use self::names::plain_file_of;
 use crate::error::{Error, ErrorKind, Quoted, Result, bail, error};
 use crate::format::INDEX_SUFFIX;
 use crate::storage::{
-    Access, Blob, FolderLock, Identity, LockWait, Locking, OpenFile, Replacement, Staged,
+    Access, FolderLock, Identity, LockWait, Locking, OpenFile, ReadAt, Replacement, Staged,
     Temporary, disk, exclude_updaters, folder_of,
 };
 use crate::store::repair::clear_leftovers;

@@ -1,4 +1,4 @@
-//! The positioned-read seam: what parsers read through, be it a map, a buffer or a file.
+//! Positioned reads: what parsers read through, be it a mapping, a buffer or a file.
 
 use std::io::{self, Read};
 use std::ops::Range;
@@ -10,7 +10,7 @@ use crate::error::{Error, Result};
 pub(crate) type VisitInput<'v> = &'v mut dyn FnMut(&Buffer<'_>, Range<u64>) -> Result<()>;
 
 /// Bytes of a known length that can be read at any offset, from any thread.
-pub(crate) trait Blob: Send + Sync {
+pub(crate) trait ReadAt: Send + Sync {
     fn len(&self) -> u64;
 
     /// Fills `out` from `offset`, a range that the caller has checked lies within the length.
@@ -30,7 +30,7 @@ pub(crate) trait Blob: Send + Sync {
         Ok(bytes)
     }
 
-    /// Visits the stored bytes that `range` is made from, if this blob is made from others.
+    /// Visits the stored bytes that `range` is made from, if these are made from others.
     fn for_each_input(&self, _range: Range<u64>, _visit: VisitInput<'_>) -> Result<()> {
         Ok(())
     }
@@ -48,7 +48,7 @@ pub(crate) trait Blob: Send + Sync {
     }
 }
 
-impl dyn Blob + '_ {
+impl dyn ReadAt + '_ {
     pub fn read_array<const N: usize>(&self, offset: u64) -> Result<[u8; N]> {
         let mut bytes = [0; N];
         self.read_at(offset, &mut bytes)?;
@@ -61,7 +61,7 @@ impl dyn Blob + '_ {
     }
 }
 
-impl Blob for &[u8] {
+impl ReadAt for &[u8] {
     fn len(&self) -> u64 {
         <[u8]>::len(self) as u64
     }
@@ -73,7 +73,7 @@ impl Blob for &[u8] {
 }
 
 struct RangeReader<'a> {
-    source: &'a dyn Blob,
+    source: &'a dyn ReadAt,
     rest: Range<u64>,
 }
 
