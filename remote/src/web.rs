@@ -1,8 +1,6 @@
 //! `http://` and `https://`.
 
 use std::ops::Range;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use async_trait::async_trait;
@@ -30,7 +28,6 @@ pub(crate) struct Site {
     /// What the folder calls `url`.
     name: String,
     authorization: Option<HeaderValue>,
-    has_served: AtomicBool,
 }
 
 impl Site {
@@ -46,7 +43,7 @@ impl Site {
         };
         let _always_ok = (url.set_username(""), url.set_password(None));
         let (client, name) = (Client::new(options), last_segment(&url));
-        Ok(Self { client, url, name, authorization, has_served: AtomicBool::new(false) })
+        Ok(Self { client, url, name, authorization })
     }
 
     pub fn name(&self) -> &str {
@@ -72,15 +69,12 @@ impl Site {
 
     fn explain(&self, name: &str, failure: Failure) -> Failure {
         // A bucket that may not be listed refuses names that it lacks, and a signed URL opens one
-        // file only. Neither should fail a model for a side file that it can do without.
+        // file only. Neither should fail a model for a side file that it can do without. A
+        // client with no access at all is still refused its weights.
         let is_optional = [".json", ".txt", ".md", ".model", ".jinja", "LICENSE"]
             .iter()
             .any(|end| name.ends_with(end));
-        if failure.status() == Some(403)
-            && is_optional
-            && name != self.name
-            && self.has_served.load(Relaxed)
-        {
+        if failure.status() == Some(403) && is_optional && name != self.name {
             return Failure::of_kind(ErrorKind::FileNotFound, failure.message);
         }
         match (failure.is_refusal(), &self.authorization, self.url.query()) {
@@ -185,9 +179,7 @@ impl Origin for WebFile {
     async fn get(&self, range: Range<u64>, pinned: Option<&Validators>) -> Result<Reply, Failure> {
         let request = || ranged(self.site.request(self.site.url_of(&self.name)), &range, pinned);
         let reply = reply(self.send(request).await, pinned.is_none());
-        let reply = reply.map_err(|failure| self.site.explain(&self.name, failure))?;
-        self.site.has_served.store(true, Relaxed);
-        Ok(reply)
+        reply.map_err(|failure| self.site.explain(&self.name, failure))
     }
 
     fn identity(&self) -> String {

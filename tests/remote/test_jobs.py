@@ -179,6 +179,10 @@ def test_a_server_that_refuses_the_names_that_it_lacks(server, tmp_path):
     cli("convert", f"{server.url}/", f"{tmp_path}/out/")
     assert_same(tensorfile.load(tmp_path / "out"), ARRAYS)
     assert (tmp_path / "out/tokenizer.json").exists()
+    server.fault = lambda *_: Reply(403)
+    for read in [tensorfile.open, tensorfile.Dataset, tensorfile.verify]:
+        with pytest.raises(PermissionError, match="credentials"):
+            read(f"{server.url}/")
 
 
 def test_a_quantized_model_is_dequantized(server, tmp_path):
