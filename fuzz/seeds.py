@@ -323,11 +323,12 @@ def arrow_files() -> Seeds:
 def distributed_checkpoints() -> Seeds:
     """Chunks share one zip, so that a seed stays small."""
     matrix, key = torch.from_numpy(MATRIX), dcp.MetadataIndex
-    for saved, corners, shape in [
+    cases: list[tuple[torch.Tensor, list[tuple[int, ...]], tuple[int, ...]]] = [
         (matrix, [(0, 0), (2, 0)], (4, 3)),
         (matrix.T, [(0, 0), (0, 2), (3, 0), (3, 2), (3, 2)], (6, 4)),
         (matrix[0, 0], [()], ()),
-    ]:
+    ]
+    for saved, corners, shape in cases:
         data = written(lambda file, value: torch.save(value, file), saved)
         chunks = [dcp.ChunkStorageMetadata(torch.Size(corner), saved.shape) for corner in corners]
         tensor = dcp.TensorStorageMetadata(dcp.TensorProperties(), torch.Size(shape), chunks)
@@ -335,8 +336,8 @@ def distributed_checkpoints() -> Seeds:
         yield join(pickle.dumps(dcp.Metadata({"a.0": tensor}, {"a.0": ("a", 0)}, storage)), data)
     for value in [7, (0.9, None, b"\xff", {1: ["a"]}), ("rng", MATRIX)]:
         data = written(lambda file, value: torch.save(value, file), value)
-        items, storage = {"a.b": dcp.BytesStorageMetadata()}, _StorageInfo("0", 0, len(data))
-        metadata = dcp.Metadata(items, {"a.b": ("a", "b")}, {key("a.b"): storage})
+        storage = {key("a.b"): _StorageInfo("0", 0, len(data))}
+        metadata = dcp.Metadata({"a.b": dcp.BytesStorageMetadata()}, {"a.b": ("a", "b")}, storage)
         yield join(pickle.dumps(metadata), data)
 
     def info(*corner: int) -> bytes:

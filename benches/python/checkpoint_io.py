@@ -4,7 +4,9 @@ import os
 import shutil
 import warnings
 from concurrent.futures import Future
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import files
 import numpy as np
@@ -22,15 +24,20 @@ def run(folder: Path, size: int = files.GIB) -> None:
     }
     target = {name: torch.zeros_like(tensor) for name, tensor in model.items()}
     ours, theirs, label = folder / "ours", folder / "theirs", f"{size / files.GIB:g} GiB"
-    pending: list[Future] = []
+    pending: list[Future[Any]] = []
 
-    def save(writer: Writer | dcp.FileSystemWriter) -> Path:
-        dcp.save(model, storage_writer=writer)
-        return Path(writer.path)
+    def save(writer: type[Writer | dcp.FileSystemWriter], path: Path) -> Path:
+        dcp.save(model, storage_writer=writer(path))
+        return path
 
-    def start(writer: Writer | dcp.FileSystemWriter) -> Path:
-        pending.append(dcp.async_save(model, storage_writer=writer))
-        return Path(writer.path)
+    def start(writer: type[Writer | dcp.FileSystemWriter], path: Path) -> Path:
+        future = dcp.async_save(model, storage_writer=writer(path))
+        assert isinstance(future, Future)
+        pending.append(future)
+        return path
+
+    def load(path: Path) -> None:
+        dcp.load(target, storage_reader=Reader(path))
 
     def finish() -> None:
         while pending:
@@ -59,8 +66,8 @@ def run(folder: Path, size: int = files.GIB) -> None:
     for work, call, aim in [("dcp.save", save, 1.4), ("stall of dcp.async_save", start, 1.0)]:
         race(
             f"{work}, {label}",
-            lambda call=call: call(Writer(ours)),
-            Peer({"FileSystemWriter": lambda call=call: call(dcp.FileSystemWriter(theirs))}, aim),
+            partial(call, Writer, ours),
+            Peer({"FileSystemWriter": partial(call, dcp.FileSystemWriter, theirs)}, aim),
             rounds=5,
             before=remove,
             new_memory=size,
@@ -68,13 +75,13 @@ def run(folder: Path, size: int = files.GIB) -> None:
         )
 
     remove()
-    save(Writer(ours))
-    save(dcp.FileSystemWriter(theirs))
+    save(Writer, ours)
+    save(dcp.FileSystemWriter, theirs)
     files.warm(*ours.iterdir(), *theirs.iterdir())
     for layout, path in [("our checkpoint", ours), ("torch's checkpoint", theirs)]:
         race(
             f"dcp.load of {layout}, warm, {label}",
-            lambda path=path: dcp.load(target, storage_reader=Reader(path)),
+            partial(load, path),
             Peer({"FileSystemReader": lambda: dcp.load(target, checkpoint_id=theirs)}, 2.0),
             rounds=5,
             before=clear,

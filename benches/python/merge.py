@@ -16,7 +16,7 @@ import numpy as np
 import safetensors.torch
 import tensorfile
 import torch
-from race import Peer, bound, crc, race
+from race import Call, Peer, bound, crc, race
 from torch.distributed.checkpoint import FileSystemReader
 from torch.distributed.checkpoint import metadata as dcp
 from torch.distributed.checkpoint._consolidate_hf_safetensors import consolidate_safetensors_files
@@ -27,6 +27,8 @@ Model = dict[str, torch.Tensor]
 
 # A rank's chunks: for each name, its corner and its elements.
 Rank = dict[str, tuple[list[int], torch.Tensor]]
+
+Write = Callable[[Path, Model, Iterable[Rank]], None]
 
 # Prints how far opening a checkpoint raised the peak of resident memory, in KiB.
 PEAK = """
@@ -63,18 +65,19 @@ def run(folder: Path, size: int = files.GIB, ranks: int = 8) -> None:
         load = torch.load if path.suffix == ".pt" else safetensors.torch.load_file
         return {name: crc(tensor) for name, tensor in load(path).items()}
 
-    native = {"dcp_to_torch_save plus fsync": to_torch_save}
-    sharded = {
+    native: dict[str, Call] = {"dcp_to_torch_save plus fsync": to_torch_save}
+    sharded: dict[str, Call] = {
         f"consolidate_safetensors_files on {count} threads plus fsync": functools.partial(
             consolidate, count
         )
         for count in {1, tensorfile.threads()}
     }
-    for layout, axis, write, peers in [
+    layouts: list[tuple[str, int, Write, dict[str, Call]]] = [
         ("native, by rows", 0, write_native, native),
         ("native, by columns", -1, write_native, native),
         ("sharded safetensors, by rows", 0, write_sharded, sharded),
-    ]:
+    ]
+    for layout, axis, write, peers in layouts:
         empty(source)
         write(source, model, cut(model, ranks, axis))
         race(
@@ -89,12 +92,12 @@ def run(folder: Path, size: int = files.GIB, ranks: int = 8) -> None:
 
 
 def run_open(folder: Path, ranks: int = 256, tensors: int = 1000) -> None:
+    blob = saved(torch.zeros(4, 2))
     for count in [tensors // 10, tensors]:
         model = {f"model.layers.{n}.mlp.weight": torch.zeros(4 * ranks, 2) for n in range(count)}
         work, chunks = f"opening {ranks} ranks of {count:,} tensors", ranks * count
         empty(folder)
-        blob = saved(torch.zeros(4, 2))
-        write_native(folder, model, cut(model, ranks, 0), lambda _, blob=blob: blob)
+        write_native(folder, model, cut(model, ranks, 0), lambda _: blob)
         reader = FileSystemReader(folder)
         race(
             work,
@@ -147,7 +150,8 @@ def write_native(
                 )
                 place = _StorageInfo(file, out.tell(), out.write(save(part)))
                 storage[dcp.MetadataIndex(name, corner, rank)] = place
-    (folder / ".metadata").write_bytes(pickle.dumps(dcp.Metadata(tensors, storage_data=storage)))
+    metadata = dcp.Metadata(dict(tensors), storage_data=storage)
+    (folder / ".metadata").write_bytes(pickle.dumps(metadata))
 
 
 def write_sharded(folder: Path, _: Model, ranks: Iterable[Rank]) -> None:

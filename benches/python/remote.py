@@ -4,6 +4,7 @@ The server is that of the tests, since nginx sends a second's worth of each repl
 Cloud clients call out by default, so the job runs only in a network namespace that has only loopback.
 """
 
+import functools
 import json
 import os
 import shutil
@@ -11,6 +12,7 @@ import subprocess
 import sys
 import urllib.request
 from pathlib import Path
+from typing import Any
 
 import tensorfile
 import torch
@@ -29,7 +31,7 @@ def run(folder: Path, size: int = GIB) -> None:
     model.parent.mkdir()
     write_model(model, size)
     warm(model)
-    command = [sys.executable, SERVER, folder, "--delay", "0.02", "--rate", "50e6"]
+    command = [sys.executable, str(SERVER), str(folder), "--delay", "0.02", "--rate", "50e6"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
         try:
             assert server.stdout is not None
@@ -56,7 +58,7 @@ def measure(folder: Path, model: Path, url: str, size: int) -> None:
         shutil.rmtree(cache, ignore_errors=True)
         copy.unlink(missing_ok=True)
 
-    def download() -> dict[str, torch.Tensor]:
+    def download() -> Any:
         with urllib.request.urlopen(link) as reply, open(copy, "wb") as file:
             shutil.copyfileobj(reply, file, MIB)
         return tensorfile.load(copy, "torch", mmap=True)
@@ -75,23 +77,21 @@ def measure(folder: Path, model: Path, url: str, size: int) -> None:
             for tensor in store.values():
                 tensor.split(0, 1, 4).torch()
 
-    cold = {"before": forget, "new_process": True, "new_memory": 2 * size, "answer": checksums}
-    race(
+    race_cold = functools.partial(
+        race, warm_up=False, before=forget, new_process=True, new_memory=2 * size, answer=checksums
+    )
+    race_cold(
         f"load {amount} over HTTP, at 20 ms a request and 50 MB/s a connection",
         lambda: tensorfile.load(link, "torch"),
         Peer({"one plain download": download}, 8),
         rounds=1,
-        warm_up=False,
-        **cold,
     )
     for how, options in [("filling the cache", {}), ("with no cache", {"cache": False})]:
-        race(
+        race_cold(
             f"load {amount} from S3 at those speeds, {how}",
-            lambda options=options: tensorfile.load(key, "torch", storage_options=options),
+            functools.partial(tensorfile.load, key, "torch", storage_options=options),
             Peer({"Run:ai Model Streamer": stream}, 1),
             rounds=3,
-            warm_up=False,
-            **cold,
         )
 
     forget()

@@ -5,6 +5,7 @@ import shutil
 import warnings
 from concurrent.futures import Future
 from pathlib import Path
+from typing import Any
 
 import files
 import numpy as np
@@ -61,14 +62,16 @@ def run_async(folder: Path, size: int = files.GIB) -> None:
         for name, array in made_up.items()
     }
     ours, theirs = folder / "state.safetensors", folder / "checkpoint"
-    pending: list[Future] = []
+    pending: list[Future[Any]] = []
 
     def save_async() -> Path:
         pending.append(tensorfile.save_async(ours, model))
         return ours
 
     def async_save() -> Path:
-        pending.append(dcp.async_save(model, checkpoint_id=theirs, no_dist=True))
+        future = dcp.async_save(model, checkpoint_id=theirs, no_dist=True)
+        assert isinstance(future, Future)
+        pending.append(future)
         return theirs
 
     def finish() -> None:

@@ -48,8 +48,9 @@ def on_a_busy_stream(device: torch.device) -> Iterator[None]:
         yield
         return
     torch.cuda.synchronize(device)
-    with torch.cuda.device(device), torch.cuda.stream(torch.cuda.Stream(device)):
-        torch.cuda._sleep(2_000_000_000)
+    stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+    with torch.cuda.device(device), torch.cuda.stream(stream):
+        torch.cuda._sleep(2_000_000_000)  # type: ignore[no-untyped-call]
         yield
 
 

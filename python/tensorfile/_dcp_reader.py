@@ -73,7 +73,7 @@ class Reader(dcp.StorageReader):
             self._source = locate(checkpoint_id, self._storage_options)
 
     # With `**kwargs`, torch would answer any error by looking for a rank's own metadata.
-    def read_metadata(self) -> dcp.Metadata:  # type: ignore[override]
+    def read_metadata(self) -> dcp.Metadata:
         if self._source is None:
             raise ValueError("give the Reader a path, or pass checkpoint_id")
         self._opened = _Checkpoint(_open(self._source, self._options))
@@ -136,7 +136,8 @@ def _open(path: str | Url, options: dict[str, Any]) -> Store:
             # Unless our writer has just replaced it.
             if os.path.exists(native):
                 raise
-    return _store.open(path, **options)
+    # `open` takes a `Url` too, but that class is private and so not in its signature.
+    return _store.open(path, **options)  # type: ignore[arg-type]
 
 
 class _Checkpoint:

@@ -221,7 +221,7 @@ def _pieces(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
     if size <= BUFFER_BYTES:
         yield tensor
     elif (rows := BUFFER_BYTES // (size // len(tensor))) > 0:
-        yield from tensor.split(rows)
+        yield from torch.split(tensor, rows)
     else:
         for row in tensor.unbind():
             yield from _pieces(row)

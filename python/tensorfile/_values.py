@@ -32,7 +32,7 @@ TYPE, VALUE = "$type", "value"
 
 # The library allows a tree 100 levels, and the manifest takes some.
 _DEEPEST = 90
-_BASES = (tuple, list, dict, int, float, str, bytes)
+_BASES: tuple[type[Any], ...] = (tuple, list, dict, int, float, str, bytes)
 _TORCH_DTYPES = {str(it): it for it in vars(torch).values() if type(it) is torch.dtype}
 _FACTORIES = {kind.__name__: kind for kind in (list, dict, set, int, float, str)}
 
@@ -159,7 +159,7 @@ _CODECS: dict[type, _Codec] = {
     torch.device: _Codec("torch.device", str, torch.device),
     torch.dtype: _Codec("torch.dtype", str, _TORCH_DTYPES.__getitem__),
 }
-_NUMBERS = [np.bool_, np.float16, np.float32, np.float64]
+_NUMBERS: list[type[np.generic]] = [np.bool_, np.float16, np.float32, np.float64]
 _NUMBERS += [np.dtype(f"{kind}{size}").type for kind in "iu" for size in (1, 2, 4, 8)]
 _CODECS |= {kind: _Codec(f"numpy.{np.dtype(kind).name}", kind.item, kind) for kind in _NUMBERS}
 
