@@ -1,14 +1,14 @@
 //! Reading ahead across many tensors, of just the bytes that they have.
 
 use std::collections::VecDeque;
-use std::sync::Arc;
+use std::sync::{Arc, PoisonError, RwLock};
 
 use crate::dtype::{ByteOrder, DType};
 use crate::error::Result;
 use crate::kernel::{Grid, pool};
 use crate::storage::read_ahead::BULK_BYTES;
 use crate::storage::remote::Wanted;
-use crate::storage::{Buffer, Pages};
+use crate::storage::{Buffer, Pages, disk};
 use crate::tensor::{Layout, Provenance, Tensor};
 
 /// How much one thread asks for, or copies, at a time.
@@ -101,11 +101,10 @@ impl Sections {
     }
 }
 
-/// The reads that have been asked for. Dropping it cancels those that no thread has begun.
+/// The reads that have been asked for. Dropping it cancels them all.
 #[derive(Default)]
 pub(crate) struct ReadAhead {
-    /// Where each request starts, and what keeps it wanted.
-    requests: VecDeque<(u64, Arc<()>)>,
+    requests: VecDeque<Request>,
     has_found_cold: bool,
 }
 
@@ -116,23 +115,27 @@ impl ReadAhead {
         if !remote.is_empty() {
             return remote.prefetch();
         }
-        let wanted = Arc::new(());
+        let mut request = None;
         for (buffer, grid) in merged(sections).filter(|(buffer, grid)| !seems_cached(buffer, grid))
         {
             self.has_found_cold = true;
             let is_queued = is_bulk(&grid)
-                && buffer.pages(grid.span()).is_some_and(|pages| queue(&pages, &wanted));
+                && buffer.pages(grid.span()).is_some_and(|pages| {
+                    request.get_or_insert_with(|| Request::new(position)).queue(&pages)
+                });
             if !is_queued {
                 let _only_a_hint = as_bytes(buffer, &grid).and_then(|bytes| bytes.prefetch());
             }
         }
-        self.requests.push_back((position, wanted));
+        self.requests.extend(request);
     }
 
     /// Cancels the requests that start before `position`, since the reader has got there first.
+    /// It waits for the reads that have begun, so that none of their pages arrives after an eviction.
     pub fn cancel_before(&mut self, position: u64) {
-        let passed = self.requests.partition_point(|&(start, _)| start < position);
-        self.requests.drain(..passed);
+        let passed = self.requests.partition_point(|request| request.start < position);
+        // The latest go first, or threads would begin them while this waits for the earlier ones.
+        self.requests.drain(..passed).rev().for_each(Request::cancel);
     }
 
     /// Waits for the disk, for long stretches of `sections` that have not arrived. A reader that
@@ -151,22 +154,49 @@ impl ReadAhead {
     }
 }
 
+impl Drop for ReadAhead {
+    fn drop(&mut self) {
+        self.cancel_before(u64::MAX);
+    }
+}
+
+/// The reads that were queued for one step.
+struct Request {
+    start: u64,
+    /// A thread holds the read lock while it reads.
+    is_wanted: Arc<RwLock<bool>>,
+    process: u32,
+}
+
+impl Request {
+    fn new(start: u64) -> Self {
+        Self { start, is_wanted: Arc::new(RwLock::new(true)), process: disk::process_id() }
+    }
+
+    /// Has a thread read `pages` in, if they are still wanted when their turn comes.
+    fn queue(&self, pages: &Pages<'_>) -> bool {
+        let is_wanted = self.is_wanted.clone();
+        pages.read_in_later().is_some_and(|read_in| {
+            pool::in_background(move || {
+                if let Ok(true) = is_wanted.try_read().as_deref() {
+                    read_in();
+                }
+            })
+        })
+    }
+
+    fn cancel(self) {
+        // A forked child has none of the threads, and would wait for them for ever.
+        if self.process == disk::process_id() {
+            *self.is_wanted.write().unwrap_or_else(PoisonError::into_inner) = false;
+        }
+    }
+}
+
 /// Those bytes of `sections` that are on another machine.
 pub(crate) fn remote_bytes<'s>(sections: impl IntoIterator<Item = &'s Section>) -> Wanted {
     let sections = sections.into_iter();
     Wanted::of(|wanted| sections.for_each(|it| wanted.add_grid(&it.tensor.buffer, &it.grid)))
-}
-
-/// Has a thread read `pages` in, if they are still `wanted` when their turn comes.
-fn queue(pages: &Pages<'_>, wanted: &Arc<()>) -> bool {
-    let wanted = Arc::downgrade(wanted);
-    pages.read_in_later().is_some_and(|read_in| {
-        pool::in_background(move || {
-            if wanted.strong_count() > 0 {
-                read_in();
-            }
-        })
-    })
 }
 
 fn is_bulk(grid: &Grid) -> bool {
