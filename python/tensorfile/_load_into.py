@@ -16,12 +16,13 @@ from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.modules.instancenorm import _InstanceNorm
 from torch.nn.modules.module import _IncompatibleKeys
 
-from . import _dtensor, _store, _transfer, tree
-from ._errors import MismatchError
+from . import _dtensor, _store, _transfer
+from ._errors import BadFileError, MismatchError
 from ._files import Readable
 from ._frameworks import loaded_dtype
 from ._imports import is_instance
 from ._native import Tensor, as_tensor
+from ._saved_values import SavedValues, children, read
 from ._store import Store
 from ._types import Device, Progress, StrPath
 from ._warnings import TensorfileWarning, warn
@@ -134,7 +135,7 @@ class _Plan:
         if isinstance(node, Module):
             return self._visit_module(node, prefix, entries)
         is_mutable = isinstance(node, MutableMapping | list)
-        for key, child in _children(node):
+        for key, child in children(node):
             name = f"{prefix}{key}"
             if key == _EXTRA_STATE or str(key).endswith(f".{_EXTRA_STATE}"):
                 self._take_state(name, entries, functools.partial(node.__setitem__, key))
@@ -145,10 +146,22 @@ class _Plan:
                     self._match(_Slot(name, array.torch(), node, key), entries)
                 else:
                     self._problems.append(f"{name}: the destination is read-only")
-            elif _has_tensors(child):
+            elif is_mutable and not _has_tensors(child) and self._is_plain_value(name):
+                self._restore(name, child, functools.partial(node.__setitem__, key))
+            elif is_mutable and isinstance(child, tuple):
+                self._visit(items := list(child), f"{name}.", entries)
+                self._steps.append(functools.partial(_update_tuple, node, key, items))
+            else:
                 self._visit(child, f"{name}.", entries)
-            elif is_mutable and name in self._saved and not _has_tensors(self._saved[name]):
-                self._steps.append(functools.partial(node.__setitem__, key, self._saved[name]))
+
+    def _is_plain_value(self, name: str) -> bool:
+        return name in self._saved.plain and not _has_tensors(self._saved.plain[name])
+
+    def _restore(self, name: str, like: Any, give: Callable[[Any], object]) -> None:
+        try:
+            self._steps.append(functools.partial(give, self._saved.restore(name, like)))
+        except BadFileError as why:
+            self._problems.append(f"{name}: {why}")
 
     def _visit_module(self, module: Module, prefix: str, entries: dict[str, Any]) -> None:
         if type(module)._load_from_state_dict not in _ORDINARY_LOADERS:
@@ -209,29 +222,17 @@ class _Plan:
         parts = _take_under(f"{name}.", entries)
         if name in entries:
             state = _read(entries.pop(name))
-        elif name in self._saved:
-            state = tree.map(_read, self._saved[name])
-        elif flat := parts | _take_under(f"{name}.", dict(self._saved)):
+        elif name in self._saved.plain:
+            return self._restore(name, None, give)
+        elif flat := parts | _take_under(f"{name}.", dict(self._saved.plain)):
             state = _nested({key[len(name) + 1 :]: _read(value) for key, value in flat.items()})
         else:
             return self.missing.append(name)
         self._steps.append(functools.partial(give, state))
 
     @functools.cached_property
-    def _saved(self) -> dict[str, Any]:
-        """Every branch and plain value of the tree that was saved, by its name in the target."""
-        # A PyTorch checkpoint has no tree, and its plain values are its metadata.
-        found = dict(self._store.metadata) if self._store.format == "torch" else {}
-
-        def add(node: Any, prefix: str) -> None:
-            for key, child in _children(node):
-                if not isinstance(child, Tensor):
-                    found[f"{prefix}{key}"] = child
-                    add(child, f"{prefix}{key}.")
-
-        if self._store.mode == "r":
-            add(self._store.tree(), "")
-        return {new: value for name, value in found.items() if (new := self._rename(name))}
+    def _saved(self) -> SavedValues:
+        return SavedValues(self._store, self._rename)
 
     def _choose_among_ties(self) -> None:
         """Leaves one source for each tensor: the last, whose values `load_state_dict` would leave."""
@@ -313,15 +314,15 @@ class _Plan:
         self.unexpected += [prefix + name for name in unexpected]
 
 
-def _children(node: Any) -> list[tuple[Any, Any]]:
-    if isinstance(node, Mapping):
-        return list(node.items())
-    return list(enumerate(node)) if isinstance(node, list | tuple) else []
+def _update_tuple(container: Any, key: Any, items: list[Any]) -> None:
+    old = container[key]
+    if any(new is not item for new, item in zip(items, old, strict=True)):
+        container[key] = getattr(old, "_make", tuple)(items)
 
 
 def _has_tensors(node: Any) -> bool:
     return isinstance(node, torch.Tensor | Tensor | np.ndarray | Module) or any(
-        _has_tensors(child) for _, child in _children(node)
+        _has_tensors(child) for _, child in children(node)
     )
 
 
@@ -442,7 +443,7 @@ def _swapped(old: torch.Tensor, data: torch.Tensor) -> torch.Tensor:
 def _read(value: Any) -> Any:
     """A stored tensor as torch's, and anything else as it is."""
     if isinstance(value, Tensor):
-        return value.to(loaded_dtype("torch", None, value.dtype)).torch()
+        return read(value)
     if isinstance(value, _Unread):
         if value.loaded is None:
             value.loaded = _read(value.source)

@@ -1,6 +1,8 @@
 """`load_into`, against what torch's own `load_state_dict` gives."""
 
+import collections
 import copy
+import dataclasses
 import os
 import signal
 
@@ -10,8 +12,10 @@ import pytest
 import safetensors.torch
 import tensorfile
 import torch
+import torch.distributed.checkpoint as dcp
 from helpers import PLAIN, SMALL_FLOATS, raw
 from tensorfile import _transfer
+from tensorfile.distributed import Writer
 from tensorfile.torch import load_into
 from torch import nn
 
@@ -264,6 +268,65 @@ def test_extra_state_and_plain_values_of_a_pytorch_checkpoint(tmp_path):
     assert load_into(target, tmp_path / "run.pt") == ([], [])
     torch.testing.assert_close(target["model"].state, expected.state)
     assert target["epoch"] == 3
+
+
+one_process = pytest.mark.filterwarnings("ignore:torch.distributed is")
+
+
+@one_process
+@pytest.mark.parametrize("source", ["native", "ours", "merged.safetensors", "run.pt"])
+def test_an_optimizer_and_a_scheduler_get_their_plain_values(tmp_path, source):
+    def state(lr, milestones):
+        optimizer = torch.optim.Adam(nn.Linear(2, 2).parameters(), lr, (lr, lr))
+        scheduler = torch.optim.lr_scheduler.MultiStepLR(optimizer, milestones, lr)
+        groups = optimizer.state_dict()["param_groups"]
+        return {"w": torch.ones(1), "groups": groups, "scheduler": scheduler.state_dict()}
+
+    # A PyTorch file does not list what is in a `Counter`.
+    expected, target = state(0.1, [3, 5]), state(0.2, [3, 5] if source == "run.pt" else [3, 4])
+    torch.save(expected, tmp_path / "run.pt")
+    dcp.save(expected, checkpoint_id=tmp_path / "native")
+    dcp.save(expected, storage_writer=Writer(tmp_path / "ours"))
+    tensorfile.convert(tmp_path / "native", tmp_path / "merged.safetensors")
+    assert load_into(target, tmp_path / source) == ([], [])
+    assert target == expected and type(target["scheduler"]["milestones"]) is collections.Counter
+
+
+@dataclasses.dataclass
+class Settings:
+    width: int
+
+
+@one_process
+@pytest.mark.parametrize("writer", [dcp.FileSystemWriter, Writer])
+def test_a_flat_checkpoint_gives_its_plain_values_with_their_types(tmp_path, writer):
+    values = {"step": 7, "seen": {1, 2}, "best": None, "span": range(2, 9), "own": Settings(3)}
+    model, target = Stateful(2, 2), dict.fromkeys(values, 0) | {"own": Settings(0)}
+    model.state = (1, "text")
+    dcp.save(model.state_dict() | values, storage_writer=writer(tmp_path))
+    load_into(target, tmp_path, strict=False)
+    assert target == values
+    model.state = None
+    assert load_into(model, tmp_path) == ([], []) and model.state == (1, "text")
+
+
+@one_process
+def test_a_value_that_cannot_be_made_is_a_problem_only_if_it_is_wanted(tmp_path):
+    state = {"w": torch.ones(1), "step": 1, "losses": collections.deque([1.0])}
+    dcp.save(state, checkpoint_id=tmp_path)
+    target = {"w": torch.zeros(1), "step": 0}
+    with pytest.raises(tensorfile.MismatchError, match="losses"):
+        load_into(target | {"losses": None}, tmp_path)
+    assert target["w"] == 0
+    load_into(target, tmp_path)
+    assert target == {"w": 1, "step": 1}
+
+
+def test_a_tuple_gets_the_plain_values_beside_its_tensors(saved):
+    moments = collections.namedtuple("Moments", ["mean", "count"])
+    target = {"a": moments(mean := torch.zeros(1), 0)}
+    load_into(target, saved({"a": moments(torch.ones(1), 3)}))
+    assert target["a"] == (1, 3) and target["a"].mean is mean
 
 
 def test_hooks_see_tensors_and_run_in_order(saved):
