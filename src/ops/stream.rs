@@ -15,6 +15,10 @@ use crate::tensor::ahead::{
 };
 use crate::tensor::{Layout, Provenance, Tensor};
 
+/// What may be cached beside the window: the rest of the huge page at each of its ends, and the
+/// kernel's own read-ahead after it.
+const OVERREAD_BYTES: u64 = STEP_BYTES + STEP_BYTES / 2;
+
 impl Store {
     /// Every tensor with its name, in file order, read ahead and released behind.
     ///
@@ -106,8 +110,7 @@ impl Stream {
             unseen: Sections::new(stored),
             held: VecDeque::new(),
             released_bytes: 0,
-            // Large reads bring in up to a step beside them.
-            window: (budget - STEP_BYTES.min(budget / 2)).min(MOST_AHEAD_BYTES),
+            window: (budget - OVERREAD_BYTES.min(budget / 2)).min(MOST_AHEAD_BYTES),
             ahead: ReadAhead::default(),
             remote: VecDeque::new(),
             footprint: Footprint::default(),
