@@ -86,7 +86,8 @@ def _opened(source: Any, options: dict[str, Any]) -> contextlib.AbstractContextM
             raise TypeError(f"{', '.join(options)} cannot be given for a store that is open")
         return contextlib.nullcontext(source)
     is_unmapped = not options.get("mmap") and options.get("mode", "r") == "r"
-    return _store.open(source, **({"mmap": False, "detect_changes": is_unmapped} | options))
+    options = {"mmap": False, "detect_changes": is_unmapped} | options
+    return _store.open(source, **options)
 
 
 class _Slot(NamedTuple):
@@ -363,7 +364,7 @@ def _local(tensor: Any) -> torch.Tensor:
 def _storage(tensor: torch.Tensor) -> int | None:
     """Tells storages apart, even on the meta device, where they have no address."""
     try:
-        return _local(tensor).untyped_storage()._cdata
+        return int(_local(tensor).untyped_storage()._cdata)
     except (RuntimeError, ValueError):  # Sparse and uninitialised tensors.
         return None
 
@@ -469,7 +470,8 @@ class _Unread(torch.Tensor):
 
     def __new__(cls, source: Tensor) -> Self:
         like = _transfer.empty_like(source, loaded_dtype("torch", None, source.dtype), "meta")
-        self: Self = cls._make_wrapper_subclass(cls, like.shape, dtype=like.dtype, device="cpu")
+        cpu = torch.device("cpu")
+        self: Self = cls._make_wrapper_subclass(cls, like.shape, dtype=like.dtype, device=cpu)
         self.source, self.loaded = source, None
         return self
 
@@ -486,7 +488,9 @@ class _Unread(torch.Tensor):
         return cls.__torch_dispatch__(func, types, args, kwargs)
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         args, kwargs = torch.utils._pytree.tree_map_only(cls, _read, (args, kwargs or {}))
         return func(*args, **kwargs)
 
