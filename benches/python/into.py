@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import files
 import safetensors.torch
@@ -34,10 +35,10 @@ def compare(label: str, path: Path) -> None:
         if is_cold:
             files.evict(path)
 
-    def contest(work: str, target: float | None, is_cold: bool, mmap: bool) -> None:
+    def contest(work: str, target: float | None, is_cold: bool, **options: Any) -> None:
         race(
             f"{work}, {label}",
-            lambda: load_into(module, path, mmap=mmap),
+            lambda: load_into(module, path, **options),
             Peer({"safetensors, then copy_": load_then_copy}, target),
             rounds=5,
             warm_up=not is_cold,
@@ -46,11 +47,10 @@ def compare(label: str, path: Path) -> None:
             answer=lambda _: [crc(tensor) for tensor in state.values()],
         )
 
-    contest("cold load into a module", 2, is_cold=True, mmap=False)
-    contest("cold load into a module, mapped", None, is_cold=True, mmap=True)
+    contest("cold load into a module", 2, is_cold=True)
     files.warm(path)
-    contest("warm load into a module", 1.2, is_cold=False, mmap=False)
-    contest("warm load into a module, mapped", None, is_cold=False, mmap=True)
+    contest("warm load into a module", 1.2, is_cold=False)
+    contest("warm load into a module, `mmap=False`", None, is_cold=False, mmap=False)
     growth = private_growth(lambda: load_into(module, path))
     bound(f"private memory of a load into a module, {label}", growth / MIB, 64, "MiB")
 

@@ -5,6 +5,7 @@ finds no problem, `_transfer` copies them all at once.
 """
 
 import contextlib
+import errno
 import functools
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any, NamedTuple, Self, TypeAlias
@@ -65,7 +66,7 @@ def load_into(
         rename: From the source's names to the target's. None leaves a tensor out.
         device: Where meta tensors are given memory: by default the CPU, or a DTensor's mesh.
         progress: Called with the bytes done and the bytes in all. If it raises, the work stops.
-        options: For `open`. Nothing is mapped unless `mmap=True`.
+        options: For `open`. Give `mmap=False` if another program may truncate the file meanwhile.
 
     Returns:
         The missing names and the unexpected ones, as `load_state_dict` does.
@@ -80,14 +81,23 @@ def load_into(
     return IncompatibleKeys(plan.missing, plan.unexpected)
 
 
-def _opened(source: Any, options: dict[str, Any]) -> contextlib.AbstractContextManager[Store]:
+@contextlib.contextmanager
+def _opened(source: Any, options: dict[str, Any]) -> Iterator[Store]:
     if isinstance(source, Store):
         if options:
             raise TypeError(f"{', '.join(options)} cannot be given for a store that is open")
-        return contextlib.nullcontext(source)
-    is_unmapped = not options.get("mmap") and options.get("mode", "r") == "r"
-    options = {"mmap": False, "detect_changes": is_unmapped} | options
-    return _store.open(source, **options)
+        yield source
+        return
+    is_read_only = options.get("mode", "r") == "r"
+    is_unmapped = is_read_only and not options.get("mmap", True)
+    with _store.open(source, **({"detect_changes": is_unmapped} | options)) as store:
+        yield store
+        # A mapping shows what others write. A URL's version is pinned.
+        is_local = isinstance(store._source, str)
+        if is_read_only and is_local and store.is_stale() and not store.is_replaced():
+            raise OSError(
+                errno.ESTALE, "the file was changed while it was being loaded", store.path
+            )
 
 
 class _Slot(NamedTuple):

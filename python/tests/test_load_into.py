@@ -482,3 +482,23 @@ def test_the_ring_drains_when_the_load_fails(saved, late):
     with pytest.raises(ZeroDivisionError):
         load_into(copy.deepcopy(values), saved(values), progress=lambda *_: 1 / 0)
     assert late.done == len(late.queue) > 0
+
+
+@pytest.mark.parametrize("mmap", [True, False])
+def test_a_file_that_is_written_meanwhile_is_an_error_and_a_replaced_one_is_not(tmp_path, mmap):
+    path, target = tmp_path / "model.safetensors", {"w": torch.zeros(1000)}
+
+    def load_after(change):
+        tensorfile.save(path, {"w": torch.ones(1000)})
+        os.utime(path, (0, 0))
+        load_into(target, path, rename=lambda name: change() or name, mmap=mmap)
+
+    def overwrite():
+        with open(path, "r+b") as file:
+            file.seek(-4, os.SEEK_END)
+            file.write(bytes(4))
+
+    load_after(lambda: tensorfile.save(path, {"w": torch.full((1000,), 2.0)}))
+    assert target["w"].eq(1).all()
+    with pytest.raises(OSError, match="changed|written"):
+        load_after(overwrite)

@@ -98,12 +98,12 @@ impl Loader {
         }
         let _held = remote_bytes(tasks.iter().flat_map(|task| &task.sections)).fetch()?;
         let (ahead, dtypes, seen) = (&self.ahead, &self.dtypes, Mutex::new(Vec::new()));
-        let bytes = tasks.iter().map(|task| task.bytes).sum();
+        let bytes: u64 = tasks.iter().map(|task| task.bytes).sum();
         pool::try_for_each(bytes, tasks.into_iter(), |Task { sections, outs, .. }| {
             ahead.wait_for(&sections);
             sections.into_iter().zip(outs).try_for_each(|(section, out)| {
                 let dtype = dtypes[section.number];
-                section.read_into(dtype, out)?;
+                section.read_into(dtype, out, bytes as usize)?;
                 let Section { number, tensor, .. } = section;
                 if tensor.dtype() != dtype && ByteOrder::NATIVE == ByteOrder::Little {
                     let mut overflow = Overflow::new(tensor.dtype(), dtype);

@@ -32,8 +32,10 @@ impl Section {
     }
 
     /// Fills `out`, which is just long enough, with the elements as `dtype`.
-    pub fn read_into(&self, dtype: DType, out: &mut [u8]) -> Result<()> {
-        self.tensor.read_grid(&self.grid, self.tensor.conversion(dtype, ByteOrder::NATIVE)?, out)
+    /// `job_bytes` is how much is being read in all.
+    pub fn read_into(&self, dtype: DType, out: &mut [u8], job_bytes: usize) -> Result<()> {
+        let conversion = self.tensor.conversion(dtype, ByteOrder::NATIVE)?;
+        self.tensor.read_grid(&self.grid, conversion.in_job_of(job_bytes), out)
     }
 
     /// Visits the pages that it spans, in whatever files they are.
