@@ -90,7 +90,8 @@ def _opened(source: Any, options: dict[str, Any]) -> Iterator[Store]:
         return
     is_read_only = options.get("mode", "r") == "r"
     is_unmapped = is_read_only and not options.get("mmap", True)
-    with _store.open(source, **({"detect_changes": is_unmapped} | options)) as store:
+    options = {"detect_changes": is_unmapped} | options
+    with _store.open(source, **options) as store:
         yield store
         # A mapping shows what others write. A URL's version is pinned.
         is_local = isinstance(store._source, str)
