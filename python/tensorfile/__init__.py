@@ -4,6 +4,7 @@ from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
 from . import _hooks, _imports, _indexing, _native, tree
+from ._edit import Edit, checksum, edit
 from ._errors import (
     BadFileError,
     DamagedError,
@@ -28,6 +29,7 @@ from ._native import (
     threads,
     unpack,
 )
+from ._ops import Diff, Statistics, Verification, convert, diff, statistics, verify
 from ._pickle import register_torch_reducer
 from ._store import Store, create, open
 from ._warnings import CopyWarning, LossWarning, ReadOnlyWarning, ReplaceWarning, TensorfileWarning
@@ -90,27 +92,21 @@ __all__ = [
 
 # These wait for their first use, to keep the import quick. Two of the modules import torch.
 _LAZY_MODULES = ("dataset", "distributed", "safetensors", "torch")
-_LAZY_NAMES = {
-    **dict.fromkeys(["Edit", "checksum", "edit"], "_edit"),
-    **dict.fromkeys(["Diff", "Statistics", "Verification"], "_ops"),
-    **dict.fromkeys(["convert", "diff", "statistics", "verify"], "_ops"),
-    **dict.fromkeys(["Appender", "Dataset", "Order", "Part"], "dataset"),
-}
+_DATASET_NAMES = ("Appender", "Dataset", "Order", "Part")
 
 if TYPE_CHECKING:
     from . import safetensors
-    from ._edit import Edit, checksum, edit
-    from ._ops import Diff, Statistics, Verification, convert, diff, statistics, verify
     from .dataset import Appender, Dataset, Order, Part
 else:
 
     def __getattr__(name: str) -> object:
-        if name not in _LAZY_NAMES and name not in _LAZY_MODULES:
+        if name in _DATASET_NAMES:
+            globals()[name] = found = getattr(__getattr__("dataset"), name)
+            return found
+        if name not in _LAZY_MODULES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         with _imports.importing:
-            module = _import_module(f"{__name__}.{_LAZY_NAMES.get(name, name)}")
-        globals()[name] = found = getattr(module, name) if name in _LAZY_NAMES else module
-        return found
+            return _import_module(f"{__name__}.{name}")
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-from numpy.typing import NDArray
 
 from . import _native
 from ._arguments import axes, natural
@@ -142,7 +141,7 @@ class Edit(MutableMapping[str, Any]):
         self._copies.given(rows)
         self._sources[name] = None
 
-    def map(self, name: str, function: Callable[[int, NDArray[Any]], Any]) -> None:
+    def map(self, name: str, function: Callable[[int, np.ndarray[Any, Any]], Any]) -> None:
         """Streams a tensor through `function` during the commit, on another thread.
 
         `function` is given the number of a row and some rows from there on, as a NumPy array of a

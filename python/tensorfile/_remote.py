@@ -10,13 +10,12 @@ from . import _native
 from ._types import StorageOptions, StrPath
 
 # The options that a pickle may hold. Any other is taken for a secret.
-_PUBLIC = re.compile(
-    r"(aws_|google_|azure_|azure_storage_|hf_)?"
+_PUBLIC = (
+    r"(?i)(aws_|google_|azure_|azure_storage_|hf_)?"
     r"(connections|(connect_|read_)?timeout|retries|offline|cache(_\w+)?|instance_credentials"
     r"|(metadata_)?endpoint(_url)?|base_url|proxy_url|(default_)?region|account_name|profile"
     r"|allow_http|allow_invalid_certificates|skip_signature|virtual_hosted_style_request"
-    r"|request_payer|s3_express|use_emulator|proxy_excludes|user_agent)",
-    re.IGNORECASE,
+    r"|request_payer|s3_express|use_emulator|proxy_excludes|user_agent)"
 )
 
 
@@ -42,7 +41,9 @@ class Url:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        public = [(key, _redacted(value)) for key, value in self.options if _PUBLIC.fullmatch(key)]
+        public = [
+            (key, _redacted(value)) for key, value in self.options if re.fullmatch(_PUBLIC, key)
+        ]
         # A proxy's address may have a password and no scheme.
         kept = [(key, it) for key, it in public if not (key.lower().endswith("url") and "@" in it)]
         left_out = [
