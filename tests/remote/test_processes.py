@@ -270,7 +270,9 @@ def test_the_command_shows_a_bar_and_answers_ctrl_c(server, url, environment, tm
     (tmp_path / "out").mkdir()
     target = [tmp_path / "out/a.npz"] if job == "convert" else []
     screen, device = pty.openpty()
-    process = subprocess.Popen([COMMAND, job, f"{url}?{SECRET}", *target], stderr=device)
+    # A shell has its background jobs ignore the signal, and the command would inherit that.
+    heeding = ["env", "--default-signal=INT"]
+    process = subprocess.Popen([*heeding, COMMAND, job, f"{url}?{SECRET}", *target], stderr=device)
     try:
         seen = b""
         while b"fetching [" not in seen:
