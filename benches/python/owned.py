@@ -22,6 +22,9 @@ from runai_model_streamer import SafetensorsStreamer
 # A virtual machine's host has taken free memory back by then.
 IDLE_SECONDS = 3
 
+# The races with long turns have only these. Run:ai would also need memory for two copies.
+FASTEST = ("safetensors.torch and clone", "ztensor and clone", "fastsafetensors")
+
 Model = Mapping[str, Any]
 
 
@@ -33,17 +36,16 @@ def run(folder: Path) -> None:
         files.warm(path, checkpoint)
         first(label, path, peers, rounds=7)
         if size:
-            unprepared(label, path, peers)
+            unprepared(label, path, {name: peers[name] for name in FASTEST})
         in_child(partial(repeated, label, path, peers))
         converted(label, path, torch.float32, rounds=7)
         cold(label, path, peers, partial(files.evict, path, checkpoint), rounds=7)
 
 
 def run_large(folder: Path) -> None:
-    """Without torch.load, since its file would not stay cached beside the other and a copy."""
     path = folder / "model.safetensors"
     files.write_model(path, 10 * GIB)
-    peers = loaders(path)
+    peers = {name: loaders(path)[name] for name in FASTEST}
     cold("10 GiB", path, peers, partial(files.evict, path), rounds=3)
     files.warm(path)
     first("10 GiB", path, peers, rounds=3)
@@ -137,7 +139,7 @@ def cold(label: str, path: Path, peers: dict[str, Call], evict: Call, rounds: in
         rounds=rounds,
         warm_up=False,
         before=evict,
-        new_memory=2 * path.stat().st_size,
+        new_memory=min(2 * path.stat().st_size, 12 * GIB),
         new_process=True,
         answer=lambda made: made if isinstance(made, int) else scan(made),
     )
