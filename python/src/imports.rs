@@ -87,6 +87,7 @@ from_attributes! {
         pub convert_on_gpu: Py<PyAny>,
         pub describe_array: Py<PyAny>,
         pub describe_dtype: Py<PyAny>,
+        pub find_from_dlpack: Py<PyAny>,
         pub masked: Py<PyAny>,
         pub note_commit: Py<PyAny>,
         pub numpy_dtype: Py<PyAny>,
@@ -96,11 +97,11 @@ from_attributes! {
         pub simplify: Py<PyAny>,
         pub to_device: Py<PyAny>,
         pub to_jax: Py<PyAny>,
-        pub to_torch: Py<PyAny>,
         pub torch_function: Py<PyAny>,
         pub torch_on_host: Py<PyAny>,
         pub typed_metadata: Py<PyAny>,
         pub warn: Py<PyAny>,
+        pub warn_of_read_only: Py<PyAny>,
     }
 }
 

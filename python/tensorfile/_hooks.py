@@ -10,6 +10,7 @@ class Hooks:
         self.convert_on_gpu = _torch.converted
         self.describe_array = _arrays.describe
         self.describe_dtype = _dtypes.describe
+        self.find_from_dlpack = _torch.find_from_dlpack
         self.masked = _indexing.masked
         self.note_commit = _warnings.note_commit
         self.numpy_dtype = _dtypes.to_numpy
@@ -19,8 +20,8 @@ class Hooks:
         self.simplify = tree._simplify
         self.to_device = _arrays.to_device
         self.to_jax = _jax.to_jax
-        self.to_torch = _torch.to_torch
         self.torch_function = _torch.call
         self.torch_on_host = _torch.on_host
         self.typed_metadata = _metadata.TypedMetadata
         self.warn = _warnings.warn_for_library
+        self.warn_of_read_only = _torch.warn_of_read_only

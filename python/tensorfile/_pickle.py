@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ._imports import importing
-from ._native import DType, Tensor, as_tensor, bytes_of, frombuffer
-from ._torch import to_torch_unwarned
+from ._native import DType, Tensor, as_tensor, bytes_of, frombuffer, to_torch_unwarned
 from ._warnings import CopyWarning, ReadOnlyWarning, warn_once
 
 if TYPE_CHECKING:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -10,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ._imports import importing
-from ._native import DType, Tensor, torch_capsule
+from ._native import DType, Tensor, to_torch_unwarned
 from ._types import Description, Device
 from ._warnings import ReadOnlyWarning, warn_once
 
@@ -85,25 +84,15 @@ def on_host(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.cpu().resolve_conj().resolve_neg()
 
 
-def to_torch(tensor: Tensor, requires_grad: bool = False) -> torch.Tensor:
-    capsule, is_read_only = torch_capsule(tensor)
-    result = _from_dlpack()(capsule)
-    if is_read_only:
-        warn_once(
-            "the tensor is read-only, but torch treats every tensor as writable: do not write to "
-            "the result, or use .copy().torch()",
-            ReadOnlyWarning,
-        )
-    return result.requires_grad_() if requires_grad else result
+def warn_of_read_only() -> None:
+    warn_once(
+        "the tensor is read-only, but torch treats every tensor as writable: do not write to "
+        "the result, or use .copy().torch()",
+        ReadOnlyWarning,
+    )
 
 
-def to_torch_unwarned(tensor: Tensor) -> torch.Tensor:
-    """For callers that only read the result, or that give a warning of their own."""
-    return _from_dlpack()(torch_capsule(tensor)[0])
-
-
-@functools.cache
-def _from_dlpack() -> Callable[[Any], torch.Tensor]:
+def find_from_dlpack() -> Callable[[Any], torch.Tensor]:
     with importing:
         import torch
 

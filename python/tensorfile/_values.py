@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from . import _dtypes, _native, _torch
+from . import _dtypes, _native
 from ._errors import BadFileError
 from ._store import Store
 from ._types import Tree
@@ -71,7 +71,7 @@ def _make_tensor(parts: list[Any]) -> torch.Tensor:
     dtype, data, *shape = parts
     # `frombuffer` refuses an empty buffer.
     elements = _native.as_tensor(np.frombuffer(data, np.uint8)).view(dtype)
-    return _torch.to_torch(elements.reshape(shape).copy())
+    return elements.reshape(shape).copy().torch()
 
 
 def _make_generator(state: Any) -> random.Random:

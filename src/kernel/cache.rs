@@ -11,7 +11,7 @@ pub(crate) const LINE_BYTES: usize = 64;
 /// On x86-64 they go to the second level, which can wait for more lines at once than the first.
 #[inline(always)]
 pub(super) fn prefetch(bytes: &[u8]) {
-    let skew = bytes.as_ptr().addr() % LINE_BYTES;
+    let skew = if bytes.is_empty() { 0 } else { bytes.as_ptr().addr() % LINE_BYTES };
     let first_line = bytes.as_ptr().wrapping_sub(skew);
     for line in 0..(skew + bytes.len()).div_ceil(LINE_BYTES) {
         prefetch_line(first_line.wrapping_add(line * LINE_BYTES));
@@ -27,7 +27,7 @@ pub(super) fn prefetch_beyond(bytes: &[u8], distance: usize) {
 
 /// Like [`prefetch`] for the one line that holds this address.
 #[inline(always)]
-pub(super) fn prefetch_line(line: *const u8) {
+pub(crate) fn prefetch_line(line: *const u8) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: every x86-64 processor has SSE, and a prefetch accepts any address.
     unsafe {

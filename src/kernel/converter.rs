@@ -68,7 +68,7 @@ impl<'a> Converter<'a> {
         let is_whole_lines = src.len().is_multiple_of(LINE_BYTES) && later.len() == src.len();
         let Some(streamer) = self.streamer.as_mut().filter(|_| is_short_copy && is_whole_lines)
         else {
-            prefetch(&later[..later.len().min(LONG_BYTES / 4)]);
+            prefetch_start(later);
             if !is_short_copy {
                 return self.convert(src, out);
             }
@@ -111,6 +111,12 @@ impl<'a> Converter<'a> {
             _ => in_lanes(conversion, src, out, stream),
         }
     }
+}
+
+/// Asks for as much of a run as the processor needs to catch on.
+#[inline(always)]
+pub(super) fn prefetch_start(run: &[u8]) {
+    prefetch(&run[..run.len().min(LONG_BYTES / 4)]);
 }
 
 /// Passes all of `src` and `out` to `stream` in small pieces, fetching ahead of them.

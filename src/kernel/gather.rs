@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 
 use super::cache::{Stores, prefetch_line};
 use super::conversion::Conversion;
-use super::converter::Converter;
+use super::converter::{Converter, prefetch_start};
 use crate::error::Result;
 
 const GROUP: usize = 16;
@@ -48,12 +48,15 @@ fn convert_in_groups<'a, 's>(
     };
     let (mut group, mut next) = (&mut RunGroup::new(), &mut RunGroup::new());
     refill(group);
+    refill(next);
+    // A small batch is mostly its start, where there is nothing to copy meanwhile.
+    group.iter().for_each(|run| prefetch_start(run));
     while !group.is_empty() {
-        refill(next);
         for (place, (run, out)) in group.iter().zip(&mut outs).enumerate() {
-            converter.convert_and_fetch(run, out, next.get(place).unwrap_or(run))?;
+            converter.convert_and_fetch(run, out, next.get(place).copied().unwrap_or_default())?;
         }
         std::mem::swap(&mut group, &mut next);
+        refill(next);
     }
     Ok(())
 }

@@ -27,7 +27,7 @@ mod workers;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
-pub(crate) use cache::LINE_BYTES;
+pub(crate) use cache::{LINE_BYTES, prefetch_line};
 pub(crate) use checksum::crc32;
 pub(crate) use conversion::Conversion;
 pub(crate) use gather::convert_slices;

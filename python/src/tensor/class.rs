@@ -212,9 +212,13 @@ impl PyTensor {
     /// A torch tensor over the same memory. From a file that is open for reading, torch gets a
     /// private mapping, so that writing to it changes nothing else.
     #[pyo3(signature = (*, requires_grad = false))]
-    fn torch<'py>(this: &Bound<'py, Self>, requires_grad: bool) -> PyResult<Bound<'py, PyAny>> {
-        this.get().order_before(this.py(), None)?;
-        hooks().to_torch.bind(this.py()).call1((this, requires_grad))
+    fn torch<'py>(&self, py: Python<'py>, requires_grad: bool) -> PyResult<Bound<'py, PyAny>> {
+        self.order_before(py, None)?;
+        let (result, is_read_only) = self.to_torch(py)?;
+        if is_read_only {
+            hooks().warn_of_read_only.call0(py)?;
+        }
+        if requires_grad { result.call_method0("requires_grad_") } else { Ok(result) }
     }
 
     /// Copies the elements into a JAX array on JAX's default device.

@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 use std::ffi::c_int;
 use std::ptr;
+use std::sync::OnceLock;
 
 use numpy::npyffi::{NPY_ARRAY_WRITEABLE, NpyTypes, PY_ARRAY_API, get_type_object};
 use numpy::{
@@ -18,6 +19,7 @@ use crate::buffer::{self, Bytes};
 use crate::dlpack;
 use crate::dtype::{PyDType, no_array_type};
 use crate::error::{self, raise};
+use crate::imports::{cached, hooks};
 use crate::memory::address;
 use crate::{gil, network};
 
@@ -116,21 +118,13 @@ pub(super) fn bytes_of(py: Python<'_>, tensor: &PyTensor) -> PyResult<(Bytes, bo
     }
 }
 
-/// A capsule for `torch.from_dlpack`, and whether torch must not write its memory.
+/// A torch tensor over the elements, for callers that only read it or give a warning of their own.
 #[pyfunction]
-pub(super) fn torch_capsule<'py>(
+pub(super) fn to_torch_unwarned<'py>(
     py: Python<'py>,
     tensor: &PyTensor,
-) -> PyResult<(Bound<'py, PyCapsule>, bool)> {
-    let dtype = tensor.tensor.dtype();
-    match dtype.size() {
-        _ if dlpack::has_type_for(dtype) => {}
-        Some(_) => raise!(PyTypeError, "torch has no dtype for {dtype}; use .numpy()"),
-        None => return Err(no_array_type(dtype)),
-    }
-    let handed = tensor.for_dlpack(py, None)?;
-    let capsule = dlpack::export(py, handed.tensor, tensor.dlpack_device(), 0, false)?;
-    Ok((capsule, !tensor.is_writable() && !handed.is_private))
+) -> PyResult<Bound<'py, PyAny>> {
+    Ok(tensor.to_torch(py)?.0)
 }
 
 /// Memory for a consumer that may write it whatever it is told.
@@ -185,6 +179,21 @@ impl PyTensor {
             }
         };
         to_numpy(py, tensor, self.is_writable())
+    }
+
+    /// A torch tensor over the elements, and whether torch must not write it.
+    pub(super) fn to_torch<'py>(&self, py: Python<'py>) -> PyResult<(Bound<'py, PyAny>, bool)> {
+        static FROM_DLPACK: OnceLock<Py<PyAny>> = OnceLock::new();
+        let dtype = self.tensor.dtype();
+        match dtype.size() {
+            _ if dlpack::has_type_for(dtype) => {}
+            Some(_) => raise!(PyTypeError, "torch has no dtype for {dtype}; use .numpy()"),
+            None => return Err(no_array_type(dtype)),
+        }
+        let handed = self.for_dlpack(py, None)?;
+        let capsule = dlpack::export(py, handed.tensor, self.dlpack_device(), 0, false)?;
+        let from_dlpack = cached(py, &FROM_DLPACK, || hooks().find_from_dlpack.bind(py).call0())?;
+        Ok((from_dlpack.call1((capsule,))?, !self.is_writable() && !handed.is_private))
     }
 
     /// Whether mapping the elements may have to wait for the network.

@@ -79,17 +79,10 @@ fn clamped(number: &Bound<'_, PyAny>) -> PyResult<isize> {
 
 /// A list or an array of positions along an axis of `len`. Negative ones count from the end.
 pub(crate) fn row_numbers(rows: &Bound<'_, PyAny>, len: usize) -> PyResult<Vec<usize>> {
-    let position = |row: i64| {
-        let from_start = if row < 0 { row + len as i64 } else { row };
-        match usize::try_from(from_start) {
-            Ok(position) if position < len => Ok(position),
-            _ => raise!(PyIndexError, "row {row} is outside the first axis, of length {len}"),
-        }
-    };
     if let Ok(array) = rows.cast_exact::<PyArray1<i64>>()
         && let Ok(numbers) = array.to_vec()
     {
-        return numbers.into_iter().map(position).collect();
+        return positions(numbers, len);
     }
     let numbers: Vec<i64> = match rows.cast::<PyList>() {
         Ok(list) if !list.iter().any(|row| row.is_instance_of::<PyBool>()) => items(list)?,
@@ -103,5 +96,14 @@ pub(crate) fn row_numbers(rows: &Bound<'_, PyAny>, len: usize) -> PyResult<Vec<u
             ReadGuard::new(&array).get().to_vec().or_raise()?
         }
     };
-    numbers.into_iter().map(position).collect()
+    positions(numbers, len)
+}
+
+fn positions(rows: Vec<i64>, len: usize) -> PyResult<Vec<usize>> {
+    let from_start = |row: i64| if row < 0 { row + len as i64 } else { row } as u64;
+    if let Some(row) = rows.iter().find(|&&row| from_start(row) >= len as u64) {
+        raise!(PyIndexError, "row {row} is outside the first axis, of length {len}");
+    }
+    // With nothing to fail, this is a vector loop that reuses the allocation.
+    Ok(rows.into_iter().map(|row| from_start(row) as usize).collect())
 }

@@ -26,7 +26,7 @@ pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(import::as_tensor, module)?)?;
     module.add_function(wrap_pyfunction!(import::on_host, module)?)?;
     module.add_function(wrap_pyfunction!(copy::copies, module)?)?;
-    module.add_function(wrap_pyfunction!(export::torch_capsule, module)?)?;
+    module.add_function(wrap_pyfunction!(export::to_torch_unwarned, module)?)?;
     module.add_function(wrap_pyfunction!(export::bytes_of, module)?)
 }
 

@@ -11,6 +11,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
 use super::mapping::Mapping;
+use crate::kernel::{LINE_BYTES, prefetch_line};
 use crate::storage::RawMemory;
 use crate::storage::fork::Mutex;
 use crate::storage::memory::Owner;
@@ -114,6 +115,11 @@ impl Mapping {
         range: Range<usize>,
         isolation: Isolation,
     ) -> io::Result<Option<(RawMemory, usize)>> {
+        if isolation == Isolation::ExclusiveUnlessSmall {
+            // If it comes to a copy, a short row arrives while the loans are being searched.
+            let lines = range.clone().step_by(LINE_BYTES).take(16);
+            lines.for_each(|at| prefetch_line(self.map.as_ptr().wrapping_add(at)));
+        }
         let mut state = self.private.0.lock();
         let State { spare, shared, lender, window: (latest, rest), streamed } = &mut *state;
         if isolation == Isolation::Streaming {
