@@ -1,6 +1,5 @@
 //! Copying many tensors into memory that the caller has.
 
-use std::collections::HashMap;
 use std::fmt;
 use std::sync::Mutex;
 
@@ -11,7 +10,7 @@ use crate::store::save::lossy::{Overflow, warn_of_casts};
 use crate::store::save::warn::Warn;
 use crate::tensor::Tensor;
 use crate::tensor::ahead::{
-    MOST_AHEAD_BYTES, ReadAhead, STEP_BYTES, Section, Sections, remote_bytes,
+    MOST_AHEAD_BYTES, ReadAhead, STEP_BYTES, Section, Sections, file_order, remote_bytes,
 };
 
 /// Copies many tensors, or slices of them, into buffers that the caller gives a few at a time.
@@ -72,14 +71,7 @@ impl Loader {
 
     /// The positions of `tensors`, in the order that reads each of their files from start to end.
     pub fn file_order<'t>(tensors: impl IntoIterator<Item = &'t Tensor>) -> Vec<usize> {
-        let mut files = HashMap::new();
-        let place = |(position, tensor): (usize, &Tensor)| {
-            let file = *files.entry(tensor.buffer().identify(0)).or_insert(position);
-            (file, tensor.layout().span().start, position)
-        };
-        let mut places: Vec<_> = tensors.into_iter().enumerate().map(place).collect();
-        places.sort_unstable();
-        places.into_iter().map(|(.., position)| position).collect()
+        file_order(tensors)
     }
 
     /// Fills each of `buffers` with the next elements, row-major and in native order. A tensor may

@@ -1,23 +1,15 @@
 //! One pass over a store, within a budget of memory.
 
-use std::collections::VecDeque;
 use std::fmt;
 use std::sync::Arc;
 
 use crate::dtype::DType;
 use crate::error::Result;
 use crate::format::Catalog;
-use crate::storage::remote::Held;
-use crate::storage::{Buffer, Footprint};
+use crate::storage::Buffer;
 use crate::store::{Inventory, RawStore, Store};
-use crate::tensor::ahead::{
-    MOST_AHEAD_BYTES, ReadAhead, STEP_BYTES, Section, Sections, remote_bytes,
-};
+use crate::tensor::window::Window;
 use crate::tensor::{Layout, Provenance, Tensor};
-
-/// What may be cached beside the window: the rest of the huge page at each of its ends, and the
-/// kernel's own read-ahead after it.
-const OVERREAD_BYTES: u64 = STEP_BYTES + STEP_BYTES / 2;
 
 impl Store {
     /// Every tensor with its name, in file order, read ahead and released behind.
@@ -75,19 +67,10 @@ impl RawStore {
 pub struct Stream {
     inventory: Arc<Inventory>,
     tensor_at: Box<dyn Fn(usize) -> Result<Tensor> + Send + Sync>,
-    /// The entries in file order. Sections are numbered by their position here.
+    /// The entries in file order. The window numbers them by their position here.
     order: Arc<[usize]>,
     yielded: usize,
-    unseen: Sections,
-    /// Sections that are in use or will be soon, and the bytes of all those before them.
-    held: VecDeque<Section>,
-    released_bytes: u64,
-    /// The most that may be held.
-    window: u64,
-    ahead: ReadAhead,
-    /// Remote bytes that have no local file to go to, each with the position at which they end.
-    remote: VecDeque<(u64, Held)>,
-    footprint: Footprint,
+    window: Window,
 }
 
 impl Stream {
@@ -107,75 +90,7 @@ impl Stream {
             tensor_at: Box::new(tensor_at),
             order,
             yielded: 0,
-            unseen: Sections::new(stored),
-            held: VecDeque::new(),
-            released_bytes: 0,
-            window: (budget - OVERREAD_BYTES.min(budget / 2)).min(MOST_AHEAD_BYTES),
-            ahead: ReadAhead::default(),
-            remote: VecDeque::new(),
-            footprint: Footprint::default(),
-        }
-    }
-
-    /// Moves the window so that it starts with the tensor at `number`.
-    fn move_to(&mut self, number: usize) {
-        let passed = self.held.partition_point(|section| section.number < number);
-        let passed: Vec<_> = self.held.drain(..passed).collect();
-        self.released_bytes += passed.iter().map(Section::byte_len).sum::<u64>();
-        self.ahead.cancel_before(self.released_bytes);
-        self.remote.retain(|&(end, _)| end > self.released_bytes);
-
-        // Holding comes before releasing, so that pages that neighbours share are read only once.
-        let steps = self.fill_window(number);
-        for section in passed {
-            section.for_each_pages(|pages| self.footprint.release(&pages, number - 1, 0));
-        }
-        steps.iter().for_each(|(position, sections)| self.ahead.request(*position, sections));
-        if !steps.is_empty() {
-            let remote = remote_bytes(steps.iter().flat_map(|(_, sections)| sections));
-            self.remote.push_back((self.unseen.position(), remote.read_ahead()));
-        }
-
-        // If the caller skipped a tensor that was on its way, it would arrive after its eviction.
-        let (held, mut bytes) = (&*self.held.make_contiguous(), 0);
-        let current = held.iter().take_while(|section| {
-            bytes += section.byte_len();
-            section.number == number && bytes <= self.window
-        });
-        self.ahead.wait_for(&held[..current.count()]);
-    }
-
-    /// Holds all of the tensor at `number`, and what fits after it. Gives the new sections that are
-    /// within the window, in steps, each with its position.
-    fn fill_window(&mut self, number: usize) -> Vec<(u64, Vec<Section>)> {
-        let (mut steps, step) = (Vec::new(), (self.window / 2).clamp(1, STEP_BYTES));
-        // Waiting until half is free makes for fewer and larger requests.
-        let has_enough = self.unseen.position() - self.released_bytes > self.window / 2;
-        if has_enough && self.unseen.peek().is_none_or(|(next, _)| next > number) {
-            return steps;
-        }
-        while let Some((next, _)) = self.unseen.peek() {
-            let position = self.unseen.position();
-            let fits = position + step <= self.released_bytes + self.window;
-            let sections = match fits {
-                true => self.unseen.take_bytes(step),
-                false if next <= number => Vec::from_iter(self.unseen.take_blocks(usize::MAX)),
-                false => break,
-            };
-            for section in &sections {
-                section.for_each_pages(|pages| self.footprint.hold(&pages, section.number));
-            }
-            self.held.extend(sections.iter().cloned());
-            steps.extend(fits.then_some((position, sections)));
-        }
-        steps
-    }
-
-    fn release_all(&mut self) {
-        self.ahead = ReadAhead::default();
-        self.remote.clear();
-        for section in self.held.drain(..) {
-            section.for_each_pages(|pages| self.footprint.release(&pages, usize::MAX, STEP_BYTES));
+            window: Window::new(stored, budget),
         }
     }
 }
@@ -199,10 +114,10 @@ impl Iterator for Stream {
 
     fn next(&mut self) -> Option<Self::Item> {
         let Some(&index) = self.order.get(self.yielded) else {
-            self.release_all();
+            self.window.release_all();
             return None;
         };
-        self.move_to(self.yielded);
+        self.window.move_to(self.yielded);
         self.yielded += 1;
         Some((self.tensor_at)(index).map(|it| (self.inventory.catalog.name(index).to_owned(), it)))
     }
@@ -214,12 +129,6 @@ impl Iterator for Stream {
 }
 
 impl ExactSizeIterator for Stream {}
-
-impl Drop for Stream {
-    fn drop(&mut self) {
-        self.release_all();
-    }
-}
 
 impl fmt::Debug for Stream {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -40,6 +40,8 @@ pub(crate) use local::rules::Rules;
 #[cfg(all(test, unix))]
 pub(crate) use local::rules::injection;
 pub(crate) use memory::{BytesMut, Memory, MemoryMut};
+#[cfg(all(test, target_os = "linux"))]
+pub(crate) use page_cache::test_folder;
 pub use page_cache::{Advice, Residency};
 pub(crate) use page_cache::{Footprint, Pages, read_ahead};
 pub(crate) use raw_memory::RawMemory;

@@ -146,6 +146,9 @@ impl Store {
     /// Copies every tensor into memory of its own, row-major and native-order, on several threads.
     /// Floating-point and quantized tensors become `float_dtype` if one is given. Tied tensors
     /// share their copy.
+    ///
+    /// The files stay in the page cache, unless they and the copies together would take over three
+    /// quarters of the memory. Then, on Linux, it evicts what it has read as it goes.
     pub fn load(&self, float_dtype: Option<DType>) -> Result<Vec<(&str, Tensor)>> {
         self.load_with(|stored| Some(converted_dtype(stored, float_dtype)), &Progress::default())
     }

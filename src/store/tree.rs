@@ -111,11 +111,16 @@ impl Store {
                 Some(sources.len() - 1)
             }));
         }
-        if !sources.is_empty() {
-            self.prefetch_for_copying();
-        }
         let meter = progress.start(sources.iter().map(|(it, _)| it.byte_len() as u64).sum());
-        let copies = Tensor::copies_of(&sources, &|bytes| meter.advance(bytes))?;
+        let advance = |bytes| meter.advance(bytes);
+        let copies = if Tensor::are_too_large_to_cache(&sources) {
+            Tensor::uncached_copies_of(&sources, &advance)?
+        } else {
+            if !sources.is_empty() {
+                self.prefetch_for_copying();
+            }
+            Tensor::copies_of(&sources, &advance)?
+        };
         let overflowed = Overflow::among(&sources, &copies)?;
         let names = tensors.iter().zip(&copy_of).filter_map(|((name, _), copy)| {
             overflowed.binary_search(copy.as_ref()?).is_ok().then_some(*name)

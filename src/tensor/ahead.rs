@@ -1,6 +1,6 @@
 //! Reading ahead across many tensors, of just the bytes that they have.
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 use std::sync::{Arc, PoisonError, RwLock};
 
 use crate::dtype::{ByteOrder, DType};
@@ -201,6 +201,18 @@ pub(crate) fn remote_bytes<'s>(sections: impl IntoIterator<Item = &'s Section>) 
     Wanted::of(|wanted| sections.for_each(|it| wanted.add_grid(&it.tensor.buffer, &it.grid)))
 }
 
+/// The positions of `tensors`, in the order that reads each of their files from start to end.
+pub(crate) fn file_order<'t>(tensors: impl IntoIterator<Item = &'t Tensor>) -> Vec<usize> {
+    let mut files = HashMap::new();
+    let place = |(position, tensor): (usize, &Tensor)| {
+        let file = *files.entry(tensor.buffer().identify(0)).or_insert(position);
+        (file, tensor.layout().span().start, position)
+    };
+    let mut places: Vec<_> = tensors.into_iter().enumerate().map(place).collect();
+    places.sort_unstable();
+    places.into_iter().map(|(.., position)| position).collect()
+}
+
 fn is_bulk(grid: &Grid) -> bool {
     grid.is_contiguous() && grid.span().end - grid.offset >= BULK_BYTES as u64
 }
@@ -237,7 +249,7 @@ fn seems_cached(buffer: &Buffer<'_>, grid: &Grid) -> bool {
     })
 }
 
-fn as_bytes(buffer: &Buffer<'static>, grid: &Grid) -> Result<Tensor> {
+pub(super) fn as_bytes(buffer: &Buffer<'static>, grid: &Grid) -> Result<Tensor> {
     let axes = grid.axes().iter().map(|axis| (axis.len, axis.stride));
     let (shape, strides): (Vec<_>, Vec<_>) = axes.chain([(grid.block_bytes, 1)]).unzip();
     let layout = Layout::contiguous(DType::U8, &shape)?.with_strides(&strides).at(grid.offset);

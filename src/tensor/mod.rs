@@ -17,6 +17,7 @@ mod subscript;
 mod tiled;
 mod view;
 mod whole_rows;
+pub(crate) mod window;
 
 use std::fmt;
 use std::sync::Arc;

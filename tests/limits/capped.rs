@@ -130,9 +130,26 @@ fn a_tensor_that_does_not_fit_is_an_error_and_its_rows_can_still_be_read() -> Ou
     })
 }
 
+#[test]
+fn a_cold_load_needs_room_for_its_copy_alone() -> Outcome {
+    const LEN: usize = 128 << 20;
+    let Some((_, file)) = delegated() else {
+        let folder = scratch();
+        let path = folder.path().join("sparse");
+        fs::File::create(&path)?.set_len(LEN as u64)?;
+        return delegate("load", &path);
+    };
+    // Each thread's stack takes room too.
+    tensorfile::set_threads(2);
+    let store = OpenOptions::new().headerless(Headerless::new(DType::U8)).open_unmapped(&file)?;
+    let loaded = with_room(LEN as u64 * 3 / 2, || store.load(None))?;
+    assert_eq!(loaded[0].1.byte_len(), LEN);
+    Ok(())
+}
+
 #[cfg(feature = "deflate")]
 #[test]
-fn so_is_a_file_that_inflates_past_the_memory() -> Outcome {
+fn a_file_that_inflates_past_the_memory_is_an_error() -> Outcome {
     use std::io::Write;
 
     let Some((_, file)) = delegated() else {

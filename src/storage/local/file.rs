@@ -32,6 +32,8 @@ pub(crate) struct OpenFile {
     /// How far it may be mapped, which is less than all if an appender may cut it.
     mappable_len: AtomicU64,
     pub(in crate::storage) bulk_reader: LazyBulkReader,
+    #[cfg(unix)]
+    pub(in crate::storage) residency_map: crate::storage::page_cache::mincore::ResidencyMap,
 }
 
 #[derive(Debug)]
@@ -103,7 +105,15 @@ impl OpenFile {
         let (handle, mut origin) = (self.handle.clone(), self.origin.clone());
         origin.len = len;
         let mappable_len = self.mappable_len().into();
-        Self { handle, origin, mappable_len, bulk_reader: Default::default(), ..*self }
+        Self {
+            handle,
+            origin,
+            mappable_len,
+            bulk_reader: Default::default(),
+            #[cfg(unix)]
+            residency_map: Default::default(),
+            ..*self
+        }
     }
 
     /// The same file, which we made and is about to be at `path`, locked for update.
@@ -132,6 +142,8 @@ impl OpenFile {
             detects_changes: false,
             mappable_len: u64::MAX.into(),
             bulk_reader: Default::default(),
+            #[cfg(unix)]
+            residency_map: Default::default(),
         })
     }
 

@@ -36,8 +36,7 @@ pub(in crate::storage) struct BulkReader {
 #[cfg(target_os = "linux")]
 impl BulkReader {
     fn new(origin: &Origin) -> Option<Self> {
-        // A narrower address space has no room to spare.
-        let file = cfg!(target_pointer_width = "64")
+        let file = super::has_address_space_to_spare()
             .then(|| crate::storage::OpenFile::reopen(origin))??;
         let map = memmap2::MmapOptions::new().map_raw_read_only(file.handle()).ok()?;
         let has_huge_pages =

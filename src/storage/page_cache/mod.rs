@@ -2,11 +2,13 @@
 
 pub(super) mod bulk;
 mod footprint;
+#[cfg(unix)]
+pub(super) mod mincore;
 #[cfg(target_os = "linux")]
 mod probe;
 pub(crate) mod read_ahead;
 #[cfg(all(test, target_os = "linux"))]
-mod test_folder;
+pub(crate) mod test_folder;
 #[cfg(all(test, target_os = "linux"))]
 mod testing;
 
@@ -234,14 +236,8 @@ impl Pages<'_> {
 
     fn resident_bytes(&self) -> Result<u64> {
         let counted = match self {
-            Self::Mapped(mapping, range) => count_resident(&mapping.map, range.clone()),
-            // Only a mapping can be asked. This one is never read, so it needs no permit.
-            Self::Unmapped(file, range) => {
-                let len = super::addressable(self.len())?;
-                let mut options = memmap2::MmapOptions::new();
-                let map = options.offset(range.start).len(len).map_raw_read_only(file.handle());
-                map.and_then(|map| count_resident(&map, 0..len))
-            }
+            Self::Mapped(mapping, range) => mincore::count_resident(&mapping.map, range.clone()),
+            Self::Unmapped(file, range) => file.residency_map.count_resident(file, range.clone()),
         };
         counted.while_trying("ask which pages are cached")
     }
@@ -299,26 +295,6 @@ impl Pages<'_> {
     }
 }
 
-#[cfg(unix)]
-fn count_resident(map: &memmap2::MmapRaw, range: Range<usize>) -> std::io::Result<u64> {
-    const BATCH: usize = 1024;
-    let page = rustix::param::page_size();
-    let (start, end) = (map.as_ptr().addr() + range.start, map.as_ptr().addr() + range.end);
-    let (mut resident, mut flags) = (0, [0u8; BATCH]);
-    for first in (start / page * page..end).step_by(BATCH * page) {
-        let len = (end - first).min(BATCH * page);
-        let address = map.as_mut_ptr().with_addr(first);
-        // SAFETY: the pages belong to `map`, and `flags` has a byte for each of them.
-        if unsafe { libc::mincore(address.cast(), len, flags.as_mut_ptr().cast()) } != 0 {
-            return Err(std::io::Error::last_os_error());
-        }
-        let pages = (first..first + len).step_by(page).zip(flags);
-        let cached = pages.filter(|(_, flag)| flag & 1 == 1);
-        resident += cached.map(|(at, _)| (end.min(at + page) - start.max(at)) as u64).sum::<u64>();
-    }
-    Ok(resident)
-}
-
 #[cfg(target_os = "linux")]
 fn hint_file(file: &OpenFile, range: &Range<u64>, hint: Hint) -> std::io::Result<()> {
     use rustix::fs::Advice;
@@ -340,6 +316,14 @@ fn hint_file(file: &OpenFile, range: &Range<u64>, hint: Hint) -> std::io::Result
 #[cfg(all(unix, not(target_os = "linux")))]
 fn hint_file(_: &OpenFile, _: &Range<u64>, _: Hint) -> std::io::Result<()> {
     Ok(())
+}
+
+/// Whether a whole file may be mapped just for speed. Under `ulimit -v`, that could leave no room
+/// for its copy.
+#[cfg(unix)]
+fn has_address_space_to_spare() -> bool {
+    use rustix::process::{Resource, getrlimit};
+    cfg!(target_pointer_width = "64") && getrlimit(Resource::As).current.is_none()
 }
 
 /// Asks for huge pages under a large new allocation: first touches cost far more than the copy.

@@ -47,19 +47,31 @@ pub(crate) fn prefetcher() -> impl FnMut(Pages<'_>) -> Result<()> {
     }
 }
 
-/// How much may be read ahead unasked, without pushing its own start out of the cache: half of the
-/// machine's memory, or of what the process's cgroups allow.
+/// How much may be read ahead unasked, without pushing its own start out of the cache.
+pub(crate) fn budget() -> u64 {
+    memory() / 2
+}
+
+/// Whether so many bytes would leave less than a quarter of the memory. Only Linux tells.
+pub(crate) fn nearly_fills_memory(bytes: u64) -> bool {
+    // Asking would slow a small load.
+    const LEAST_BYTES: u64 = 256 << 20;
+    cfg!(target_os = "linux") && bytes >= LEAST_BYTES && bytes > memory() / 4 * 3
+}
+
+/// The machine's memory, or what the process's cgroups allow.
 #[cfg(target_os = "linux")]
-pub(in crate::storage) fn budget() -> u64 {
+fn memory() -> u64 {
     let system = rustix::system::sysinfo();
     let installed = system.totalram as u64 * u64::from(system.mem_unit);
     let groups = std::fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
-    cgroup_limit("/sys/fs/cgroup".as_ref(), &groups).min(installed) / 2
+    cgroup_limit("/sys/fs/cgroup".as_ref(), &groups).min(installed)
 }
 
+/// A modest guess.
 #[cfg(not(target_os = "linux"))]
-pub(in crate::storage) fn budget() -> u64 {
-    4 << 30
+fn memory() -> u64 {
+    8 << 30
 }
 
 /// The lowest limit on memory in the cgroups that `groups` lists, or in any above them.

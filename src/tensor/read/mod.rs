@@ -1,16 +1,16 @@
 //! Copying elements out of a tensor, converting them on the way.
 
+mod many;
 mod plan;
 mod run;
 
 use std::io::Write;
 use std::ops::Range;
 
-use super::{Layout, Provenance, RawTensor, Tensor, TensorRef};
+use super::{Layout, Provenance, Tensor, TensorRef};
 use crate::dtype::{ByteOrder, DType, Element};
 use crate::error::{IoContext, Result, bail};
-use crate::kernel::{Conversion, Grid, pool};
-use crate::storage::remote::Groups;
+use crate::kernel::{Conversion, Grid};
 use crate::storage::{Buffer, MemoryMut, read_ahead, zeroed_vec};
 
 /// How much of a tensor is held at once when it is streamed.
@@ -248,101 +248,6 @@ impl Tensor {
             base + start as u64 * row_bytes..base + end as u64 * row_bytes
         })
     }
-}
-
-/// A thread takes neighbours up to about this size, so that threads seldom share a huge page.
-const RUN_BYTES: usize = 8 << 20;
-
-/// The most that is copied between two chances to cancel.
-const STEP_BYTES: usize = 128 << 20;
-
-impl RawTensor {
-    /// Copies each tensor, as the dtype beside it, into writable row-major memory of its own.
-    ///
-    /// This is how [`Store::load`](crate::Store::load) copies. It blocks on the disk, and uses
-    /// several threads however small each tensor is.
-    pub fn copies_of(sources: &[(TensorRef<'_>, DType)]) -> Result<Vec<Self>> {
-        fetch_and_copy_all(sources, &|_| Ok(()), |mut memory, layout, origin| {
-            Self::new(memory.share(), layout, origin)
-        })
-    }
-}
-
-impl Tensor {
-    /// Like [`to_dtype`](Self::to_dtype) for each tensor. `advance` is told of the bytes read, and
-    /// stops the work if it fails.
-    pub(crate) fn copies_of(
-        sources: &[(TensorRef<'_>, DType)],
-        advance: &(dyn Fn(u64) -> Result<()> + Sync),
-    ) -> Result<Vec<Self>> {
-        fetch_and_copy_all(sources, advance, |memory, layout, origin| {
-            Self::new(Buffer::Memory(memory.freeze()), layout, origin)
-        })
-    }
-}
-
-/// Copies one group of tensors while the remote bytes of the next are on their way.
-fn fetch_and_copy_all<T>(
-    sources: &[(TensorRef<'_>, DType)],
-    advance: &(dyn Fn(u64) -> Result<()> + Sync),
-    finish: impl Fn(MemoryMut, Layout, Provenance) -> T,
-) -> Result<Vec<T>> {
-    let mut copies = Vec::new();
-    Groups::new(sources.len(), |at, wanted| sources[at].0.want(wanted)).try_for_each(|group| {
-        let mut more = copy_all(&sources[group], advance, &finish)?;
-        if copies.is_empty() {
-            copies = more
-        } else {
-            copies.append(&mut more)
-        }
-        Ok(())
-    })?;
-    Ok(copies)
-}
-
-fn copy_all<T>(
-    sources: &[(TensorRef<'_>, DType)],
-    advance: &(dyn Fn(u64) -> Result<()> + Sync),
-    finish: impl Fn(MemoryMut, Layout, Provenance) -> T,
-) -> Result<Vec<T>> {
-    let layout_of = |(tensor, dtype): &(TensorRef<'_>, DType)| {
-        tensor.conversion(*dtype, ByteOrder::NATIVE)?;
-        tensor.provenance.blame(Layout::contiguous(*dtype, tensor.shape()))
-    };
-    let layouts = sources.iter().map(layout_of).collect::<Result<Vec<_>>>()?;
-    let lens: Vec<usize> = layouts.iter().map(Layout::byte_len).collect();
-    let mut memories = MemoryMut::for_filling(&lens)?;
-    let total = lens.iter().sum();
-
-    let mut copies = sources.iter().zip(memories.iter_mut().map(MemoryMut::bytes_mut));
-    let runs = std::iter::from_fn(|| {
-        let (mut run, mut bytes) = (Vec::new(), 0);
-        while bytes < RUN_BYTES
-            && let Some((source, out)) = copies.next()
-        {
-            bytes += out.len();
-            run.push((source, out));
-        }
-        (!run.is_empty()).then_some(run)
-    });
-    pool::try_for_each(total as u64, runs, |run| {
-        run.into_iter().try_for_each(|((tensor, dtype), mut out)| {
-            let conversion = tensor.conversion(*dtype, ByteOrder::NATIVE)?.in_job_of(total);
-            let block_bytes = tensor.dtype().block_bytes();
-            tensor.layout.grid().pieces(STEP_BYTES / block_bytes.max(1)).try_for_each(|piece| {
-                let filled = out.split_off_mut(..piece.blocks() * conversion.output_block_bytes());
-                read_ahead::read_in_with_neighbours(&tensor.buffer, &piece);
-                tensor.read_grid(&piece, conversion, filled.expect("the pieces make the whole"))?;
-                advance((piece.blocks() * block_bytes) as u64)
-            })
-        })
-    })?;
-
-    let copies = memories.into_iter().zip(layouts).zip(sources);
-    let finish = |((memory, layout), (tensor, _)): (_, &(TensorRef<'_>, _))| {
-        finish(memory, layout, tensor.provenance.of_copy())
-    };
-    Ok(copies.map(finish).collect())
 }
 
 impl Provenance {
