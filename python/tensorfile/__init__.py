@@ -90,9 +90,12 @@ __all__ = [
 ]
 
 
-# These wait for their first use, to keep the import quick. Two of the modules import torch.
-_LAZY_MODULES = ("dataset", "distributed", "safetensors", "torch")
+# These wait for their first use, to keep the import quick.
+_LAZY_MODULES = ("dataset", "safetensors")
+_TORCH_MODULES = ("distributed", "torch")
 _DATASET_NAMES = ("Appender", "Dataset", "Order", "Part")
+
+_imports.import_before_forks([f"{__name__}.{name}" for name in _LAZY_MODULES])
 
 if TYPE_CHECKING:
     from . import safetensors
@@ -103,10 +106,12 @@ else:
         if name in _DATASET_NAMES:
             globals()[name] = found = getattr(__getattr__("dataset"), name)
             return found
-        if name not in _LAZY_MODULES:
+        if name not in _LAZY_MODULES + _TORCH_MODULES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        with _imports.importing:
+        try:
             return _import_module(f"{__name__}.{name}")
+        except ModuleNotFoundError as error:
+            raise AttributeError(f"{__name__}.{name} cannot be imported: {error}") from error
 
     def __dir__() -> list[str]:
-        return sorted({*globals(), *__all__})
+        return sorted({*globals(), *__all__, *_LAZY_MODULES})

@@ -63,6 +63,35 @@ def test_importing_the_package_does_not_import_torch(python):
     assert python(code) == "False Writer"
 
 
+def test_two_threads_import_the_module_in_different_ways(python):
+    code = """
+        import faulthandler, sys, threading, time, tensorfile
+
+        class Slow:
+            def find_spec(self, name, *_):
+                if name == "tensorfile.distributed":
+                    begun.set()
+                    time.sleep(0.3)
+
+        faulthandler.dump_traceback_later(120, exit=True)
+        begun = threading.Event()
+        sys.meta_path.insert(0, Slow())
+        threading.Thread(target=__import__, args=["tensorfile.distributed"]).start()
+        begun.wait()
+        print(tensorfile.distributed.Writer.__name__)
+    """
+    assert python(code) == "Writer"
+
+
+def test_without_torch_the_package_lacks_the_modules_that_need_it(python):
+    code = """
+        import sys, tensorfile
+        sys.modules["torch"] = None
+        print(hasattr(tensorfile, "distributed"), hasattr(tensorfile, "torch"))
+    """
+    assert python(code) == "False False"
+
+
 def test_tensors_of_every_dtype_and_layout_come_back(tmp_path):
     names = [name for name in PLAIN + SMALL_FLOATS if name != "complex128"]
     state = {name: torch.tensor([[1, 2, 4]]).to(getattr(torch, name)) for name in names}

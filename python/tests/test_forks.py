@@ -157,3 +157,21 @@ def test_torch_is_imported_and_a_data_loader_runs_beside_a_busy_thread(python):
     os._exit(0)
     """
     assert python(PRELUDE + code) == "4800"
+
+
+@pytest.mark.parametrize("module", ["dataset", "safetensors"])
+def test_a_fork_in_the_middle_of_importing_one_of_our_modules(python, module):
+    code = """
+    class Slow:
+        def find_spec(self, name, *_):
+            if name == f"tensorfile.{sys.argv[1]}":
+                begun.set()
+                time.sleep(0.3)
+
+    begun = threading.Event()
+    sys.meta_path.insert(0, Slow())
+    threading.Thread(target=__import__, args=[f"tensorfile.{sys.argv[1]}"]).start()
+    begun.wait()
+    print(succeeds(fork(lambda: getattr(tensorfile, sys.argv[1]))))
+    """
+    assert python(PRELUDE + code, module) == "True"
