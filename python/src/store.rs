@@ -360,6 +360,13 @@ impl PyStore {
         gil::released(py, || Ok(store.is_replaced()))
     }
 
+    /// Whether any file of a read-only store has been written in place since it was opened.
+    fn _was_written(&self, py: Python<'_>) -> PyResult<bool> {
+        let opened = self.opened()?;
+        let store = opened.read_only()?;
+        gil::released(py, || Ok(store.was_written()))
+    }
+
     /// A tensor's rows, each read as one write left it, if its readers and writers all use this.
     /// Readers never wait, and a writer that is killed leaves no torn row. It opens or creates a
     /// hidden file beside the tensor's, so keep the result. It needs Linux.

@@ -88,14 +88,12 @@ def _opened(source: Any, options: dict[str, Any]) -> Iterator[Store]:
             raise TypeError(f"{', '.join(options)} cannot be given for a store that is open")
         yield source
         return
-    is_read_only = options.get("mode", "r") == "r"
-    is_unmapped = is_read_only and not options.get("mmap", True)
-    options = {"detect_changes": is_unmapped} | options
-    with _store.open(source, **options) as store:
+    is_checked = options.pop("detect_changes", True) and options.get("mode", "r") == "r"
+    checks_each_read = is_checked and not options.get("mmap", True)
+    with _store.open(source, detect_changes=checks_each_read, **options) as store:
         yield store
-        # A mapping shows what others write. A URL's version is pinned.
-        is_local = isinstance(store._source, str)
-        if is_read_only and is_local and store.is_stale() and not store.is_replaced():
+        # A mapping shows what others write.
+        if is_checked and store._was_written():
             raise OSError(
                 errno.ESTALE, "the file was changed while it was being loaded", store.path
             )

@@ -502,3 +502,22 @@ def test_a_file_that_is_written_meanwhile_is_an_error_and_a_replaced_one_is_not(
     assert target["w"].eq(1).all()
     with pytest.raises(OSError, match="changed|written"):
         load_after(overwrite)
+
+
+@pytest.mark.parametrize("options", [{}, {"detect_changes": True}, {"mmap": False}])
+def test_a_missing_shard_does_not_hide_a_write_to_another(tmp_path, options):
+    ones, target = ({name: make(1000) for name in "ab"} for make in (torch.ones, torch.zeros))
+
+    def change(name):
+        if name == "a":
+            first.unlink()
+            with open(second, "r+b") as file:
+                file.seek(-4, os.SEEK_END)
+                file.write(bytes(4))
+        return name
+
+    tensorfile.save(tmp_path, ones, max_shard_size=5000)
+    first, second = sorted(tmp_path.glob("*.safetensors"))
+    os.utime(second, (0, 0))
+    with pytest.raises(OSError, match="changed|written"):
+        load_into(target, tmp_path, rename=change, **options)

@@ -125,6 +125,11 @@ impl Inventory {
         self.leads_elsewhere() || self.all_origins().any(Origin::is_stale)
     }
 
+    /// A file that is still at its path, and has been written in place.
+    pub fn written_file(&self) -> Option<&Origin> {
+        self.all_origins().find(|file| file.is_stale() && !file.is_replaced())
+    }
+
     /// Like [`is_stale`](Self::is_stale), but a file that was written in place does not count.
     pub fn is_replaced(&self) -> bool {
         self.leads_elsewhere() || self.all_origins().any(Origin::is_replaced)

@@ -148,7 +148,8 @@ impl Store {
     /// share their copy.
     ///
     /// The files stay in the page cache, unless they and the copies together would take over three
-    /// quarters of the memory. Then, on Linux, it evicts what it has read as it goes.
+    /// quarters of the memory. Then, on Linux, it evicts what it has read as it goes, unless that
+    /// was read to [`verify`](OpenOptions::verify) it.
     pub fn load(&self, float_dtype: Option<DType>) -> Result<Vec<(&str, Tensor)>> {
         self.load_with(|stored| Some(converted_dtype(stored, float_dtype)), &Progress::default())
     }
@@ -162,6 +163,12 @@ impl Store {
     /// Asks the file system about each.
     pub fn is_stale(&self) -> bool {
         self.inventory.is_stale()
+    }
+
+    /// Whether any of the store's files has been written in place since it was opened, so that what
+    /// was read may mix two versions. Asks the file system about each file that is still at its path.
+    pub fn was_written(&self) -> bool {
+        self.inventory.written_file().is_some()
     }
 
     /// Each entry of the inventory lies within the part that it names.

@@ -10,7 +10,6 @@ use crate::dtype::DType;
 use crate::error::{ErrorKind, Result, error};
 use crate::format::Format;
 use crate::limits::{AllocBudget, expect_room};
-use crate::storage::Origin;
 use crate::storage::remote::Wanted;
 use crate::tensor::Tensor;
 use crate::tree::{Key, Tree, saved};
@@ -79,8 +78,7 @@ impl Store {
             Ok(_) => copies.get(),
             Err(error) => matches!(error.kind(), ErrorKind::Truncated | ErrorKind::Damaged),
         };
-        let is_written = |file: &&Origin| file.is_stale() && !file.is_replaced();
-        if is_suspect && let Some(file) = self.inventory.all_origins().find(is_written) {
+        if is_suspect && let Some(file) = self.inventory.written_file() {
             let error = error!(Conflict, "the file was changed while it was being loaded");
             return Err(error.in_file(file.path()));
         }
