@@ -236,8 +236,8 @@ impl Pages<'_> {
 
     fn resident_bytes(&self) -> Result<u64> {
         let counted = match self {
-            Self::Mapped(mapping, range) => mincore::count_resident(&mapping.map, range.clone()),
-            Self::Unmapped(file, range) => file.residency_map.count_resident(file, range.clone()),
+            Self::Mapped(mapping, range) => mincore::resident_bytes(&mapping.map, range.clone()),
+            Self::Unmapped(file, range) => file.residency_map.resident_bytes(file, range.clone()),
         };
         counted.while_trying("ask which pages are cached")
     }

@@ -12,6 +12,8 @@ use crate::storage::Buffer;
 /// A cold read this large is worth huge pages, which bring in up to as much again beside it.
 pub(crate) const BULK_BYTES: usize = 4 << 20;
 
+const WORTH_ASKING_ABOUT: u64 = 64 << 10;
+
 /// Starts reading pages that will all be needed.
 pub(crate) fn prefetch(pages: Pages<'_>) -> Result<()> {
     const STEP_BYTES: usize = 2 * BULK_BYTES;
@@ -103,6 +105,11 @@ pub(crate) fn is_cold_bulk(buffer: &Buffer<'_>, grid: &Grid) -> bool {
     is_cold(buffer, grid, BULK_BYTES as u64..u64::MAX, |pages| pages.seem_cold())
 }
 
+/// Like [`is_cold_bulk`] for smaller grids too.
+pub(crate) fn seems_cold(buffer: &Buffer<'_>, grid: &Grid) -> bool {
+    is_cold(buffer, grid, WORTH_ASKING_ABOUT..u64::MAX, |pages| pages.seem_cold())
+}
+
 /// Gets the pages of `grid` cached by large reads. Failures are left for the real read to find.
 pub(crate) fn read_in(buffer: &Buffer<'_>, grid: &Grid) {
     let _only_a_hint = buffer.for_each_pages_of(grid, &mut |pages| {
@@ -117,7 +124,6 @@ pub(crate) fn read_in(buffer: &Buffer<'_>, grid: &Grid) {
 
 /// Reads ahead for a small tensor too, because a whole-model load will need its neighbours.
 pub(crate) fn read_in_with_neighbours(buffer: &Buffer<'_>, grid: &Grid) {
-    const WORTH_ASKING_ABOUT: u64 = 64 << 10;
     // Reading in what is cached already would take as long as copying this little.
     let surely_cold = |pages: &Pages<'_>| !pages.hide_residency() && pages.seem_cold();
     if is_cold(buffer, grid, WORTH_ASKING_ABOUT..BULK_BYTES as u64, surely_cold) {

@@ -67,20 +67,32 @@ impl Tensor {
     /// Whether some of these are not cached, and caching them all beside their copies would nearly
     /// fill the memory. The system would soon drop those pages, or other programs' in their place.
     pub(crate) fn are_too_large_to_cache(sources: &[Source<'_>]) -> bool {
-        let twice = |(tensor, dtype): &Source<'_>| {
-            (tensor.byte_len() as u64).saturating_add(dtype.byte_len(tensor.len()).unwrap_or(0))
+        let nearly_fill_memory = |stored: fn(&TensorRef<'_>) -> u64| {
+            let both = sources.iter().map(|(tensor, dtype)| {
+                stored(tensor).saturating_add(dtype.byte_len(tensor.len()).unwrap_or(0))
+            });
+            read_ahead::nearly_fills_memory(both.fold(0, u64::saturating_add))
         };
-        let is_cold = |(tensor, _): &Source<'_>| {
-            read_ahead::is_cold_bulk(&tensor.buffer, &tensor.layout.grid())
-        };
-        read_ahead::nearly_fills_memory(sources.iter().map(twice).fold(0, u64::saturating_add))
+        // A computed tensor is larger than what is stored of it, but asking that may open files.
+        nearly_fill_memory(|tensor| tensor.byte_len() as u64)
             && !sources.iter().any(|(tensor, _)| tensor.buffer.may_be_remote())
-            && sources.iter().any(is_cold)
+            && sources.iter().any(|(it, _)| read_ahead::seems_cold(&it.buffer, &it.layout.grid()))
+            && nearly_fill_memory(bytes_in_files)
     }
 
     fn frozen(memory: MemoryMut, layout: Layout, origin: Provenance) -> Self {
         Self::new(Buffer::Memory(memory.freeze()), layout, origin)
     }
+}
+
+fn bytes_in_files(tensor: &TensorRef<'_>) -> u64 {
+    let mut bytes = 0;
+    let _left_for_the_real_read =
+        tensor.buffer.for_each_pages(tensor.layout.span(), &mut |pages| {
+            bytes = pages.len().saturating_add(bytes);
+            Ok(())
+        });
+    bytes
 }
 
 /// Copies one group of tensors while the remote bytes of the next are on their way.
@@ -264,6 +276,9 @@ mod tests {
         assert!(is_too_large(whole.clone(), DType::U8));
         assert!(!is_too_large(whole.slice(0, ..half / 2)?, DType::U8));
         assert!(is_too_large(whole.slice(0, ..half / 2)?, DType::F32));
+
+        let small = (whole.slice(0, half - MIB..)?, DType::U8);
+        assert!(Tensor::are_too_large_to_cache(&vec![small; half / MIB]));
 
         let cached = whole.slice(0, ..8 * MIB)?;
         cached.to_vec::<u8>()?;
