@@ -67,7 +67,7 @@ def run(folder: Path, size: int = files.GIB, ranks: int = 8) -> None:
 
     native: dict[str, Call] = {"dcp_to_torch_save plus fsync": to_torch_save}
     sharded: dict[str, Call] = {
-        f"consolidate_safetensors_files on {count} threads plus fsync": functools.partial(
+        f"consolidate_safetensors_files(num_threads={count}) plus fsync": functools.partial(
             consolidate, count
         )
         for count in {1, tensorfile.threads()}

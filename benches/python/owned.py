@@ -59,10 +59,6 @@ def ours(path: Path) -> Call:
 def loaders(path: Path) -> dict[str, Call]:
     """Each ordinary way to a model that no longer depends on its file."""
 
-    def with_ztensor() -> Model:
-        tensors = ztensor.open(str(path)).items()
-        return cloned({name: torch.from_dlpack(it) for name, it in tensors})  # type: ignore[attr-defined]
-
     def with_runai() -> Model:
         with SafetensorsStreamer() as streamer:
             streamer.stream_file(str(path))
@@ -77,10 +73,14 @@ def loaders(path: Path) -> dict[str, Call]:
         "safetensors.torch (pread)": lambda: safetensors.torch.load_file(path, backend="pread"),
         "safetensors.numpy": lambda: safetensors.numpy.load_file(path),
         "safetensors.numpy (pread)": lambda: safetensors.numpy.load_file(path, backend="pread"),
-        "ztensor and clone": with_ztensor,
+        "ztensor and clone": lambda: cloned(mapped_by_ztensor(path)),
         "Run:ai Model Streamer and clone": with_runai,
         "fastsafetensors": with_fastsafetensors,
     }
+
+
+def mapped_by_ztensor(path: Path) -> Model:
+    return {name: torch.from_dlpack(it) for name, it in ztensor.open(str(path)).items()}  # type: ignore[attr-defined]
 
 
 def checkpoint_loaders(checkpoint: Path) -> dict[str, Call]:
@@ -146,13 +146,17 @@ def cold(label: str, path: Path, peers: dict[str, Call], evict: Call, rounds: in
 
 
 def converted(label: str, path: Path, dtype: torch.dtype, rounds: int) -> None:
-    def load_then_convert() -> Model:
-        return {name: it.to(dtype) for name, it in safetensors.torch.load_file(path).items()}
+    def convert(model: Model) -> Model:
+        return {name: it.to(dtype) for name, it in model.items()}
 
+    peers = {
+        "safetensors.torch and .to()": lambda: convert(safetensors.torch.load_file(path)),
+        "ztensor and .to()": lambda: convert(mapped_by_ztensor(path)),
+    }
     race(
         f"owned load of bf16 as {tensorfile.DType(dtype).short_name}, {label}",
         lambda: tensorfile.load(path, framework="torch", dtype=dtype),
-        Peer({"safetensors.torch and .to()": load_then_convert}, 1.3),
+        Peer(peers, 1.3),
         rounds=rounds,
         warm_up=False,
         new_memory=path.stat().st_size * dtype.itemsize // 2,

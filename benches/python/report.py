@@ -137,9 +137,12 @@ def processor() -> str:
 def machine() -> str:
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30
     kernel = ".".join(platform.release().split(".")[:2])
+    modes = Path("/sys/kernel/mm/transparent_hugepage/enabled")
+    mode = modes.read_text().partition("[")[2].partition("]")[0] if modes.exists() else "never"
     peers = ", ".join(f"{peer} {version(peer)}" for peer in PEERS)
     return (
         f"Measured on {processor()}, with {memory:.0f} GiB of memory and Linux {kernel}.\n"
+        f"Transparent huge pages are set to `{mode}`.\n"
         f"Python {platform.python_version()}, {peers}."
     )
 

@@ -62,7 +62,7 @@ def warm_gather(path: Path, rows: np.ndarray) -> None:
         answer=crc,
     )
     race(
-        "warm gather of 262,144 rows, into new memory",
+        "warm gather of 262,144 rows, into a new array",
         lambda: ours.gather(rows).numpy(),
         Peer({"numpy.take": lambda: theirs.take(rows, 0)}, 2),
         new_memory=out.nbytes,
@@ -94,16 +94,19 @@ def batches(folder: Path, column: Path, bare: Path, rows: np.ndarray, target: fl
 def single_rows(folder: Path, column: Path, rows: list[int]) -> None:
     dataset, tensor = tensorfile.Dataset(folder), tensorfile.open(column)["data"]
     mapped = np.load(column, mmap_mode="c")
-    ways: dict[str, tuple[Fetch, Fetch]] = {
-        "t[i].numpy()": (lambda i: tensor[i].numpy(), lambda i: mapped[i]),
-        "t[i].torch()": (lambda i: tensor[i].torch(), lambda i: torch.from_numpy(mapped[i])),
-        "ds[i]": (lambda i: dataset[i]["x"], lambda i: np.array(mapped[i])),
+    # Ours, and NumPy's for a given array.
+    ways: dict[str, tuple[Fetch, Callable[[np.ndarray], Fetch]]] = {
+        "t[i].numpy()": (lambda i: tensor[i].numpy(), lambda it: lambda i: it[i]),
+        "t[i].torch()": (lambda i: tensor[i].torch(), lambda it: lambda i: torch.from_numpy(it[i])),
+        "ds[i]": (lambda i: dataset[i]["x"], lambda it: lambda i: np.array(it[i])),
     }
     for way, (ours, theirs) in ways.items():
+        plain = partial(last, theirs(np.asarray(mapped)), rows)
         race(
             f"10,000 single rows in Python, `{way}`",
             partial(last, ours, rows),
-            Peer({"numpy.memmap": partial(last, theirs, rows)}, 1.5),
+            Peer({"numpy.memmap": partial(last, theirs(mapped), rows)}, 1.5),
+            Peer({"a plain array over numpy.memmap": plain}, None),
             rounds=15,
             answer=crc,
         )
