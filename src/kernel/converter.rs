@@ -4,7 +4,7 @@ use bytemuck::Zeroable;
 
 use super::cache::{LINE_BYTES, Stores, Streamer, prefetch, prefetch_beyond, prefetch_line};
 use super::conversion::{Conversion, Step};
-use super::cpu::Misfit;
+use super::cpu::{Misfit, is_amd};
 use crate::error::Result;
 
 /// Holds the largest block in the widest type. A few of these fit the fastest cache together.
@@ -13,7 +13,8 @@ pub(super) const STAGE_BYTES: usize = 4096;
 /// Streaming goes in pieces this small, in and out, so that reading and writing overlap.
 const STREAMED_PIECE_BYTES: usize = 512;
 /// A long run is streamed in this many lanes, which take turns. The processor reads ahead in each,
-/// so one core keeps more of the memory busy: about twice as much on Intel's servers.
+/// so one core keeps more of the memory busy: about twice as much on Intel's servers. AMD's cores
+/// are a tenth faster with one lane.
 const LANES: usize = 4;
 const PREFETCH_DISTANCE: usize = 1024;
 /// Within a run this long, the processor's own prefetcher catches on, and its ends hardly count.
@@ -44,6 +45,7 @@ pub(super) struct Converter<'a> {
     between_steps: [Stage; 2],
     streamer: Option<Streamer<'a>>,
     before_streaming: Stage,
+    uses_lanes: bool,
 }
 
 impl<'a> Converter<'a> {
@@ -54,6 +56,7 @@ impl<'a> Converter<'a> {
             between_steps: [Stage::new(), Stage::new()],
             streamer: (stores == Stores::Streaming).then(Streamer::new),
             before_streaming: Stage::new(),
+            uses_lanes: stores == Stores::Streaming && !is_amd(),
         }
     }
 
@@ -108,7 +111,7 @@ impl<'a> Converter<'a> {
         };
         match out.len() {
             ..LONG_BYTES => stream(src, out),
-            _ => in_lanes(conversion, src, out, stream),
+            _ => in_pieces(conversion, self.uses_lanes, src, out, stream),
         }
     }
 }
@@ -121,8 +124,9 @@ pub(super) fn prefetch_start(run: &[u8]) {
 
 /// Passes all of `src` and `out` to `stream` in small pieces, fetching ahead of them.
 #[inline(always)]
-fn in_lanes<'a>(
+fn in_pieces<'a>(
     conversion: &Conversion,
+    uses_lanes: bool,
     mut src: &[u8],
     mut out: &'a mut [u8],
     mut stream: impl FnMut(&[u8], &'a mut [u8]) -> Result<()>,
@@ -133,7 +137,7 @@ fn in_lanes<'a>(
     // A lane must not leave a cache line half written while the others take their turns.
     let skew = out.as_ptr().addr().wrapping_neg() % LINE_BYTES;
     if skew.is_multiple_of(out_block) && out_piece.is_multiple_of(LINE_BYTES) {
-        let turns = (out.len() - skew) / out_piece / LANES;
+        let turns = if uses_lanes { (out.len() - skew) / out_piece / LANES } else { 0 };
         let mut split_off = |blocks: usize| {
             let src = src.split_off(..blocks * src_block);
             src.zip(out.split_off_mut(..blocks * out_block)).expect("they are there")
@@ -219,15 +223,26 @@ mod tests {
             for skew in [0, 1, 16, 32, 48].repeat(8) {
                 let src =
                     &src[..random.usize(..src.len() / from.block_bytes()) * from.block_bytes()];
-                let [plain, streamed] = [Stores::Cached, Stores::Streaming].map(|stores| {
+                let ways = [
+                    (Stores::Cached, false),
+                    (Stores::Streaming, false),
+                    (Stores::Streaming, true),
+                ];
+                let [plain, streamed, in_lanes] = ways.map(|(stores, uses_lanes)| {
                     let len = conversion.output_len(src.len());
                     let mut buffer = vec![0; 2 * LINE_BYTES + len];
                     let start = buffer.as_ptr().addr().wrapping_neg() % LINE_BYTES + skew;
                     let out = &mut buffer[start..start + len];
-                    Converter::new(&conversion, stores).convert(src, out).unwrap();
+                    Converter { uses_lanes, ..Converter::new(&conversion, stores) }
+                        .convert(src, out)
+                        .unwrap();
                     buffer[start..start + len].to_vec()
                 });
-                assert!(plain == streamed, "{from} to {to}, {} bytes at {skew}", src.len());
+                assert!(
+                    plain == streamed && plain == in_lanes,
+                    "{from} to {to}, {} bytes at {skew}",
+                    src.len()
+                );
             }
         }
     }

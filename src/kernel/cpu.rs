@@ -31,6 +31,15 @@ impl Cpu {
     }
 }
 
+/// Only AMD has SSE4a. That answer is cached, where `cpuid` would stop a virtual machine each time.
+#[inline]
+pub(super) fn is_amd() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    return is_x86_feature_detected!("sse4a");
+    #[cfg(not(target_arch = "x86_64"))]
+    false
+}
+
 /// Turns all of its input into all of its output. Neither need be aligned.
 pub(super) type Loop = fn(&[u8], &mut [u8]) -> Result<(), Misfit>;
 
