@@ -127,7 +127,7 @@ impl Inventory {
 
     /// A file that is still at its path, and has been written in place.
     pub fn written_file(&self) -> Option<&Origin> {
-        self.all_origins().find(|file| file.is_stale() && !file.is_replaced())
+        self.all_origins().find(|file| file.is_changed_in_place())
     }
 
     /// Like [`is_stale`](Self::is_stale), but a file that was written in place does not count.

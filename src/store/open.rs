@@ -274,8 +274,7 @@ impl<'o> Opener<'o> {
         let mut failures = 0;
         let attempt = || match self.parse_once(opened) {
             Err(_)
-                if file.origin().is_stale() && !file.origin().is_replaced()
-                    || is_live && failures < RETRIES_IF_LIVE =>
+                if file.origin().is_changed_in_place() || is_live && failures < RETRIES_IF_LIVE =>
             {
                 *opened = Opened { name: opened.name.take(), ..self.adopt(file.duplicate()?)? };
                 (file, failures) = (opened.part.file().unwrap_or(&file).clone(), failures + 1);

@@ -183,6 +183,11 @@ impl Origin {
             || self.absolute_path().is_some_and(|path| !fs::metadata(path).is_ok_and(unchanged))
     }
 
+    /// Whether the path still leads to this file, and it has been written.
+    pub fn is_changed_in_place(&self) -> bool {
+        self.is_stale() && !self.is_replaced()
+    }
+
     /// Whether this file, which now has this metadata, has been written since it was found.
     pub(super) fn was_written(&self, now: &Metadata) -> bool {
         // `cp -p` leaves only the change time to go by. But that also moves when the file is renamed,
