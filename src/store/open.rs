@@ -303,10 +303,14 @@ impl<'o> Opener<'o> {
         if let Some(file) = in_place {
             opened.part = Part::from_file(file)?;
         }
-        if let (Ok(catalog), Access::Update) = (&parsed, self.access)
+        if let Ok(catalog) = &parsed
+            && (self.access == Access::Update || self.options.locking == Locking::Live)
             && let Some(end) = recover::start_of_zero_tail(catalog, opened.part.buffer.reader()?)?
+            && !self.recover(opened, |file| recover::cut(file, end))?
+            && let Some(file) = opened.part.file()
         {
-            self.recover(opened, |file| recover::cut(file, end))?;
+            // It is a writer's room for a journal, which may be cut off before we map it.
+            opened.part = Part::from_file(file.resized(end))?;
         }
         Ok(parsed)
     }

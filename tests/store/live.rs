@@ -97,7 +97,9 @@ fn refreshing_beside_a_growing_file_never_fails(backing: Backing) -> Outcome {
         while !growing.is_finished() {
             reader.refresh()?;
             let rows = read(&reader, "data").len() / 1000;
-            assert!(rows >= seen && reader.fallback().is_none() == (backing == Backing::Mapped));
+            assert!(rows >= seen, "{target}: {rows} rows after {seen}");
+            let fallback = reader.fallback();
+            assert_eq!(fallback.is_none(), backing == Backing::Mapped, "{target}: {fallback:?}");
             seen = rows;
         }
         growing.join().unwrap()?;
